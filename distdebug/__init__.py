@@ -1,0 +1,58 @@
+"""Debug multi-rank PyTorch jobs: which rank, which of your lines, why, and what to try.
+
+The names in `__all__` are the public interface. Every submodule is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from distdebug.diagnose.findings import Finding, Location
+    from distdebug.errors import RankError, UsageError
+    from distdebug.launcher.api import current, launch, start
+    from distdebug.launcher.job import Job
+    from distdebug.recorded import load
+    from distdebug.views.report import Report
+
+__version__ = "0.1.0"
+__all__ = [
+    "Finding",
+    "Job",
+    "Location",
+    "RankError",
+    "Report",
+    "UsageError",
+    "current",
+    "launch",
+    "load",
+    "start",
+]
+
+# Loaded on first use, because every rank imports this package and needs none of them.
+_HOMES = {
+    "Finding": "diagnose.findings",
+    "Job": "launcher.job",
+    "Location": "diagnose.findings",
+    "RankError": "errors",
+    "Report": "views.report",
+    "UsageError": "errors",
+    "current": "launcher.api",
+    "launch": "launcher.api",
+    "load": "recorded",
+    "start": "launcher.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'distdebug' has no attribute {name!r}")
+    return getattr(import_module(f"distdebug.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext distdebug`."""
+    shell.register_magics(import_module("distdebug.magics").RankMagics)

@@ -1,0 +1,91 @@
+"""`distdebug doctor`: tries each thing that distdebug needs of this machine."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import click
+
+from distdebug.launcher import api, machine
+from distdebug.recording.folder import DEFAULT_PARENT
+from distdebug.words import count, size
+
+_OLDEST_TORCH = (2, 9)
+_TRIAL = "import torch, torch.distributed as d; t = torch.ones(1); d.all_reduce(t); t.item()"
+
+
+class Check(NamedTuple):
+    mark: Literal["ok", "note", "FAIL"]
+    subject: str
+    text: str
+
+
+@click.command()
+def doctor() -> None:
+    """Check that this machine can do each thing, and say what to do where it cannot."""
+    failed = False
+    for check in (*_packages(), *_resources(), *_trial()):
+        click.echo(f"{check.mark:5} {check.subject:14} {check.text}")
+        failed |= check.mark == "FAIL"
+    sys.exit(int(failed))
+
+
+def _packages() -> Iterator[Check]:
+    for name in ("torch", "jupyterlab", "ipykernel", "ipywidgets", "anywidget"):
+        try:
+            version = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            yield Check("FAIL" if name == "torch" else "note", name, f"not installed: pip install {name}")
+            continue
+        if name == "torch" and tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
+            yield Check("FAIL", name, f"{version} is too old: pip install --upgrade torch")
+        elif name == "ipykernel" and version.startswith("7.0."):
+            yield Check("note", name, f"{version} is not supported: pip install --upgrade ipykernel")
+        else:
+            yield Check("ok", name, version)
+
+
+def _resources() -> Iterator[Check]:
+    if gpus := machine.gpu_count():
+        yield Check("ok", "GPUs", f"{count(gpus, 'GPU')}: NCCL for up to {count(gpus, 'rank')}, gloo for more")
+    else:
+        yield Check("note", "GPUs", "none found: ranks run on the CPU, with gloo")
+    if os.access(DEFAULT_PARENT if DEFAULT_PARENT.exists() else Path(), os.W_OK):
+        yield Check("ok", "recordings", f"can be written to {DEFAULT_PARENT}/")
+    else:
+        yield Check("note", "recordings", "this folder is not writable: pass out= or --out")
+    if Path("/dev/shm").is_dir():
+        free = shutil.disk_usage("/dev/shm").free
+        advice = "" if free > 2**29 else ", little for DataLoader workers: in Docker, pass --shm-size=2g"
+        yield Check("note" if advice else "ok", "shared memory", f"{size(free)} free{advice}")
+
+
+def _trial() -> Iterator[Check]:
+    with tempfile.TemporaryDirectory() as folder, api.start(2, backend="gloo", out=folder) as job:
+        report = job.wait(timeout=120)
+        report = job.run(_TRIAL, timeout=30) if report.status == "ok" else report
+        if report.results != {0: 2, 1: 2}:
+            yield Check("FAIL", "launch", f"two ranks could not all_reduce on loopback:\n{report}\n{job.logs(0)}")
+            return
+        yield Check("ok", "launch", "two ranks ran an all_reduce on loopback")
+        hung = job.run(f"{_TRIAL}\nif d.get_rank(): d.barrier()", timeout=30).status == "hung"
+        spied = not job.stacks().notes
+        recovered = hung and job.run(_TRIAL, timeout=30).results == {0: 2, 1: 2}
+    if recovered:
+        yield Check("ok", "hangs", "a hang was found, and the ranks recovered from it")
+    else:
+        yield Check("FAIL", "hangs", f"not {'recovered from' if hung else 'found'} with this torch: try torch 2.13")
+    if spied:
+        yield Check("ok", "stacks", "py-spy can read the ranks")
+    else:
+        yield Check(
+            "note",
+            "stacks",
+            "py-spy cannot read the ranks, so stacks lack native frames and workers: pip install py-spy; "
+            "in Docker, pass --cap-add=SYS_PTRACE; on Linux, set kernel.yama.ptrace_scope to 1 or 0",
+        )

@@ -1,0 +1,131 @@
+"""`distdebug run`."""
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+
+import click
+
+from distdebug.cli.report import conclude, json_option, strict_option
+from distdebug.launcher import api, machine
+from distdebug.launcher import options as check
+from distdebug.launcher.job import Job
+from distdebug.recording.logs import Log
+from distdebug.words import capital
+
+_CHUNK = 1 << 20
+_REMIND_EVERY = 10.0
+
+
+def _nproc(_context: click.Context, _parameter: click.Parameter, value: str) -> int:
+    if value in ("auto", "gpu", "cpu"):
+        gpus = machine.gpu_count() if value != "cpu" else 0
+        return gpus if gpus or value == "gpu" else min(os.cpu_count() or 1, check.MOST_RANKS)
+    try:
+        return int(value)
+    except ValueError:
+        raise click.BadParameter(f"{value!r} is not a number of ranks.") from None
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "-n",
+    "--nproc-per-node",
+    "--nproc_per_node",
+    "nproc",
+    default="2",
+    callback=_nproc,
+    metavar="N",
+    help="Number of ranks, or auto, gpu or cpu as for torchrun. [default: 2]",
+)
+@click.option("-m", "--module", is_flag=True, help="Run SCRIPT as a module, like python -m.")
+@click.option("--standalone", is_flag=True, hidden=True, expose_value=False)  # torchrun's; always so here
+@click.option("--out", type=click.Path(), metavar="DIR", help="An empty folder for the recording.")
+@click.option(
+    "--hang-timeout",
+    type=float,
+    metavar="SECONDS",
+    help="End the job if ranks wait so long for a silent one.",
+)
+@click.option("--start-method", type=click.Choice(["forkserver", "spawn"]))
+@json_option
+@strict_option
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def run(
+    nproc: int,
+    module: bool,
+    out: str | None,
+    hang_timeout: float | None,
+    start_method: str | None,
+    json_path: Path | None,
+    strict: bool,
+    script: str,
+    args: tuple[str, ...],
+) -> None:
+    """Run SCRIPT as torchrun would, and explain any crash or hang."""
+    options = check.options(nproc, None, None, hang_timeout, start_method)
+    target = check.module_target(script, args) if module else check.target_of(script, args, None)[0]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stopped = False
+    with api.make_job(options, target, script, out) as job:
+        stream = _Stream(job._logs())
+        try:
+            _follow(job, stream)
+        except KeyboardInterrupt:
+            stopped = True
+    stream.copy(final=True)
+    click.echo()
+    try:
+        conclude(job, job.report(), json_path, strict)
+    except SystemExit:
+        if stopped:
+            sys.exit(130)
+        raise
+
+
+def _follow(job: Job, stream: "_Stream") -> None:
+    reminded = 0.0
+    while not job._settle(0.1):
+        stream.copy()
+        with job._view() as recording:
+            notes = job._brief(recording).notes
+        if not notes:
+            reminded = time.monotonic() - _REMIND_EVERY + 3
+        elif time.monotonic() - reminded >= _REMIND_EVERY:
+            reminded = time.monotonic()
+            click.echo("\n".join(f"[distdebug] {capital(note)}" for note in notes), err=True)
+
+
+class _Stream:
+    """Copies new lines of the logs to stdout, in time order, each behind its rank."""
+
+    def __init__(self, logs: list[Log]) -> None:
+        self._offsets = dict.fromkeys(logs, 0)
+
+    def copy(self, *, final: bool = False) -> None:
+        while True:
+            lines = [line for log in self._offsets for line in self._new_lines(log, final)]
+            lines.sort(key=lambda line: line[0])
+            with suppress(BrokenPipeError):  # as after `| head`; the job goes on
+                sys.stdout.buffer.write(b"".join(text for _, text in lines))
+                sys.stdout.buffer.flush()
+            if not (lines and final):
+                return
+
+    def _new_lines(self, log: Log, final: bool) -> list[tuple[float, bytes]]:
+        offset = self._offsets[log]
+        data = log.read(offset, _CHUNK)
+        *whole, rest = data.split(b"\n")
+        if rest and ((len(data) == _CHUNK and not whole) or (final and len(data) < _CHUNK)):
+            whole.append(rest)
+            rest = b""
+        self._offsets[log] += len(data) - len(rest)
+        starts = list(accumulate((len(line) + 1 for line in whole), initial=offset))
+        prefix = f"[{log.rank}] ".encode()
+        texts = (prefix + line.rstrip(b"\r").rpartition(b"\r")[2].replace(b"\0", b"") + b"\n" for line in whole)
+        return list(zip(log.times(starts[:-1]), texts, strict=True))

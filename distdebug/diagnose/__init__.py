@@ -1,0 +1,44 @@
+"""Pure functions from a recording to findings."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from distdebug.diagnose import rules
+from distdebug.diagnose.findings import Finding
+from distdebug.diagnose.situation import Situation
+from distdebug.recording.model import Recording
+
+Status = Literal["running", "ok", "failed", "hung", "paused", "interrupted"]
+
+GRACE = 3.0
+"""Seconds that ranks which still run are given to reach the fault too, so that it is blamed on the right ones."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    findings: list[Finding] = field(default_factory=list)
+
+
+def assess(recording: Recording, now: float) -> Verdict:
+    situation = Situation(recording)
+    findings = rules.apply(situation)
+    return Verdict(_status(situation, findings, now), findings)
+
+
+def _status(situation: Situation, findings: list[Finding], now: float) -> Status:
+    recording = situation.recording
+    errors = [finding for finding in findings if finding.severity == "error"]
+    if any(rank.now.unfreed for rank in recording.ranks):
+        return "hung"
+    if recording.interrupted and not (errors and any(rank.exited for rank in recording.ranks)):
+        return "interrupted"
+    if not errors:
+        if all(map(recording.has_ended, recording.ranks)):
+            return "ok"
+        return "interrupted" if recording.closed else "running"
+    over = recording.closed or recording.timed_out or situation.settled
+    if not over and now - situation.onset < GRACE:
+        return "running"
+    failed = errors[0].family == "crash" or any(rank.error for rank in recording.ranks)
+    return "failed" if failed else "hung"

@@ -1,0 +1,102 @@
+"""Ops, stacks and exceptions in words."""
+
+from itertools import groupby
+
+from distdebug.recording import events as ev
+from distdebug.recording.contracts import CREATIONS
+from distdebug.recording.model import Op
+from distdebug.words import columns, count, listing, shorten, spans, who
+
+_LONGEST_MESSAGE_LINES = 12
+_MOST_FRAMES = 12
+
+
+def tensors(call: ev.Call) -> str:
+    return listing([f"{call.dtype}[{','.join(map(str, shape))}]" for shape in call.shapes], most=2)
+
+
+def group_name(group: ev.Group) -> str:
+    return "the default group" if group.default else f"group {group.name[:8]} (ranks {spans(group.members)})"
+
+
+def signature(op: Op) -> str:
+    """What follows the op's name."""
+    call = op.call
+    if call.op in CREATIONS:
+        return f"of ranks {spans(op.group.members)}"
+    peer = "any rank" if call.peer is None else f"rank {call.peer}"
+    parts = (
+        tensors(call),
+        call.reduce if call.reduce != "SUM" else "",
+        "" if call.root is None else f"{'from' if call.op in ('broadcast', 'scatter') else 'to'} rank {call.root}",
+        {"send": f"to {peer}", "recv": f"from {peer}"}.get(call.op, ""),
+        f"tag {call.tag}" if call.tag else "",
+        "" if op.group.default else f"in {group_name(op.group)}",
+    )
+    return " ".join(filter(None, parts))
+
+
+def op_text(op: Op) -> str:
+    number = "" if op.call.op in CREATIONS else f"#{op.seq}"
+    return " ".join(filter(None, (op.call.op, number, signature(op))))
+
+
+def innermost(stack: ev.Stack) -> ev.Frame | None:
+    """The user's line, or failing that whatever is known."""
+    return next(iter(reversed(ev.user_frames(stack) or stack)), None)
+
+
+def place(stack: ev.Stack) -> str:
+    frame = innermost(stack)
+    return frame.place if frame else "an unknown line"
+
+
+def at(stack: ev.Stack) -> str:
+    return f" at {place(stack)}" if stack else ""
+
+
+def row(ranks: list[int], stack: ev.Stack, doing: str, *remarks: str) -> list[str]:
+    """A line of the table that shows where each side is."""
+    frame = innermost(stack)
+    remark = "; ".join(filter(None, remarks))
+    where = [frame.place, shorten(frame.code, 48)] if frame else ["", ""]
+    return [who(ranks), *where, doing, remark and f"({remark})"]
+
+
+def op_row(ranks: list[int], op: Op, *remarks: str) -> list[str]:
+    return row(ranks, op.stack, op_text(op), op.call.purpose, op.key, *remarks)
+
+
+def traceback(stack: ev.Stack, indent: str = "  ") -> str:
+    """The user's frames, with each stretch of library frames folded into one line."""
+    rows = []
+    for user, run in groupby(stack, key=lambda frame: frame.user):
+        frames = list(run)
+        if user:
+            # A comprehension has a frame of its own, on the same line.
+            lines = (next(same) for _, same in groupby(frames, key=lambda frame: frame.place))
+            rows += [[frame.place, f"in {frame.function}", frame.code] for frame in lines]
+        else:
+            package = frames[-1].file.partition("/")[0] or frames[-1].file.rpartition("/")[2]
+            rows.append(["…", f"in {frames[-1].function}", f"({count(len(frames), 'frame')}, ending in {package})"])
+    if len(rows) > _MOST_FRAMES:
+        half = _MOST_FRAMES // 2
+        rows[half:-half] = [["…", "", f"({len(rows) - 2 * half} more)"]]
+    return columns(rows, indent) if rows else ""
+
+
+def headline(error: ev.Error) -> str:
+    first = error.message.strip().partition("\n")[0]
+    return f"{error.type}: {shorten(first, 200)}" if first else error.type
+
+
+def exception(error: ev.Error) -> str:
+    """With its chain, in the order that Python prints it."""
+    lines = f"{error.type}: {error.message}".removesuffix(": ").strip().splitlines()
+    if len(lines) > _LONGEST_MESSAGE_LINES:
+        lines[_LONGEST_MESSAGE_LINES - 3 : -2] = ["…"]
+    text = "\n".join(filter(None, [traceback(error.stack), *("  " + shorten(line, 600) for line in lines)]))
+    if error.cause is None:
+        return text
+    link = "That caused:" if error.explicit_cause else "While that was being handled:"
+    return f"{exception(error.cause)}\n\n{link}\n{text}"

@@ -1,0 +1,35 @@
+"""Places where paired ops agree in every argument, yet the ranks came to them from different lines."""
+
+from collections.abc import Iterator
+
+from distdebug.diagnose.situation import Situation
+from distdebug.recording import contracts
+from distdebug.recording.events import Frame, Stack, user_frames
+from distdebug.recording.model import Op
+
+
+def lines(op: Op) -> tuple[tuple[str, int], ...]:
+    return tuple((frame.file, frame.line) for frame in op.stack if frame.user)
+
+
+def is_collective(slot: dict[int, Op]) -> bool:
+    """Issued by every member, and not by join() on behalf of a rank that has finished."""
+    op = next(iter(slot.values()))
+    if op.call.op in (*contracts.TRANSFERS, *contracts.CREATIONS) or len(slot) < len(op.group.members):
+        return False
+    return not any(each.call.purpose.startswith("join") for each in slot.values())
+
+
+def partings(situation: Situation) -> Iterator[dict[int, Op]]:
+    """Where some ranks are at a line that all ranks share at other times, and the rest are not."""
+    slots = [(slot, {lines(op) for op in slot.values()}) for slot in situation.slots() if is_collective(slot)]
+    shared = {next(iter(places)) for _, places in slots if len(places) == 1}
+    return (slot for slot, places in slots if len(places) > 1 and places & shared)
+
+
+def fork(one: Stack, other: Stack) -> tuple[Stack, Frame | None]:
+    """`one`'s user frames from where the stacks differ, and `other`'s frame at that depth."""
+    ours, theirs = user_frames(one), user_frames(other)
+    same = (a.file == b.file and a.line == b.line for a, b in zip(ours, theirs, strict=False))
+    depth = [*same, False].index(False)
+    return ours[depth:], theirs[depth] if depth < len(theirs) else None

@@ -1,0 +1,97 @@
+"""Why ranks went different ways. Each reason looks at a split, and answers only if the recording shows it."""
+
+from collections.abc import Callable
+
+from distdebug.diagnose import describe
+from distdebug.diagnose.findings import Family, Finding, Place, locate, paragraphs
+from distdebug.diagnose.partings import fork, lines, partings
+from distdebug.diagnose.reasons import arguments, batches, control, exceptions, training
+from distdebug.diagnose.split import Reason, Side, Split
+from distdebug.recording.contracts import TRANSFERS
+from distdebug.words import columns, count, fold, ordinal
+
+Explainer = Callable[[Split], Reason | None]
+
+# The most specific first.
+ALL: tuple[Explainer, ...] = (
+    control.left_out_of_cell,
+    training.state_dict,
+    exceptions.swallowed,
+    training.skipped_unit,
+    arguments.differ,
+    training.unused_parameters,
+    batches.uneven,
+    training.no_sync,
+    training.generation,
+    training.lone_forward,
+    exceptions.probably_swallowed,
+    control.loop,
+    control.branch,
+    training.extra_steps,
+)
+# Ranks in a transfer, or in different groups, may play different roles. That their counts and lines differ is
+# then no evidence.
+ACROSS_ROLES: tuple[Explainer, ...] = (
+    control.left_out_of_cell,
+    training.state_dict,
+    exceptions.swallowed,
+    arguments.differ,
+    batches.uneven,
+)
+_MOST_SIDES = 8
+
+
+def explain(split: Split, family: Family, fallback: Reason, closing: str = "") -> Finding:
+    ops = [side.op for side in split.sides if side.op]
+    roles = len({op.channel for op in ops}) > 1 or any(op.call.op in TRANSFERS for op in ops)
+    reason = next(filter(None, (explainer(split) for explainer in (ACROSS_ROLES if roles else ALL))), fallback)
+    rows = [_row(split, side) for side in split.sides[:_MOST_SIDES]]
+    earlier, earlier_places = _earlier_parting(split)
+    shown = [rank for side in split.sides for rank in side.ranks]
+    return Finding(
+        family,
+        reason.rule,
+        "error",
+        reason.culprits or split.culprits,
+        reason.summary,
+        paragraphs(columns(rows), closing, reason.why, earlier, split.situation.victims(shown)),
+        reason.hint,
+        locate([(side.ranks, side.stack) for side in split.sides], [*reason.telling, *earlier_places]),
+    )
+
+
+def _row(split: Split, side: Side) -> list[str]:
+    forwards = ""
+    if len({len(each.forwards) for each in split.sides}) > 1 and side.forwards:
+        name = side.forwards[-1].name
+        number = sum(step.name == name for step in side.forwards)
+        inside = side.purpose.startswith(("DDP", "FSDP"))
+        forwards = f"{f'{ordinal(number)} forward' if inside else count(number, 'forward')} of `{name}`"
+    if side.op is None:
+        return describe.row(side.ranks, (), split.end_of(side), forwards)
+    return describe.op_row(side.ranks, side.op, _caller(split, side), forwards)
+
+
+def _caller(split: Split, side: Side) -> str:
+    """Where sides are on one line of a helper, the lines that called it tell them apart."""
+    other = split.rest if side is not split.rest else split.odd
+    own = fork(side.stack, other.stack)[0]
+    same_line = describe.innermost(side.stack) == describe.innermost(other.stack)
+    return f"called from {own[0].place}" if own and same_line else ""
+
+
+def _earlier_parting(split: Split) -> tuple[str, list[Place]]:
+    here = [side.op.slot for side in split.sides if side.op]
+    odd, rest = split.odd.first.number, split.rest.first.number
+    for slot in partings(split.situation):
+        if any(slot is final for final in here):
+            break
+        if odd in slot and rest in slot and lines(slot[odd]) != lines(slot[rest]):
+            sides = sorted(fold(slot, lines), key=lambda side: len(side[0]))
+            table = columns([describe.op_row(ranks, op) for ranks, op in sides])
+            places = [(ranks, frame) for ranks, op in sides if (frame := describe.innermost(op.stack))]
+            return (
+                f"They first parted earlier, where calls from different lines were paired:\n{table}",
+                places,
+            )
+    return "", []

@@ -1,0 +1,72 @@
+"""An exception made some ranks skip work, and the program caught it."""
+
+import ast
+
+from distdebug import syntax
+from distdebug.diagnose import describe
+from distdebug.diagnose.findings import Place
+from distdebug.diagnose.reasons import control
+from distdebug.diagnose.split import Reason, Side, Split
+from distdebug.recording import events as ev
+from distdebug.words import capital, who
+
+_HINT = "let it raise, or all_reduce a 'failed' flag so that every rank skips the same work."
+
+
+def _caught(side: Side) -> list[ev.Error]:
+    errors = [event.error for event in side.first.now.raised if event.where != "thread"]
+    return errors or ([side.op.handling] if side.op and side.op.handling else [])
+
+
+def _handler(split: Split, stack: ev.Stack) -> ev.Frame | None:
+    """The innermost `except` around any of the user's frames that does not raise again."""
+    for frame in reversed(ev.user_frames(stack)):
+        for node in reversed(syntax.enclosing(split.source(frame), frame.line)):
+            if isinstance(node, ast.Try) and syntax.block_covers(node.body, frame.line):
+                for handler in node.handlers:
+                    if not isinstance(handler.body[-1], ast.Raise):
+                        return control.frame_at(split, frame, handler)
+    return None
+
+
+def swallowed(split: Split) -> Reason | None:
+    for side, other in split.pairs:
+        errors = _caught(side)
+        if len(errors) <= len(_caught(other)):
+            continue
+        error = errors[-1]
+        handler = _handler(split, error.stack)
+        # An error that was caught and retried left the counts equal, and explains nothing.
+        behind = side.count("backward") < other.count("backward") or side.count("forward") != other.count("forward")
+        if not behind and not (side.op and side.op.handling) and side.count("backward"):
+            continue
+        frames = (handler, describe.innermost(error.stack))
+        telling: list[Place] = [(side.ranks, frame) for frame in frames if frame]
+        return Reason(
+            "swallowed-exception",
+            f"{who(side.ranks)} caught {error.type} and went on without {who(other.ranks)}.",
+            f"{capital(who(side.ranks))} raised{describe.at(error.stack)}: {describe.headline(error)}"
+            + (f"\n`{handler.code}` at {handler.place} can catch it." if handler else ""),
+            _HINT,
+            telling,
+            side.ranks,
+        )
+    return None
+
+
+def probably_swallowed(split: Split) -> Reason | None:
+    """Only exceptions that leave a model, a backward or a DataLoader are recorded. Others show in the counts."""
+    for side, other in split.pairs:
+        if other.op is None or side.count("backward") >= other.count("backward"):
+            continue
+        handler = _handler(split, other.stack)
+        loop = control.loop_left(split, other, side)
+        if handler and loop and syntax.covers(loop[1], handler.line):
+            return Reason(
+                "swallowed-exception",
+                f"{who(side.ranks)} ran fewer backwards than {who(other.ranks)}, perhaps after an exception.",
+                f"No exception was recorded, but `{handler.code}` at {handler.place} would hide one.",
+                "log what it catches. Then " + _HINT,
+                [(side.ranks, handler)],
+            )
+    return None

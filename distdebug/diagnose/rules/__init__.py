@@ -1,0 +1,51 @@
+"""One rule a file. Each takes the situation and yields findings; `apply` orders them, root cause first."""
+
+from collections.abc import Callable, Iterable
+
+from distdebug.diagnose.findings import Finding
+from distdebug.diagnose.rules import (
+    abandoned,
+    cleanup,
+    cycles,
+    ends,
+    exceptions,
+    groups,
+    mismatch,
+    models,
+    pairing,
+    stuck,
+    unfreed,
+)
+from distdebug.diagnose.situation import Situation
+
+Rule = Callable[[Situation], Iterable[Finding]]
+
+# Waits that follow from a crash are not findings of their own, and neither are those that follow from another hang.
+CRASHES: tuple[Rule, ...] = (exceptions.find, ends.find, cleanup.find)
+HANGS: tuple[Rule, ...] = (
+    groups.find,
+    mismatch.find,
+    abandoned.find,
+    cycles.find,
+    stuck.find,
+    exceptions.lost_peers,
+)
+# These read the whole run, so they wait for its end.
+WARNINGS: tuple[Rule, ...] = (pairing.find, abandoned.never_matched)
+
+
+def apply(situation: Situation) -> list[Finding]:
+    findings = list(models.find(situation)) or _crashes(situation)
+    for rule in HANGS:
+        findings = findings or list(rule(situation))
+    if situation.settled and not findings:
+        findings = [finding for rule in WARNINGS for finding in rule(situation)]
+    return [*unfreed.find(situation), *findings]
+
+
+def _crashes(situation: Situation) -> list[Finding]:
+    def began(finding: Finding) -> float:
+        ranks = [situation.ranks[number] for number in finding.ranks]
+        return min((rank.now.outcome or rank.exited or situation.recording.run).t for rank in ranks)
+
+    return sorted((finding for rule in CRASHES for finding in rule(situation)), key=began)

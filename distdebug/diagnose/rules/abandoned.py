@@ -1,0 +1,57 @@
+"""Ranks wait for one that has nothing more to run."""
+
+from collections.abc import Iterator
+
+from distdebug.diagnose import describe
+from distdebug.diagnose.findings import Finding, locate, paragraphs
+from distdebug.diagnose.reasons import explain
+from distdebug.diagnose.situation import Situation
+from distdebug.diagnose.split import Reason, Split
+from distdebug.recording.model import Op
+from distdebug.words import columns, who
+
+
+def _gone(situation: Situation, op: Op) -> list[int]:
+    ranks = [situation.ranks[number] for number in sorted(situation.missing(op)) if number < len(situation.ranks)]
+    return [rank.number for rank in ranks if situation.recording.has_ended(rank) and not rank.error]
+
+
+def find(situation: Situation) -> Iterator[Finding]:
+    for op in sorted(situation.doomed.values(), key=lambda op: op.start):
+        if gone := _gone(situation, op):
+            split = Split.of(situation, {**op.slot, **dict.fromkeys(gone)}, lambda _: True)
+            waiting = who(op.slot, "waits", "wait")
+            fallback = Reason(
+                "rank-finished",
+                f"{who(gone)} finished, but {waiting} for {'it' if len(gone) == 1 else 'them'} in {op.call.op}.",
+                "",
+                "give every send one recv, with the same tag."
+                if op.call.op in ("send", "recv")
+                else f"look for a return or a branch that lets {who(gone)} pass by {describe.place(op.stack)}.",
+            )
+            yield explain(split, "desync", fallback)
+            return
+
+
+def never_matched(situation: Situation) -> Iterator[Finding]:
+    """The program ended with an async collective that only some ranks issued. Between cells, that is legal."""
+    if situation.recording.run.cell:
+        return
+    for rank in situation.ranks:
+        for op in rank.unfinished.values():
+            if op.call.op != "recv" and (gone := _gone(situation, op)):
+                ranks = sorted(op.slot)
+                yield Finding(
+                    "desync",
+                    "never-matched",
+                    "warning",
+                    min(ranks, gone, key=len) if len(ranks) != len(gone) else sorted(ranks + gone),
+                    f"{who(ranks)} started {op.call.op}, and {who(gone)} finished without taking part.",
+                    paragraphs(
+                        columns([describe.op_row(ranks, op)]),
+                        "Nothing waited for it, and it never completed.",
+                    ),
+                    "issue it on all the ranks that it involves, and call wait() on what it returns.",
+                    locate([(ranks, op.stack)]),
+                )
+                return

@@ -1,0 +1,95 @@
+"""A rank raised an exception."""
+
+from collections.abc import Iterator
+
+from distdebug.diagnose import describe, waits
+from distdebug.diagnose.findings import Finding, locate, paragraphs
+from distdebug.diagnose.situation import Situation
+from distdebug.diagnose.translations import Translation, translate
+from distdebug.recording import events as ev
+from distdebug.words import capital, columns, fold, who
+
+_MOST_VARIANTS = 3
+
+
+def find(situation: Situation) -> Iterator[Finding]:
+    errors = {rank.number: rank.error for rank in situation.ranks if rank.error}
+    own = {n: e for n, e in errors.items() if e.type != "SystemExit" and not waits.lost_its_peer(e)}
+    for ranks, error in fold(own, lambda error: (error.type, describe.innermost(error.stack))):
+        translation = translate(error, ranks) or Translation(
+            "exception", f"{who(ranks)} raised {describe.headline(error)}", "", _hint(situation, ranks, error)
+        )
+        variants = fold({rank: describe.headline(own[rank]) for rank in ranks})[1:]
+        yield Finding(
+            "crash",
+            translation.rule,
+            "error",
+            ranks,
+            translation.summary,
+            paragraphs(
+                translation.traceback or describe.exception(error),
+                "\n".join(f"On {who(some)}: {text}" for some, text in variants[:_MOST_VARIANTS]),
+                translation.why,
+                _locals(ranks[0], error) if translation.rule == "exception" else "",
+                situation.victims(own),
+            ),
+            translation.hint,
+            locate(
+                [(ranks, stack) for stack in (error.worker_stack, error.stack, _root(error).stack)],
+                [(ranks, frame) for frame in translation.telling],
+            ),
+        )
+
+
+def _root(error: ev.Error) -> ev.Error:
+    return _root(error.cause) if error.cause else error
+
+
+def _locals(rank: int, error: ev.Error) -> str:
+    frame = describe.innermost(error.stack)
+    if not error.locals or frame is None:
+        return ""
+    where = "" if frame.function == "<module>" else f" in {frame.function}"
+    return f"Variables{where} on rank {rank}:\n" + columns([[name, text] for name, text in error.locals.items()])
+
+
+def _hint(situation: Situation, ranks: list[int], error: ev.Error) -> str:
+    everyone = len(ranks) == len(situation.recording.run.ranks)
+    if error.type == "FileNotFoundError" and not everyone:
+        return "if another rank writes this file, put a dist.barrier() between the write and the read."
+    if error.type == "NameError" and situation.recording.run.cell:
+        return "ranks do not share the notebook's variables or imports: define the name in a cell, or job.push() it."
+    if everyone:
+        return f"start at {describe.place(error.stack)}; every rank that ran it failed there."
+    return f"compare the inputs of {describe.place(error.stack)} on {who(ranks)} with the other ranks'."
+
+
+def lost_peers(situation: Situation) -> Iterator[Finding]:
+    """The last resort: ranks lost a peer, and no other rule knows why."""
+    errors = {rank.number: rank.error for rank in situation.ranks if rank.error}
+    for ranks, error in fold(errors, lambda error: describe.innermost(error.stack)):
+        ops = [op for rank in ranks for op in waits.stopped_in(situation.ranks[rank])]
+        failed_at = min(outcome.t for rank in ranks if (outcome := situation.ranks[rank].now.outcome))
+        arrived = {rank for op in ops for rank, theirs in op.slot.items() if theirs.start <= failed_at}
+        late = sorted({rank for op in ops for rank in (*situation.missing(op), *op.slot)} - arrived)
+        if not late:
+            summary = f"{who(ranks)} lost contact with the other ranks."
+            where = locate([(ranks, error.stack)])
+            hint = "look in the other ranks' logs for what closed the connection."
+            yield Finding("crash", "lost-peer", "error", ranks, summary, describe.exception(error), hint, where)
+            return
+        stacks = [([rank], seen.stack) for rank in late if (seen := situation.ranks[rank].now.seen)]
+        yield Finding(
+            "stuck",
+            "timed-out",
+            "error",
+            late,
+            f"{who(ranks)} gave up waiting for {who(late)}.",
+            paragraphs(
+                "\n".join(f"{capital(who(rank))} was at {describe.place(stack)}." for rank, stack in stacks),
+                describe.exception(error),
+            ),
+            "if that work is meant to take so long, give init_process_group a longer `timeout`.",
+            locate([*stacks, (ranks, error.stack)]),
+        )
+        return

@@ -1,0 +1,53 @@
+"""The facts that several rules start from, each worked out once."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+from distdebug.diagnose import describe, waits
+from distdebug.recording.model import Op, Recording
+from distdebug.words import capital, fold, who
+
+
+class Situation:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.ranks = recording.ranks
+        self.doomed = waits.doomed(recording)
+
+    @cached_property
+    def settled(self) -> bool:
+        """No rank can do anything more."""
+        return all(self.recording.has_ended(rank) or rank.number in self.doomed for rank in self.ranks)
+
+    @property
+    def onset(self) -> float:
+        """When a rank last stopped for good."""
+        ends = [event.t for rank in self.ranks for event in (rank.now.outcome, rank.exited) if event]
+        return max([self.recording.run.t, *ends, *(op.start for op in self.doomed.values())])
+
+    def missing(self, op: Op) -> set[int]:
+        return waits.missing(op, self.recording)
+
+    def slots(self) -> Iterator[dict[int, Op]]:
+        """The sets of paired ops that this run has added to, in the order that they were begun."""
+        return iter(self._slots)
+
+    @cached_property
+    def _slots(self) -> list[dict[int, Op]]:
+        ops = sorted((op for rank in self.ranks for op in rank.now.ops), key=lambda op: op.start)
+        return list({id(op.slot): op.slot for op in ops}.values())
+
+    def victims(self, besides: Iterable[int]) -> str:
+        """A closing remark on the ranks that only waited."""
+        skip = set(besides)
+        states = {}
+        for rank in self.ranks:
+            if rank.number not in skip and (ops := waits.stopped_in(rank)):
+                states[rank.number] = (rank.error is not None, ops[0].call.op, describe.at(ops[0].stack))
+        lines = [
+            f"{who(ranks, 'failed')} only because of this, in {op}{at}."
+            if failed
+            else f"{who(ranks, 'is', 'are')} only waiting, in {op}{at}."
+            for ranks, (failed, op, at) in fold(states)
+        ]
+        return "\n".join(map(capital, lines[:4]))

@@ -1,0 +1,142 @@
+"""Who waits for whom, and which of those waits can never end."""
+
+import re
+from dataclasses import dataclass
+
+from distdebug.recording import contracts
+from distdebug.recording import events as ev
+from distdebug.recording.model import Op, Rank, Recording
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Read error \[|Broken pipe.*gloo|gloo.*Broken pipe|"
+    r"Timed out waiting \d+ms|pair closure|remote process exited|Watchdog caught collective|"
+    r"failed to pass monitoredBarrier|wait timeout after|connectFullMesh failed"
+)
+
+
+def lost_its_peer(error: ev.Error | None) -> bool:
+    """The error says only that another rank did not take part."""
+    if error is None:
+        return False
+    from_torch = bool(error.stack) and error.type.endswith(("RuntimeError", "BackendError", "StoreError"))
+    return (from_torch and bool(_LOST_PEER.search(error.message))) or lost_its_peer(error.cause)
+
+
+def stopped_in(rank: Rank) -> list[Op]:
+    """The ops that a rank waits for, or was waiting for when its peer was lost."""
+    if lost_its_peer(rank.error):
+        return [op for op in rank.now.ops if op.end is None][-1:] or rank.now.ops[-1:]
+    return rank.waits_for
+
+
+def missing(op: Op, recording: Recording) -> set[int]:
+    """The ranks that have yet to issue their part. A recv from any source needs only one of them."""
+    call, members = op.call, set(op.group.members)
+    if call.op == "recv" and call.peer is None:
+        return set() if _has_sender(op, recording) else members - {op.rank}
+    if call.op in contracts.TRANSFERS:
+        peer = call.peer
+        if peer is None or peer not in members or op.channel.counts[peer] >= op.seq:
+            return set()
+        return set() if call.op == "send" and _takes_any(recording, peer, call) else {peer}
+    if call.op in ("gather", "scatter") and call.root != op.rank:
+        members &= {call.root}
+    return members - op.slot.keys()
+
+
+def _has_sender(op: Op, recording: Recording) -> bool:
+    names = {source: contracts.transfer_channel(op.call, source, op.rank) for source in op.group.members}
+    channels = ((source, recording.channels.get(name)) for source, name in names.items())
+    return any(c is not None and c.counts[source] > c.counts[op.rank] for source, c in channels)
+
+
+def _takes_any(recording: Recording, rank: int, send: ev.Call) -> bool:
+    calls = (op.call for op in recording.ranks[rank].unfinished.values())
+    return any((c.op, c.peer, c.group, c.tag) == ("recv", None, send.group, send.tag) for c in calls)
+
+
+def conflicts(slot: dict[int, Op]) -> bool:
+    """Whether ops that pair up disagree on what they are."""
+    first = next(iter(slot.values()))
+    if first.call.op == "init_process_group":
+        claimed = [op.call.peer for op in slot.values()]
+        return len(set(claimed)) < len(claimed)
+    if first.channel.any_source:
+        return False
+    agreed: dict[str, object] = {}
+    terms = (item for op in slot.values() for item in contracts.terms(op.call, op.rank, op.group).items())
+    return any(agreed.setdefault(name, value) != value for name, value in terms)
+
+
+def doomed(recording: Recording) -> dict[int, Op]:
+    """The ranks that can be proved to wait for ever, each with the op that it will never leave.
+
+    Starts from the ranks that can still act, and adds each rank that those could free.
+    """
+    waiting = {rank.number: ops for rank in recording.ranks if (ops := stopped_in(rank))}
+    ended = {rank.number for rank in recording.ranks if recording.has_ended(rank)}
+    needs = {op: missing(op, recording) for ops in waiting.values() for op in ops}
+    broken = {op for op in needs if op.held or ((not needs[op] or len(op.slot) > 1) and conflicts(op.slot))}
+
+    def is_sure(number: int, op: Op) -> bool:
+        wait = recording.ranks[number].now.wait
+        if wait is None or number in ended or recording.timed_out or op in broken:
+            return True
+        # A host that runs ahead of its GPU may yet issue more, but a rank that has ended will not.
+        return wait.kind == "blocked" or (wait.kind == "device" and bool(needs[op] & ended))
+
+    def is_hopeless(op: Op) -> bool:
+        if op.call.op == "recv" and op.call.peer is None:
+            return bool(needs[op]) and not needs[op] & able
+        return op in broken or not needs[op] <= able
+
+    stuck = {number: [op for op in ops if is_sure(number, op)] for number, ops in waiting.items()}
+    able = {rank.number for rank in recording.ranks} - ended - stuck.keys()
+    while freed := [number for number, ops in stuck.items() if not any(map(is_hopeless, ops))]:
+        for number in freed:
+            del stuck[number]
+        able.update(set(freed) - ended)
+    return {number: next(filter(is_hopeless, ops)) for number, ops in stuck.items()}
+
+
+@dataclass(frozen=True)
+class Stall:
+    """Ranks that wait, directly or through others, for ranks that are not in torch.distributed."""
+
+    waiting: list[int]
+    awaited: list[int]
+    since: float
+    silent_since: float
+    """Since when they have waited with nothing recorded by the awaited ranks."""
+
+
+def stalls(recording: Recording) -> list[Stall]:
+    ranks = recording.ranks
+    edges = {rank.number: _awaited_by(rank, recording) for rank in ranks if rank.waits_for}
+    by_cause: dict[tuple[int, ...], list[int]] = {}
+    for number in edges:
+        reached = reachable(edges, number)
+        # With every rank waiting, and no proof, nobody is more awaited than anybody else.
+        by_cause.setdefault(tuple(sorted(reached - edges.keys() or reached | {number})), []).append(number)
+    found = []
+    for awaited, waiting in by_cause.items():
+        since = min(wait.since for number in waiting if (wait := ranks[number].now.wait))
+        progress = max(ranks[number].now.last_progress for number in awaited)
+        found.append(Stall(waiting, list(awaited), since, max(since, progress)))
+    return found
+
+
+def _awaited_by(rank: Rank, recording: Recording) -> set[int]:
+    absent = {peer for op in rank.waits_for for peer in missing(op, recording)}
+    # All have issued it, so the hold-up is whoever has not finished it, such as a stopped process.
+    slow = {peer for op in rank.waits_for for peer, theirs in op.slot.items() if theirs.end is None}
+    return (absent or slow - {rank.number}) & set(range(len(recording.ranks)))
+
+
+def reachable(edges: dict[int, set[int]], start: int) -> set[int]:
+    reached: set[int] = set()
+    frontier = edges.get(start, set())
+    while frontier:
+        reached |= frontier
+        frontier = {target for source in frontier for target in edges.get(source, ())} - reached
+    return reached

@@ -1,0 +1,1 @@
+"""Starts, watches, commands and ends the ranks of a job."""

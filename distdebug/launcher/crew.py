@@ -1,0 +1,209 @@
+"""The processes of a job, and the launcher's end of each rank's control channel."""
+
+import itertools
+import os
+import queue
+import signal
+import socket
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import psutil
+
+from distdebug.launcher.options import Options
+from distdebug.launcher.spawning import Spawner
+from distdebug.rank import entry
+from distdebug.rank import protocol as p
+from distdebug.recording.folder import Folder
+
+_lifelines: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+def _drop_lifelines() -> None:
+    """A fork of the notebook would otherwise keep the ranks alive after the notebook has died."""
+    for lifeline in list(_lifelines):
+        lifeline.close()
+
+
+os.register_at_fork(after_in_child=_drop_lifelines)
+
+
+class Child:
+    """A process that leads its own process group, and dies with the launcher."""
+
+    def __init__(self) -> None:
+        self._their_lifeline, self._lifeline = Pipe(duplex=False)
+        _lifelines.add(self._lifeline)
+        self._process: BaseProcess | None = None
+        self._lock = threading.Lock()
+        self.ps: psutil.Process | None = None
+        self.exit_code: int | None = None
+
+    def start(self, spawner: Spawner, target: Callable[..., None], *args: Any) -> None:
+        process = spawner.start(target, *args, self._their_lifeline)
+        self._their_lifeline.close()
+        with suppress(psutil.Error):
+            self.ps = psutil.Process(process.pid)
+        self._process = process
+
+    def poll(self, timeout: float = 0) -> int | None:
+        """The exit code, once there is one."""
+        with self._lock:
+            if self._process is not None:
+                self._process.join(timeout)
+                if self._process.exitcode is not None:
+                    self.exit_code = self._process.exitcode
+                    # Its workers go with it. Later, the id of an empty group could be someone else's.
+                    with suppress(OSError):
+                        os.killpg(self._process.pid or 0, signal.SIGKILL)
+                    self._process.close()
+                    self._process = None
+        return self.exit_code
+
+    def family(self) -> list[psutil.Process]:
+        """Its descendants, including those that have left its process group."""
+        try:
+            return self.ps.children(recursive=True) if self.ps and self.exit_code is None else []
+        except psutil.Error:
+            return []
+
+    def kill(self) -> None:
+        for process in (*self.family(), *([self.ps] if self.ps else [])):
+            with suppress(psutil.Error):  # psutil checks that the id has not been reused
+                process.kill()
+        self._lifeline.close()
+        self._their_lifeline.close()
+
+
+class RankProcess(Child):
+    """Sending and receiving have a thread each, so that a frozen rank blocks nobody."""
+
+    def __init__(self, on_reply: Callable[[], None]) -> None:
+        super().__init__()
+        self._control, self.their_control = Pipe()
+        self._on_reply = on_reply
+        self._ids = itertools.count()
+        self._outbox: queue.SimpleQueue[tuple[int, p.Command] | None] = queue.SimpleQueue()
+        self._asked: dict[int, Future[Any]] = {}
+        self._gone = False
+        self._threads = [threading.Thread(target=loop, daemon=True) for loop in (self._send, self._receive)]
+        for thread in self._threads:
+            thread.start()
+
+    def ask(self, command: p.Command) -> Future[Any]:
+        """The reply, or a Refusal if the rank ends first."""
+        id = next(self._ids)
+        reply = self._asked[id] = Future[Any]()
+        self._outbox.put((id, command))
+        if self._gone:
+            self._refuse_all()
+        return reply
+
+    def _send(self) -> None:
+        with suppress(OSError):
+            while request := self._outbox.get():
+                self._control.send(request)
+
+    def _receive(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                id, value = self._control.recv()
+                self._asked.pop(id).set_result(value)
+                self._on_reply()
+        self._gone = True
+        self._refuse_all()
+        self._on_reply()
+
+    def _refuse_all(self) -> None:
+        with suppress(KeyError):
+            while True:
+                self._asked.popitem()[1].set_result(p.Refusal("the rank's process has ended"))
+
+    def hang_up(self) -> None:
+        self._outbox.put(None)
+        self.their_control.close()
+        with suppress(OSError), socket.socket(fileno=os.dup(self._control.fileno())) as duplicate:
+            duplicate.shutdown(socket.SHUT_RDWR)  # wakes both threads, where close() would not
+        for thread in self._threads:
+            thread.join()
+        self._control.close()
+
+
+class Crew:
+    """Takes commands at once, while its processes start in the background."""
+
+    def __init__(self, options: Options, folder: Folder, epoch: int, on_reply: Callable[[], None]) -> None:
+        env = options.environment()
+        spawner = Spawner(options.start_method, env)
+        self.root = os.getcwd()
+        self.ranks = [RankProcess(on_reply) for _ in range(options.nproc)]
+        self.started = threading.Event()
+        self.start_error: Exception | None = None
+        self._store = Child()
+        self._ending = False
+        arguments = (spawner, options, folder, env, epoch)
+        threading.Thread(target=self._start, args=arguments, daemon=True).start()
+
+    def _start(self, spawner: Spawner, options: Options, folder: Folder, env: dict[str, str], epoch: int) -> None:
+        try:
+            with ExitStack() as stack:
+                # Bound here and handed over, so that no other job can take the port in between.
+                listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=512))
+                port = listener.getsockname()[1]
+                board = stack.enter_context(_passable(stack.enter_context(tempfile.TemporaryFile())))
+                self._start_one(self._store, spawner, entry.run_store, stack.enter_context(_passable(listener)), port)
+                for number, rank in enumerate(self.ranks):
+                    own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(number))
+                    own["MASTER_PORT"] = str(port)
+                    setup = p.Setup(number, options.nproc, folder, env | own, port, options.backend, epoch)
+                    self._start_one(rank, spawner, entry.run_rank, setup, rank.their_control, board)
+                    rank.their_control.close()
+        except Exception as error:
+            self.start_error = None if self._ending else error
+        finally:
+            self.started.set()
+
+    def _start_one(self, child: Child, spawner: Spawner, target: Callable[..., None], *args: Any) -> None:
+        if not self._ending:
+            child.start(spawner, target, *args)
+
+    def ask(self, command: p.Command, ranks: Iterable[int], timeout: float | None) -> dict[int, Any]:
+        """The replies that came in time."""
+        return gather({rank: self.ranks[rank].ask(command) for rank in ranks}, timeout)
+
+    def end(self, grace: float = 0) -> None:
+        """With `grace`, the ranks first get that many seconds to exit by themselves."""
+        self._ending = True
+        self.started.wait()
+        if grace:
+            deadline = time.monotonic() + grace
+            self.ask(p.Exit(), range(len(self.ranks)), grace)
+            for rank in self.ranks:
+                rank.poll(max(deadline - time.monotonic(), 0))
+        children = (*self.ranks, self._store)
+        for child in children:
+            child.kill()
+        for child in children:
+            child.poll(timeout=3)
+        for rank in self.ranks:
+            rank.hang_up()
+
+
+def gather(asked: Mapping[int, Future[Any]], timeout: float | None) -> dict[int, Any]:
+    futures.wait(asked.values(), timeout)
+    return {rank: reply.result() for rank, reply in asked.items() if reply.done()}
+
+
+def _passable(file: Any) -> Connection:
+    """Any descriptor, in the wrapper that multiprocessing knows how to hand to a child."""
+    return Connection(os.dup(file.fileno()))

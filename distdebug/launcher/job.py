@@ -1,0 +1,278 @@
+"""A running job, as the user holds it."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any
+
+from distdebug.diagnose import Verdict
+from distdebug.errors import UsageError
+from distdebug.launcher import interrupting
+from distdebug.launcher import options as check
+from distdebug.launcher.crew import Crew, gather
+from distdebug.launcher.stacks import StackTaker
+from distdebug.launcher.watch import Journal, Watch
+from distdebug.rank import protocol as p
+from distdebug.rank import shipping
+from distdebug.recorded import RecordedJob
+from distdebug.recording import events as ev
+from distdebug.recording.folder import Folder
+from distdebug.recording.model import Recording
+from distdebug.views.report import Report
+from distdebug.views.stacks import Stacks
+from distdebug.views.values import NoValue, Values
+from distdebug.words import who
+
+_EXIT_GRACE = 2.0
+open_jobs: list["Job"] = []
+
+
+class Job(RecordedJob):
+    """Ranks on this machine. `distdebug.launch` and `distdebug.start` make one."""
+
+    def __init__(self, folder: Folder, options: check.Options, target: p.Target | None) -> None:
+        super().__init__(folder.path)
+        self._options = options
+        self._target = target
+        self._journal = Journal(self._reader)
+        self._commanding = threading.RLock()
+        self._wake = threading.Event()
+        self._epoch = 0
+        self._cells: dict[str, str] = {}
+        self._begin()
+
+    def wait(self, timeout: float | None = None) -> Report:
+        """Block until the ranks finish, fail or hang. If `timeout` runs out first, the status is "running"."""
+        with self._stoppable():
+            self._settle(check.seconds("timeout", timeout))
+        return self.report()
+
+    def run(
+        self,
+        code_or_function: str | Callable[[], Any],
+        ranks: int | Iterable[int] | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> Report:
+        """Run code, or call a function, among the ranks' variables, and wait for it."""
+        check.seconds("timeout", timeout)
+        if callable(code_or_function):
+            self._submit(check.target_of(code_or_function, (), None)[0], ranks)
+        else:
+            self._submit(self._cell(code_or_function), ranks)
+        return self.wait(timeout)
+
+    def eval(self, expression: str, ranks: int | Iterable[int] | None = None, *, timeout: float = 5) -> Values:
+        """Evaluate on each rank, in the user's frame where it is running, waiting or has failed."""
+        chosen = check.chosen_ranks(ranks, self.nproc)
+        seconds = check.seconds("timeout", timeout, zero=False) or threading.TIMEOUT_MAX - 1
+        request = p.Evaluate(check.checked_code(expression, "eval"), seconds)
+        self._require_ranks()
+        replies = self._crew.ask(request, chosen, seconds + 0.5)
+        parcels = {}
+        for rank in chosen:
+            reply = replies.get(rank, p.Refusal("no answer: the rank holds the GIL or is stopped; see job.stacks()"))
+            if isinstance(reply, p.Refusal):
+                reply = p.Parcel(reply.reason, failed=True)
+            parcels[rank] = reply
+        values = {rank: NoValue(it.text) if it.failed else shipping.unwrap(it) for rank, it in parcels.items()}
+        return Values(expression, values, {rank: (it.text, it.checksum) for rank, it in parcels.items()})
+
+    def push(self, /, **values: Any) -> None:
+        """Define names on every rank: values, functions and classes."""
+        shipment = check.pack(values, {f"`{name}`": value for name, value in values.items()})
+        self._require_ranks()
+        self._note_cells(shipment)
+        replies = self._crew.ask(p.Push(shipment), range(self.nproc), timeout=60)
+        for rank in range(self.nproc):
+            if reply := replies.get(rank, p.Refusal("it does not answer")):
+                raise UsageError(f"Rank {rank} could not take the values: {reply.reason}.")
+
+    def stacks(self, *, native: bool = False) -> Stacks:
+        """Where each rank is now, with its threads and DataLoader workers. `native` adds C++ frames."""
+        recorded = super().stacks()
+        if self._closed:
+            return recorded
+        self._require_ranks()
+        with self._view() as recording:
+            running = [rank.number for rank in recording.ranks if not recording.has_ended(rank)]
+            running = running if not self._recovered else []
+        return recorded.updated(self._stack_taker().take(running, native=native), running)
+
+    def interrupt(self) -> Report:
+        """Stop the running code, free blocked collectives and rebuild the groups. Cell variables survive."""
+        with self._commanding:
+            if not self._closed and not self._recovered and self.report().status != "ok":
+                self._recover()
+        return self.report()
+
+    def restart(self) -> None:
+        """Replace the ranks with fresh processes. A launch runs its target again."""
+        with self._commanding:
+            self.close()
+            self._begin()
+        for notify in self._on_restart:
+            notify()
+
+    def close(self) -> None:
+        """End the ranks. The recording stays."""
+        self._end(grace=_EXIT_GRACE if self._journal.verdict.status == "ok" else 0)
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        self.close()
+
+    def _begin(self) -> None:
+        self._epoch += 1
+        self._crew = Crew(self._options, self._reader.folder, self._epoch, self._wake.set)
+        self._closed = self._recovered = False
+        self._dispatch(self._target or p.Cell("start", ""), tuple(range(self.nproc)), fresh=True)
+        self._watch = Watch(self._crew, self._journal, self._stack_taker, self._options.hang_timeout)
+        self._watch.start(self._wake, self._end_if_done)
+        open_jobs.append(self)
+
+    def _cell(self, code: str, label: str = "", *, copy_result: bool = True) -> p.Cell:
+        number = self._reader.recording.run.run
+        unique = label if label and f"<{label}>" not in self._cells else f"{label or 'run'}#{number}"
+        return p.Cell(unique, check.checked_code(code, "exec"), copy_result)
+
+    def _submit(self, target: p.Target, ranks: Any) -> None:
+        chosen = check.chosen_ranks(ranks, self.nproc)
+        with self._commanding:
+            self._require_ranks()
+            if self._reader.recording.run.fresh and self._target is None:
+                self._settle(None)
+            status = self.report().status
+            if status == "running":
+                raise UsageError("The ranks are still running: use job.wait() or job.interrupt() first.")
+            outcomes = gather(self._outcomes, 0).values()
+            grouped = all(isinstance(outcome, p.Outcome) and outcome.has_group for outcome in outcomes)
+            # After a failure, the next collective must not pair with one left over from it.
+            if not self._recovered and (status != "ok" or not grouped) and not self._recover():
+                return
+            notes = self._reader.recording.notices if self._recovered else []
+            if not (grouped and status == "ok") and len(chosen) < self.nproc:
+                self._dispatch(p.Cell("start", ""), tuple(range(self.nproc)))  # a group needs every rank
+                self._settle(None)
+            self._dispatch(target, chosen)
+            for note in (text for writer, text in notes if writer is None):
+                self._journal.write(ev.Notice(note))
+
+    def _dispatch(self, target: p.Target, ranks: tuple[int, ...], *, fresh: bool = False) -> None:
+        last = fresh and self._target is not None
+        if isinstance(target, p.Function):
+            self._note_cells(target.call)
+        elif isinstance(target, p.Cell):
+            self._cells[f"<{target.label}>"] = target.label
+        with self._journal.changed:
+            number = self._reader.recording.run.run + 1
+            self._journal.write(ev.RunStarted(number, ranks, cell=not last, fresh=fresh))
+            self._recovered = False
+            self._results: dict[int, Any] = {}
+            command = p.Run(number, target, last)
+            self._outcomes: dict[int, Future[Any]] = {rank: self._crew.ranks[rank].ask(command) for rank in ranks}
+        self._wake.set()
+
+    def _note_cells(self, shipment: p.Shipment) -> None:
+        self._cells.update({filename: label for filename, (label, _) in shipment.cells.items()})
+
+    def _settle(self, timeout: float | None) -> bool:
+        """Returns whether the run has come to its end."""
+        journal = self._journal
+        with journal.changed:
+            journal.refresh()
+            settled = journal.changed.wait_for(lambda: journal.verdict.status != "running", timeout)
+        self._end_if_done()
+        return settled
+
+    @contextmanager
+    def _stoppable(self) -> Iterator[None]:
+        """Jupyter's stop button interrupts the ranks, and still stops the cell."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.interrupt()
+            raise
+
+    def _recover(self) -> bool:
+        self._require_ranks()
+        with self._journal.changed:
+            self._journal.write(ev.Interrupted())
+            messages = interrupting.open_receives(self._reader.recording)
+        self._epoch += 1
+        recovery = interrupting.recover(self._crew, self._epoch, messages)
+        for rank in recovery.unfreed:
+            self._journal.write(ev.Unfreed(rank, self._stack_taker().main_stack(rank)))
+        if gone := [number for number, rank in enumerate(self._crew.ranks) if rank.exit_code is not None]:
+            recovery.notes.append(f"Nothing more can run without {who(gone)}: job.restart() gives fresh ranks.")
+        for note in recovery.notes:
+            self._journal.write(ev.Notice(note))
+        self._recovered = recovery.rebuilt
+        return recovery.rebuilt
+
+    def _require_ranks(self) -> None:
+        """Wait until the processes are up, so that time limits do not count their start."""
+        with self._journal.changed:
+            ranks = self._reader.recording.ranks
+            while not self._closed and not all(rank.started or rank.exited for rank in ranks):
+                self._journal.changed.wait(0.1)
+        if self._closed:
+            raise UsageError("The job's ranks have ended: job.restart() gives fresh ones.")
+
+    def _end_if_done(self) -> None:
+        if self._journal.verdict.status == "ok" and not self._reader.recording.run.cell:
+            with self._commanding:
+                if self._journal.verdict.status == "ok":  # a restart may have come first
+                    self.close()
+
+    def _end(self, grace: float) -> None:
+        with self._commanding:
+            if self._closed:
+                return
+            self._closed = True
+            self._watch.stop()
+            self._journal.write(ev.Closed())
+            self._crew.end(grace)
+            open_jobs.remove(self)
+
+    def _stack_taker(self) -> StackTaker:
+        return StackTaker(self._crew, dict(self._cells), self._reader.recording.sources)
+
+    @contextmanager
+    def _view(self) -> Iterator[Recording]:
+        with self._journal.changed:
+            self._journal.refresh()
+            yield self._reader.recording
+
+    def _verdict(self) -> Verdict:
+        return self._journal.verdict
+
+    def _returned(self, finished: dict[int, ev.Finished]) -> dict[int, Any]:
+        for rank, outcome in self._finished_outcomes(finished).items():
+            if rank not in self._results and outcome.result is not None:
+                self._results[rank] = shipping.unwrap(outcome.result)
+        return {rank: self._results.get(rank, event.result) for rank, event in finished.items()}
+
+    def _finished_outcomes(self, finished: Iterable[int]) -> dict[int, p.Outcome]:
+        """A rank records its end just before it replies, so these replies are on their way."""
+        replies = gather({rank: self._outcomes[rank] for rank in finished}, timeout=60)
+        return {rank: reply for rank, reply in replies.items() if isinstance(reply, p.Outcome)}
+
+    def _actions(self) -> dict[str, Callable[[], object]]:
+        running = {} if self._closed else {"Interrupt": self.interrupt, "Close": self.close}
+        return {**running, "Restart": self.restart}
+
+
+@atexit.register
+def _close_all() -> None:
+    for job in list(open_jobs):
+        job.close()
+
+
+os.register_at_fork(after_in_child=open_jobs.clear)

@@ -1,0 +1,45 @@
+"""What this machine has: GPUs, and memory."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def gpu_count() -> int:
+    """The GPUs that CUDA would see, found without starting CUDA."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        total = pynvml.nvmlDeviceGetCount()
+        pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return total
+    entries = [entry.strip() for entry in visible.split(",")]
+    valid = [entry.startswith(("GPU-", "MIG-")) or (entry.isdigit() and int(entry) < total) for entry in entries]
+    return [*valid, False].index(False)  # CUDA stops reading at the first entry that it does not know
+
+
+def oom_kills() -> int | None:
+    """How many processes the kernel has killed for memory, in this container or else on this machine."""
+    for path in (_CGROUP / "memory.events", Path("/proc/vmstat")):
+        with suppress(OSError):
+            if match := re.search(r"^oom_kill (\d+)", path.read_text(), re.MULTILINE):
+                return int(match[1])
+    return None
+
+
+def available_memory() -> int:
+    available = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no container, or no limit
+        limit, used = (int((_CGROUP / name).read_text()) for name in ("memory.max", "memory.current"))
+        return max(min(available, limit - used), 0)
+    return available

@@ -1,0 +1,164 @@
+"""Starts processes with multiprocessing, without touching the notebook's own use of it.
+
+The global fork server would fix the notebook's start method and run its `__main__` again in each child,
+so there is a private one, and children are told only what they need.
+"""
+
+import atexit
+import io
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from multiprocessing import context, forkserver, popen_forkserver, reduction, resource_tracker, util
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+# Read when the interpreter starts or torch is imported, so a warm server serves only the values it began with.
+_READ_AT_IMPORT = (
+    *("PYTHON", "LD_", "MALLOC_", "LANG", "LC_", "TZ"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "CUDA_"),
+    *("TORCH_", "PYTORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "FSDP_"),
+)
+_MOST_SERVERS = 2
+_lock = threading.RLock()
+_servers: dict[frozenset[tuple[str, str]], Any] = {}
+
+
+@contextmanager
+def _as_launcher(env: Mapping[str, str]) -> Iterator[None]:
+    """multiprocessing passes on only `os.environ`, and fixes the start method as a side effect."""
+    before, method = dict(os.environ), multiprocessing.get_start_method(allow_none=True)
+    changed = {name: value for name, value in env.items() if before.get(name) != value}
+    os.environ.update(changed)
+    try:
+        yield
+    finally:
+        for name in changed:
+            if name in before:
+                os.environ[name] = before[name]
+            else:
+                del os.environ[name]
+        multiprocessing.set_start_method(method, force=True)
+
+
+def _import_time(env: Mapping[str, str]) -> dict[str, str]:
+    # Importing torch._dynamo in the notebook sets the last of these to its default.
+    return {k: v for k, v in env.items() if k.startswith(_READ_AT_IMPORT) and k != "TORCHINDUCTOR_CACHE_DIR"}
+
+
+def _server_for(env: Mapping[str, str]) -> Any:
+    key = frozenset(_import_time(env).items())
+    server = _servers.pop(key, None) or forkserver.ForkServer()
+    _servers[key] = server
+    server.set_forkserver_preload(["distdebug.rank.preload"])
+    with _as_launcher(dict(key)):
+        server.ensure_running()
+    if len(_servers) > _MOST_SERVERS:
+        # It ends by itself once its last rank has.
+        oldest = _servers.pop(next(iter(_servers)))
+        os.close(oldest._forkserver_alive_fd)
+        threading.Thread(target=_reap, args=(oldest._forkserver_pid,), daemon=True).start()
+    return server
+
+
+def _reap(pid: int) -> None:
+    with suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+
+
+def stop_servers() -> None:
+    while _servers:
+        pid = _servers.popitem()[1]._forkserver_pid
+        with suppress(OSError, TypeError):
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
+def _forget_servers() -> None:
+    """A fork of the notebook must neither keep the servers alive nor end them."""
+    while _servers:
+        with suppress(OSError, TypeError):
+            os.close(_servers.popitem()[1]._forkserver_alive_fd)
+
+
+atexit.register(stop_servers)
+os.register_at_fork(after_in_child=_forget_servers)
+
+
+class _Popen(popen_forkserver.Popen):
+    """As its base class, but with the process's own server and without the notebook's `__main__`."""
+
+    _fds: list[int]
+
+    def _launch(self, process: "_ForkedProcess") -> None:
+        payload = io.BytesIO()
+        context.set_spawning_popen(self)
+        try:
+            reduction.dump(process.preparation, payload)
+            reduction.dump(process, payload)
+        finally:
+            context.set_spawning_popen(None)
+        self.sentinel, pipe = process.server.connect_to_new_process(self._fds)
+        self.finalizer = util.Finalize(self, os.close, (self.sentinel,))
+        with open(pipe, "wb") as file:
+            file.write(payload.getbuffer())
+        self.pid = forkserver.read_signed(self.sentinel)
+
+
+class _ForkedProcess(BaseProcess):
+    _Popen = _Popen
+    _start_method = None
+    server: Any
+    preparation: dict[str, Any]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("server", "preparation")}
+
+
+class Spawner:
+    """Made in the caller's thread, where it takes the folder and import path. `start` may take seconds."""
+
+    def __init__(self, method: str, env: Mapping[str, str]) -> None:
+        self._env = env
+        self._preparation = {
+            "dir": os.getcwd(),
+            "sys_path": list(sys.path),
+            "sys_argv": [""],
+            "authkey": multiprocessing.current_process().authkey,
+        }
+        with _lock:
+            # It removes the semaphores of killed ranks, which is its job and needs no warning.
+            with _as_launcher({"PYTHONWARNINGS": "ignore:resource_tracker"}):
+                resource_tracker.ensure_running()
+            self._server = _server_for(env) if method == "forkserver" else None
+
+    def start(self, target: Callable[..., None], *args: Any) -> BaseProcess:
+        with _lock:
+            process: BaseProcess
+            if self._server is None:
+                process = context.SpawnProcess(target=target, args=args)
+                with _as_launcher(_import_time(self._env)), _main_hidden():
+                    process.start()
+            else:
+                process = forked = _ForkedProcess(target=target, args=args)
+                forked.server, forked.preparation = self._server, self._preparation
+                process.start()
+            # Otherwise multiprocessing would poll it from other threads, and wait for it at exit.
+            multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
+        return process
+
+
+@contextmanager
+def _main_hidden() -> Iterator[None]:
+    """Keep a spawned child from running the caller's script."""
+    names = vars(sys.modules["__main__"])
+    saved: dict[str, Any] = {name: names[name] for name in ("__spec__", "__file__") if name in names}
+    names.update(dict.fromkeys(saved))
+    try:
+        yield
+    finally:
+        names.update(saved)

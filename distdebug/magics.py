@@ -1,0 +1,179 @@
+"""`%distdebug` and `%%ranks`."""
+
+import argparse
+import json
+import re
+import shlex
+from typing import Any, NoReturn
+
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from IPython.display import display
+
+from distdebug.diagnose.findings import paragraphs
+from distdebug.errors import RankError, UsageError
+from distdebug.launcher import api
+from distdebug.launcher.job import Job
+from distdebug.launcher.options import MOST_RANKS
+from distdebug.rank.protocol import Bundle
+from distdebug.views import logs, status
+from distdebug.words import capital, fold, who
+
+_UPDATE_EVERY = 0.3
+_CELL_ROWS = 200
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{self.prog}: {message}.")
+
+    def parse_line(self, line: str) -> argparse.Namespace:
+        try:
+            words = shlex.split(line, comments=True)
+        except ValueError as error:
+            self.error(str(error).lower())
+        return self.parse_args(words)
+
+
+def _job_parser() -> _Parser:
+    parser = _Parser("%distdebug", add_help=False)
+    commands = parser.add_subparsers(dest="command")
+    start = commands.add_parser("start", add_help=False)
+    start.add_argument("-n", "--nproc", "--nproc-per-node", type=int, default=2)
+    start.add_argument("--hang-timeout", type=float)
+    for option in ("--backend", "--start-method", "--out"):
+        start.add_argument(option)
+    for name in ("status", "interrupt", "restart", "stop"):
+        commands.add_parser(name, add_help=False)
+    return parser
+
+
+def _cell_parser() -> _Parser:
+    parser = _Parser("%%ranks", add_help=False)
+    parser.add_argument("ranks", nargs="*")
+    parser.add_argument("--no-raise", action="store_true")
+    return parser
+
+
+def _parse_ranks(words: list[str]) -> list[int] | None:
+    ranks: list[int] = []
+    for piece in " ".join(words).replace(",", " ").split():
+        match = re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", piece)
+        if match is None or int(match[2] or match[1]) < int(match[1]):
+            raise UsageError(f"%%ranks takes ranks such as 0,2 or 1-3, not {piece!r}.")
+        ranks += range(int(match[1]), int(match[2] or match[1]) + 1)[: MOST_RANKS + 1]
+    return ranks or None
+
+
+@magics_class
+class RankMagics(Magics):
+    _started: Job | None = None
+
+    @line_magic
+    def distdebug(self, line: str) -> None:
+        """Control the ranks that %%ranks uses.
+
+        %distdebug start [-n RANKS] [--backend NAME] [--hang-timeout SECONDS] [--start-method spawn] [--out FOLDER]
+        %distdebug status | interrupt | restart | stop
+        """
+        options = vars(_job_parser().parse_line(line))
+        command = options.pop("command") or "status"
+        job = api.start(**options) if command == "start" else api.current()
+        if command == "start":
+            # Running a notebook from the top again should not pile up ranks.
+            if self._started is not None:
+                self._started.close()
+            self._started = job
+        if command == "restart":
+            job.restart()
+        if command in ("start", "restart") and job._target is None:
+            report = job.wait()
+            if report.status != "ok":
+                raise RankError(str(report))
+            with job._view() as recording:
+                print(f"Ready: {status.title(recording).partition(': ')[2]}. Recording in {job._short_path()}")
+        elif command == "interrupt":
+            display(job.interrupt())
+        elif command == "stop":
+            job.close()
+            print(f"Stopped. The recording is in {job._short_path()}")
+        else:
+            display(job)
+
+    @cell_magic
+    def ranks(self, line: str, cell: str) -> None:
+        """Run the cell on every rank, or on some: `%%ranks 0,2` or `%%ranks 1-3`.
+
+        A failure or a hang is an error of the cell. With --no-raise it is only shown.
+        """
+        options = _cell_parser().parse_line(line)
+        job = api.current()
+        output = _CellOutput(job, live=hasattr(self.shell, "kernel"))
+        # The blank line stands for `%%ranks`, so that line numbers are those of the editor.
+        target = job._cell("\n" + cell, f"In[{self._cell_number()}]", copy_result=False)
+        with job._stoppable():
+            try:
+                job._submit(target, _parse_ranks(options.ranks))
+                while not job._settle(_UPDATE_EVERY):
+                    output.update()
+            finally:
+                output.update(final=True)
+        report = job.report()
+        _show({rank: outcome.displays for rank, outcome in job._finished_outcomes(report.results).items()})
+        text = paragraphs(*map(str, report.findings), "\n".join(report.notes))
+        if report.status != "ok" and not options.no_raise:
+            raise RankError(text or str(report))
+        if text:
+            print(text)
+
+    def _cell_number(self) -> int:
+        """IPython 9 raises its count before it runs a cell, and IPython 8 after."""
+        return len(self.shell.history_manager.input_hist_raw) - 1
+
+
+class _CellOutput:
+    """What the ranks print during one cell, as one plain-text output that is updated in place."""
+
+    def __init__(self, job: Job, *, live: bool) -> None:
+        self._job = job
+        self._live = live
+        self._start = {log.rank: log.size() for log in job._logs()}
+        self._handle: Any = None
+        self._text = ""
+
+    def update(self, *, final: bool = False) -> None:
+        if not (self._live or final):
+            return
+        page = logs.page(self._job._logs(), _CELL_ROWS, start=self._start)
+        lines = [row.labelled() for row in page.rows]
+        if page.earlier:
+            lines.insert(0, "… earlier lines: `%distdebug status` or distdebug.current().logs(rank)")
+        waiting = ""
+        if not final:
+            with self._job._view() as recording:
+                report = self._job._brief(recording)
+            waiting = paragraphs(*map(str, report.findings), *map(capital, report.notes))
+        text = paragraphs("\n".join(lines), waiting)
+        if text == self._text:
+            return
+        self._text = text
+        if self._handle is None:
+            self._handle = display({"text/plain": text}, raw=True, display_id=True)
+        else:
+            self._handle.update({"text/plain": text}, raw=True)
+
+
+def _show(displays: dict[int, list[Bundle]]) -> None:
+    for index in range(max(map(len, displays.values()), default=0)):
+        shown = {rank: bundles[index] for rank, bundles in displays.items() if index < len(bundles)}
+        for ranks, bundle in fold(shown, _appearance):
+            if len(bundle) == 1:
+                text = bundle["text/plain"]
+                display({"text/plain": f"{who(ranks)}:{chr(10) if chr(10) in text else ' '}{text}"}, raw=True)
+            else:
+                display({"text/plain": f"{who(ranks)}:"}, raw=True)
+                display(bundle, raw=True)
+
+
+def _appearance(bundle: Bundle) -> str:
+    """A rich object's repr often holds its address, which differs between ranks that show the same thing."""
+    return json.dumps({mime: data for mime, data in bundle.items() if mime != "text/plain"} or bundle, sort_keys=True)

@@ -1,0 +1,124 @@
+"""Reads the arguments of torch's c10d operators into the fields of a `Call`."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from distdebug.recording.events import Shape
+
+
+class Layout(NamedTuple):
+    """Which positional arguments of an operator matter."""
+
+    op: str
+    data: int
+    """What the user passed in."""
+    agreed: int
+    """The tensors whose sizes are the same on every rank."""
+    whole: bool = False
+    """Whether `agreed` holds every rank's part in one tensor, as opposed to a list of parts."""
+
+
+LAYOUTS = {
+    "allreduce_": Layout("all_reduce", 0, 0),
+    "allreduce_coalesced_": Layout("all_reduce", 0, 0),
+    "broadcast_": Layout("broadcast", 0, 0),
+    "reduce_": Layout("reduce", 0, 0),
+    "allgather_": Layout("all_gather", 1, 0),
+    "allgather_coalesced_": Layout("all_gather", 1, 0),
+    "_allgather_base_": Layout("all_gather", 1, 0, whole=True),
+    "allgather_into_tensor_coalesced_": Layout("all_gather", 1, 0, whole=True),
+    "reduce_scatter_": Layout("reduce_scatter", 1, 1),
+    "_reduce_scatter_base_": Layout("reduce_scatter", 1, 1, whole=True),
+    "reduce_scatter_tensor_coalesced_": Layout("reduce_scatter", 1, 1, whole=True),
+    "gather_": Layout("gather", 1, 1),
+    "scatter_": Layout("scatter", 0, 0),
+    "alltoall_": Layout("all_to_all", 1, 1),
+    "alltoall_base_": Layout("all_to_all", 1, 1, whole=True),
+    "barrier": Layout("barrier", 0, 0),
+    "monitored_barrier_": Layout("monitored_barrier", 0, 0),
+    "send": Layout("send", 0, 0),
+    "recv_": Layout("recv", 0, 0),
+    "recv_any_source_": Layout("recv", 0, 0),
+}
+
+
+class Details(NamedTuple):
+    """Named as in `Call`."""
+
+    op: str
+    device: str
+    shapes: tuple[Shape, ...] = ()
+    dtype: str = ""
+    sizes: tuple[int, ...] = ()
+    expects: tuple[int, ...] = ()
+    root: int | None = None
+    reduce: str = ""
+    peer: int | None = None
+    tag: int = 0
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, list):
+        for item in value:
+            yield from tensors_in(item)
+    else:
+        yield value
+
+
+def describe(layout: Layout, args: tuple[Any, ...], named: dict[str, Any], members: tuple[int, ...]) -> Details:
+    data = list(tensors_in(args[layout.data]))
+    device = "cpu" if not data or data[0].is_cpu else str(data[0].device)
+    if "barrier" in layout.op or not data:
+        return Details(layout.op, device)
+    expects: tuple[int, ...] = ()
+    if layout.op == "all_to_all" and layout.whole:
+        sizes = _split(args[1], named["input_split_sizes"], len(members))
+        expects = _split(args[0], named["output_split_sizes"], len(members))
+    else:
+        sizes = tuple(tensor.numel() for tensor in tensors_in(args[layout.agreed]))
+        if layout.whole:
+            sizes = tuple(total // len(members) for total in sizes) * len(members)
+        if layout.op == "all_to_all":
+            expects = tuple(tensor.numel() for tensor in args[0])
+    return Details(
+        layout.op,
+        device,
+        tuple(tuple(tensor.shape) for tensor in data),
+        dtype_name(data[0].dtype),
+        sizes,
+        expects,
+        _global_rank(named.get("root_rank"), members),
+        _reduce_name(named["reduce_op"].op()) if "reduce_op" in named else "",
+        _global_rank(named.get("dst", named.get("src")), members),
+        named.get("tag", 0) if device == "cpu" else 0,  # NCCL ignores tags
+    )
+
+
+def _split(tensor: Any, rows: list[int], parts: int) -> tuple[int, ...]:
+    if not rows:
+        return (tensor.numel() // parts,) * parts
+    row = torch.Size(tensor.shape[1:]).numel()
+    return tuple(count * row for count in rows)
+
+
+def _global_rank(index: int | None, members: tuple[int, ...]) -> int | None:
+    # An index out of range is torch's to refuse.
+    return members[index] if index is not None and 0 <= index < len(members) else index
+
+
+@cache
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@cache
+def _reduce_name(code: int) -> str:
+    return dist.ReduceOp.RedOpType(code).name
+
+
+def tensor_text(tensor: Any) -> str:
+    return f"{dtype_name(tensor.dtype)}[{','.join(map(str, tensor.shape))}]"

@@ -1,0 +1,124 @@
+"""Records the creation of process groups, and knows which ranks are in each."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from inspect import signature
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from distdebug.probes.board import digest
+from distdebug.probes.flights import Flights
+from distdebug.probes.patches import Patches
+from distdebug.probes.recorder import Recorder
+from distdebug.recording import events as ev
+
+
+@dataclass(eq=False)
+class LiveGroup:
+    event: ev.Group
+    handle: Any
+    """The ProcessGroup that the user's code holds.
+
+    Keeping it keeps its sockets open after `destroy_process_group`, so that peers which still need
+    this rank wait where they can be inspected instead of dying of a closed connection.
+    """
+    timeout: timedelta
+    stand_in: Any = None
+    """After a recovery, the new ProcessGroup that carries the handle's ops."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """The ops issued so far, by channel."""
+    any_source_tags: set[int] = field(default_factory=set)
+
+    @property
+    def carrier(self) -> Any:
+        return self.handle if self.stand_in is None else self.stand_in
+
+    @property
+    def destroyed(self) -> bool:
+        return self.handle not in c10d._world.pg_map
+
+
+class Groups:
+    def __init__(self, recorder: Recorder, flights: Flights, nproc: int, epoch: int) -> None:
+        self._recorder = recorder
+        self._flights = flights
+        self._nproc = nproc
+        self._watching = True
+        self.live: dict[int, LiveGroup] = {}
+        """By the id of the handle."""
+        self.epoch = epoch
+        """Rises with each recovery and restart."""
+        self.generation = 0
+        """Rises with each `init_process_group`."""
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.epoch}.{self.generation}"
+
+    def install(self, patches: Patches) -> None:
+        # Every way to make a group, DeviceMesh included, ends in this helper.
+        patches.wrap(c10d, "_new_process_group_helper", self._create)
+
+    def announce(self, name: str, members: tuple[int, ...], backend: str, default: bool) -> ev.Group:
+        group = ev.Group(f"{self.prefix}/{name}/{digest(members):x}", name, members, backend, default)
+        self._recorder.write(group)
+        return group
+
+    def _create(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        bound = signature(original).bind(*args, **kwargs)
+        given = bound.arguments
+        default = not given["global_ranks_in_group"]
+        if not self._recorder.active:
+            return original(*args, **kwargs)
+        if default:
+            self.generation += 1
+            # The store outlives a group, and a second init would read the first one's addresses.
+            given["store"] = dist.PrefixStore(self.prefix, given["store"])
+            self._watching = given["group_size"] >= self._nproc and str(given["backend"]) != "fake"
+        if self._watching:
+            made = self._create_watched(lambda: original(*bound.args, **bound.kwargs), given, default)
+            self._watching = not default or given["group_rank"] == self._recorder.rank
+        else:
+            made = original(*bound.args, **bound.kwargs)
+        if default and not self._watching:
+            self.live.clear()
+            text = "init_process_group was given its own rank or world size, so collectives are not checked."
+            self._recorder.write(ev.Notice(text))
+        return made
+
+    def _create_watched(self, create: Callable[[], Any], given: dict[str, Any], default: bool) -> Any:
+        recorder = self._recorder
+        members = tuple(range(given["group_size"]) if default else given["global_ranks_in_group"])
+        group = self.announce(given["group_name"], members, _backend_name(given["backend"]), default)
+        call = ev.Call(
+            recorder.new_id(),
+            recorder.site(recorder.frames(sys._getframe())).id,
+            group.id,
+            "init_process_group" if default else "new_group",
+            peer=given["group_rank"] if default else None,
+        )
+        recorder.write(call)
+        # Two groups under one name would read each other's addresses. Groups of one read none.
+        meets = recorder.rank in members and len(members) > 1
+        claims = [(digest((self.prefix, group.name)), digest(members))] if meets else []
+        flight = self._flights.begin(call, 1, claims)
+        # NCCL connects on first use, and so does gloo when asked to.
+        lazy = "gloo" not in group.backend or os.environ.get("TORCH_GLOO_LAZY_INIT") == "1"
+        with self._flights.blocked([flight], "blocked" if meets and not lazy else "soft"):
+            handle, store = create()
+        self._flights.complete(flight)
+        self.live = {key: live for key, live in self.live.items() if not live.destroyed}
+        if isinstance(handle, dist.ProcessGroup) and id(handle) not in self.live:
+            self.live[id(handle)] = LiveGroup(group, handle, given["timeout"])
+        return handle, store
+
+
+def _backend_name(backend: Any) -> str:
+    names = c10d.BackendConfig(backend).get_device_backend_map().values()
+    return "+".join(sorted({str(name) for name in names}))

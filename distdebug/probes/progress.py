@@ -1,0 +1,156 @@
+"""Records a rank's batches, forwards, backwards and optimizer steps, and the exceptions that leave them."""
+
+import itertools
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch.distributed.algorithms.join import Join
+from torch.nn.modules import module as nn_module
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from distdebug.probes.collectives import Collectives
+from distdebug.probes.flights import Flights
+from distdebug.probes.models import Models, parameters_named_in
+from distdebug.probes.patches import Patches, uncompiled
+from distdebug.probes.purposes import DDP_GRADIENTS
+from distdebug.probes.recorder import Recorder
+from distdebug.recording import events as ev
+
+
+class _Nesting(threading.local):
+    outermost: int | None = None
+    """The id of the module that the user's code called, while it runs."""
+    handling: BaseException | None = None
+
+
+class Progress:
+    def __init__(self, recorder: Recorder, flights: Flights, collectives: Collectives, models: Models) -> None:
+        self._recorder = recorder
+        self._flights = flights
+        self._collectives = collectives
+        self._models = models
+        self._nesting = _Nesting()
+        self._passes = itertools.count(1)
+        self._joined = False
+        self._expects_reduction = False
+        self._usual_buckets = 1
+
+    def install(self, patches: Patches) -> None:
+        # Global hooks leave no trace on the user's models, which may be copied or pickled.
+        handles = (
+            nn_module.register_module_forward_pre_hook(uncompiled(self._before_forward)),
+            nn_module.register_module_forward_hook(uncompiled(self._after_forward), always_call=True),
+            register_optimizer_step_post_hook(uncompiled(self._after_optimizer)),
+        )
+        for handle in handles:
+            patches.callback(handle.remove)
+        # torch.compile warns that global hooks fire twice; these count only the outermost call.
+        warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)` when there are global")
+        patches.wrap(torch.autograd, "backward", self._backward)
+        patches.wrap(_BaseDataLoaderIter, "__next__", self._next_batch)
+        patches.wrap(Join, "__enter__", self._enter_join)
+        patches.wrap(Join, "__exit__", self._exit_join)
+
+    def reset(self) -> None:
+        """An interrupt skips the hook that ends a forward."""
+        self._nesting.outermost = None
+        self._joined = self._expects_reduction = False
+
+    def _step(self, kind: ev.StepKind, name: str = "") -> None:
+        site = self._recorder.site(self._recorder.frames(sys._getframe(1)))
+        self._recorder.write(ev.Step(kind, site.id, name, join=self._joined))
+
+    def _raised(self, where: Literal["forward", "backward", "DataLoader"], error: BaseException) -> None:
+        self._recorder.write(ev.Raised(where, self._recorder.error(error, callers=True)))
+
+    def _before_forward(self, module: Any, _inputs: Any) -> None:
+        if torch.compiler.is_compiling() or self._nesting.outermost is not None:
+            return
+        recomputing = torch._C._current_graph_task_id() != -1
+        is_model = module._modules or module._parameters  # unlike a loss or an activation
+        if recomputing or not is_model or not self._recorder.active:
+            return
+        self._nesting.outermost, self._nesting.handling = id(module), sys.exc_info()[1]
+        frames = self._recorder.frames(sys._getframe())
+        known = self._models.meet(module, frames)
+        grad, no_sync = torch.is_grad_enabled(), False
+        if known.ddp and (ddp := known.ddp()) is not None:
+            no_sync = not ddp.require_backward_grad_sync
+            self._models.latest_ddp = known.ddp
+            self._expects_reduction |= grad and not no_sync
+        elif known.wrapper == "FSDP":
+            no_sync = not vars(module).get("_sync_gradients", True)
+        site = self._recorder.site(frames).id
+        self._recorder.write(ev.Step("forward", site, known.name, known.wrapper, grad, no_sync, self._joined))
+
+    def _after_forward(self, module: Any, _inputs: Any, _output: Any) -> None:
+        if torch.compiler.is_compiling() or self._nesting.outermost != id(module):
+            return
+        error, earlier = sys.exc_info()[1], self._nesting.handling
+        self._nesting.outermost = self._nesting.handling = None
+        if error is not None and error is not earlier:
+            self._raised("forward", error)
+
+    def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not self._recorder.active:
+            return original(*args, **kwargs)
+        if torch._C._current_graph_task_id() != -1:  # reentrant checkpointing
+            return original(*args, **kwargs)
+        self._step("backward")
+        before = self._collectives.issued[DDP_GRADIENTS]
+        try:
+            result = original(*args, **kwargs)
+        except Exception as error:
+            self._raised("backward", error)
+            raise
+        self._flights.sweep(devices=False)
+        if self._expects_reduction:
+            self._check_reduction(self._collectives.issued[DDP_GRADIENTS] - before)
+        return result
+
+    def _check_reduction(self, buckets: int) -> None:
+        """DDP complains of unused parameters only at the next forward, which a hung job never reaches."""
+        self._expects_reduction = False
+        ddp = self._models.latest_ddp() if self._models.latest_ddp else None
+        if buckets < self._usual_buckets and ddp is not None:
+            try:
+                ddp.reducer._check_reducer_finalized()
+            except RuntimeError as error:
+                self._recorder.write(ev.Unreduced(parameters_named_in(str(error), ddp)))
+        self._usual_buckets = max(buckets, 1)
+
+    def _after_optimizer(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and self._recorder.active:
+            self._step("optimizer")
+
+    def _next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
+        if not self._recorder.active:
+            return original(iterator)
+        if iterator._num_yielded == 0 or not hasattr(iterator, "_distdebug_pass"):
+            iterator._distdebug_pass = str(next(self._passes))
+            self._step("loader", iterator._distdebug_pass)
+        try:
+            batch = original(iterator)
+        except StopIteration:
+            self._step("exhausted", iterator._distdebug_pass)
+            raise
+        except Exception as error:
+            self._raised("DataLoader", error)
+            raise
+        self._step("batch", iterator._distdebug_pass)
+        return batch
+
+    def _enter_join(self, original: Callable[..., Any], join: Any) -> Any:
+        self._joined = join._enable
+        return original(join)
+
+    def _exit_join(self, original: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return original(*args)
+        finally:
+            self._joined = False

@@ -1,0 +1,104 @@
+"""What a collective is for, read from the library frames between the user's line and the op."""
+
+import linecache
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from distdebug.probes.frames import variables
+from distdebug.recording.tracebacks import OWN_CODE, Files
+from distdebug.syntax import loop_key
+from distdebug.words import printable, shorten
+
+DDP_GRADIENTS = "DDP gradients"
+DDP_SETUP = "DDP setup"
+
+# Each pattern is searched in "file:function", and the first that matches any frame wins.
+_PURPOSES = {
+    r"algorithms/join\.py:__exit__": "join(), standing in for a rank that has finished",
+    r":(notify_join_context|_check_global_requires_backward_grad_sync)$": "join() bookkeeping",
+    r":(\w*state_dict\w*|summon_full_params|_unshard_params)$": "state dict",
+    r"distributed/checkpoint/": "distributed checkpoint",
+    r":_?clip_grad_norm_$": "gradient clipping",
+    r"nn/parallel/distributed\.py:__init__": DDP_SETUP,
+    r"nn/parallel/distributed\.py:_sync_(module_)?buffers": "DDP buffer broadcast",
+    r"nn/parallel/distributed\.py:_pre_forward": "DDP bucket rebuild",
+    r"ddp_comm_hooks/": DDP_GRADIENTS,
+    r"nn/modules/_functions\.py": "SyncBatchNorm",
+    r"fsdp/_exec_order_utils\.py": "FSDP order check",
+    r"distributed/tensor/_api\.py:full_tensor": "DTensor.full_tensor",
+    r"distributed/tensor/": "DTensor",
+    r"distributed/fsdp/|fully_sharded_data_parallel\.py": "FSDP",
+    r"distributed/pipelining/": "pipeline stage",
+}
+_OBJECT_COLLECTIVE = r"distributed_c10d\.py:([a-z]\w+_object(_list)?)$"
+
+# For each FSDP library, the frames that know the unit, and how to get its module from their variables.
+_UNITS: dict[str, Callable[[dict[str, Any]], Any]] = {
+    r"_fsdp_param_group\.py:(unshard|post_backward)$": lambda names: names["self"].modules[0],
+    r"_flat_param\.py:_all_gather_flat_param": lambda names: names["self"]._fully_sharded_module,
+    r"fsdp/_runtime_utils\.py:_reduce_grad": lambda names: names["handle"]._fully_sharded_module,
+    r"fairscale/.*:(_rebuild_full_params|_post_backward_hook)$": lambda names: names["self"],
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is the same for every op issued from one site. Depths index its frames, innermost first."""
+
+    purpose: str = ""
+    unit_at: tuple[int, Callable[[dict[str, Any]], Any]] | None = None
+    key_at: tuple[int, str] | None = None
+    ddp_at: int | None = None
+
+    def unit(self, frames: list[FrameType]) -> Any:
+        """The module of the FSDP unit that the op serves."""
+        if self.unit_at is None:
+            return None
+        depth, module_of = self.unit_at
+        try:
+            return module_of(variables(frames[depth]))
+        except (KeyError, AttributeError):  # another version's internals
+            return None
+
+    def key(self, frames: list[FrameType]) -> str:
+        if self.key_at is None:
+            return ""
+        depth, name = self.key_at
+        value = variables(frames[depth]).get(name)
+        return printable(f"{name}={shorten(value, 60)!r}") if type(value) is str else ""
+
+
+def origin_of(frames: list[FrameType], files: Files) -> Origin:
+    names = [frame.f_code.co_filename for frame in frames]
+    users = [depth for depth, filename in enumerate(names) if files.is_users(filename)]
+    library = {
+        depth: f"{names[depth]}:{frames[depth].f_code.co_name}"
+        for depth in range(users[0] if users else len(frames))
+        if not names[depth].startswith(OWN_CODE)
+    }
+
+    def depth_of(pattern: str) -> int | None:
+        return next((depth for depth, place in library.items() if re.search(pattern, place)), None)
+
+    # Only DDP's reducer issues collectives from C++ while autograd runs.
+    if next(iter(library.values()), "").endswith(":_engine_run_backward"):
+        return Origin(DDP_GRADIENTS)
+    purpose = next((text for pattern, text in _PURPOSES.items() if depth_of(pattern) is not None), "")
+    for pattern, module_of in _UNITS.items():
+        if (depth := depth_of(pattern)) is not None:
+            return Origin(purpose, unit_at=(depth, module_of))
+    if purpose:
+        return Origin(purpose, ddp_at=depth_of(r"nn/parallel/distributed\.py:__init__"))
+    matches = (re.search(_OBJECT_COLLECTIVE, place) for place in library.values())
+    return Origin(next((match[1] for match in matches if match), ""), key_at=_find_key(frames, users[:2]))
+
+
+def _find_key(frames: list[FrameType], depths: list[int]) -> tuple[int, str] | None:
+    for depth in depths:
+        source = "".join(linecache.getlines(frames[depth].f_code.co_filename))
+        if name := loop_key(source, frames[depth].f_lineno):
+            return depth, name
+    return None

@@ -1,0 +1,99 @@
+"""The probes' way into the recording. Stacks and source files are written once and referred to after."""
+
+import itertools
+import linecache
+import os
+import threading
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import FrameType
+
+from distdebug.probes.frames import main_frame, outwards, position
+from distdebug.recording import events as ev
+from distdebug.recording.tracebacks import Files
+from distdebug.recording.writer import EventWriter
+from distdebug.words import printable, shorten
+
+_LARGEST_SOURCE = 500_000
+_LONGEST_MESSAGE = 8_000
+
+
+@dataclass(frozen=True, eq=False)
+class CallSite:
+    id: int
+    codes: tuple[object, ...]
+    """Kept alive, so that no other code object takes an id that the cache knows."""
+
+
+class _ThreadState(threading.local):
+    inspecting = False
+    """This thread works for `job.eval`, and what it does is not part of the job."""
+
+
+class Recorder:
+    def __init__(self, rank: int, writer: EventWriter, files: Files) -> None:
+        self.rank = rank
+        self.files = files
+        self.thread = _ThreadState()
+        self.in_rank = True
+        """False in the rank's forked children, which inherit the probes."""
+        self.unwinding = threading.Event()
+        """Set from an interrupt until the groups are rebuilt."""
+        self._writer = writer
+        self._ids = itertools.count(1)
+        self._sites: dict[tuple[int, ...], CallSite] = {}
+        self._sources: set[str] = set()
+        os.register_at_fork(after_in_child=lambda: setattr(self, "in_rank", False))
+
+    @property
+    def active(self) -> bool:
+        return self.in_rank and not self.thread.inspecting
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def write(self, event: ev.Event) -> None:
+        if self.in_rank:
+            self._writer.write(event)
+
+    def site(self, frames: list[FrameType]) -> CallSite:
+        """The site of a call, from its frames, innermost first."""
+        key = (*[id(frame.f_code) for frame in frames], *[frame.f_lasti for frame in frames])
+        site = self._sites.get(key)
+        if site is None:
+            site = CallSite(self.new_id(), tuple(frame.f_code for frame in frames))
+            self.write(ev.Site(site.id, self.stack(position(frame) for frame in reversed(frames))))
+            self._sites[key] = site
+        return site
+
+    def frames(self, frame: FrameType | None) -> list[FrameType]:
+        """The frames of a call, innermost first."""
+        frames = list(outwards(frame))
+        # On a GPU, backward runs in a thread of autograd's own, while the user's line waits in the main one.
+        if isinstance(threading.current_thread(), threading._DummyThread):
+            frames += outwards(main_frame())
+        return frames
+
+    def stack(self, positions: Iterable[tuple[str, int, str]]) -> ev.Stack:
+        listed = list(positions)
+        for filename in {filename for filename, _, _ in listed} - self._sources:
+            if self.files.is_users(filename) and len(text := source_of(filename)) <= _LARGEST_SOURCE:
+                self.write(ev.Source(self.files.label(filename), printable(text)))
+            self._sources.add(filename)
+        return self.files.stack(listed)
+
+    def error(self, error: BaseException, *, callers: bool = False) -> ev.Error:
+        """With `callers`, the stack includes the frames that the exception has yet to pass through."""
+        passed = list(traceback.walk_tb(error.__traceback__))
+        above = [position(f) for f in outwards(passed[0][0].f_back)] if callers and passed else []
+        stack = self.stack([*reversed(above), *(position(frame, line) for frame, line in passed)])
+        try:
+            message = str(error).replace("\0", "")
+        except Exception:
+            message = "(its __str__ failed)"
+        return ev.Error(type(error).__name__, printable(shorten(message, _LONGEST_MESSAGE)), stack)
+
+
+def source_of(filename: str) -> str:
+    return "".join(linecache.getlines(filename))

@@ -1,0 +1,39 @@
+"""All of a rank's probes, wired together."""
+
+from distdebug.probes.board import Board
+from distdebug.probes.collectives import Collectives
+from distdebug.probes.deaths import Deaths
+from distdebug.probes.flights import Flights
+from distdebug.probes.groups import Groups
+from distdebug.probes.models import Models
+from distdebug.probes.patches import Patches
+from distdebug.probes.progress import Progress
+from distdebug.probes.recorder import Recorder
+from distdebug.probes.waits import Waits
+from distdebug.recording import events as ev
+from distdebug.recording.folder import Folder
+
+
+class Probes:
+    def __init__(self, recorder: Recorder, folder: Folder, board: Board, nproc: int, epoch: int) -> None:
+        self.recorder = recorder
+        self.flights = Flights(recorder, board)
+        self.models = Models(recorder.files)
+        self.groups = Groups(recorder, self.flights, nproc, epoch)
+        self.collectives = Collectives(recorder, self.flights, self.groups, self.models)
+        self.waits = Waits(recorder, self.flights)
+        self.progress = Progress(recorder, self.flights, self.collectives, self.models)
+        self.deaths = Deaths(recorder, folder)
+
+    def install(self) -> Patches:
+        """Closing the result uninstalls them."""
+        installed = Patches()
+        for probe in (self.deaths, self.groups, self.collectives, self.waits, self.progress):
+            try:
+                with Patches() as patches:
+                    probe.install(patches)
+                    installed.enter_context(patches.pop_all())
+            except (AttributeError, RuntimeError) as error:
+                name = type(probe).__name__.lower()
+                self.recorder.write(ev.Notice(f"The {name} probe does not fit this torch and is off: {error}"))
+        return installed

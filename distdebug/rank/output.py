@@ -1,0 +1,81 @@
+"""Sends all output of a rank and its children straight to its log file, and notes when it was written.
+
+A file rather than a pipe: nothing has to drain it, and unbuffered writes survive SIGKILL.
+"""
+
+import ctypes
+import io
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from distdebug.recording.folder import Folder
+from distdebug.recording.logs import STAMP
+from distdebug.recording.writer import open_for_append
+
+_RESOLUTION = 0.0002
+_UNBUFFERED = 2  # _IONBF
+
+
+class LogClock:
+    def __init__(self, folder: Folder, rank: int) -> None:
+        self.log = open_for_append(folder.log(rank))
+        self._times = open_for_append(folder.log_times(rank))
+        self._stamped = (-1, 0.0)
+        self._looked = (0, 0.0)
+
+    def stamp(self) -> None:
+        """Python is about to write."""
+        now = time.time()
+        if now - self._stamped[1] > _RESOLUTION:
+            self._write(self._size(), now)
+
+    def look(self) -> None:
+        """Date what C++ or a child process has written, by the last time that it was not there."""
+        size = self._size()
+        if size > self._looked[0] > self._stamped[0]:
+            self._write(*self._looked)
+        self._looked = (size, time.time())
+
+    def _size(self) -> int:
+        try:
+            return os.lseek(self.log, 0, os.SEEK_END)
+        except OSError:  # the program closed descriptors that it did not open
+            return 0
+
+    def _write(self, offset: int, t: float) -> None:
+        self._stamped = (offset, t)
+        with suppress(OSError):
+            os.write(self._times, STAMP.pack(offset, t))
+
+
+class _StampedFile(io.FileIO):
+    def __init__(self, fd: int, name: str, clock: LogClock) -> None:
+        super().__init__(fd, "w", closefd=False)
+        self.name = name
+        self._clock = clock
+
+    def write(self, data: Any) -> int:
+        self._clock.stamp()
+        return super().write(data)
+
+
+def capture(folder: Folder, rank: int) -> LogClock:
+    clock = LogClock(folder, rank)
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)
+    os.close(nothing)
+    for fd, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(clock.log, fd)
+        raw = _StampedFile(fd, f"<{name}>", clock)
+        stream = io.TextIOWrapper(raw, "utf-8", errors="backslashreplace", write_through=True)
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+    libc = ctypes.CDLL(None)
+    with suppress(ValueError):  # the symbol's name differs between C libraries
+        stdout = ctypes.c_void_p.in_dll(libc, "__stdoutp" if sys.platform == "darwin" else "stdout")
+        libc.setvbuf(stdout, None, _UNBUFFERED, 0)
+    clock.stamp()
+    return clock

@@ -1,0 +1,16 @@
+"""Imported by the fork server, once, so that each rank starts with torch already loaded."""
+
+import gc
+import os
+from importlib import import_module
+
+_launcher = os.getppid()
+os.setsid()  # out of reach of Ctrl-C and Jupyter's stop button
+
+# DDP and optimizers import the second and third on first use, which takes seconds.
+for _name in ("torch", "torch._dynamo", "torch.distributed.fsdp", "distdebug.rank.server"):
+    if os.getppid() != _launcher:
+        os._exit(0)
+    import_module(_name)
+
+gc.freeze()  # or each rank's first collection would copy every page

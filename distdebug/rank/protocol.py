@@ -1,0 +1,155 @@
+"""The messages between the launcher and a rank. A request is (id, command), and its reply (id, value)."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from distdebug.recording.events import Stack
+from distdebug.recording.folder import Folder
+
+THREAD_PREFIX = "distdebug "
+"""Begins the names of our threads in a rank, which are left out of its stacks."""
+Bundle = dict[str, Any]
+"""One displayable thing, by MIME type."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    rank: int
+    nproc: int
+    folder: Folder
+    env: dict[str, str]
+    port: int
+    backend: str | None
+    epoch: int
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """Objects from the notebook, with the source of the cells that define them."""
+
+    data: bytes
+    cells: dict[str, tuple[str, str]]
+    """File name -> (label, text)."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A value on its way back."""
+
+    text: str
+    data: bytes | None = None
+    checksum: int = 0
+    """Of a tensor's elements, most of which its repr leaves out."""
+    failed: bool = False
+    """There is no value, and `text` says why."""
+
+
+@dataclass(frozen=True)
+class Script:
+    path: str
+    args: tuple[str, ...]
+    is_module: bool = False
+
+
+@dataclass(frozen=True)
+class Function:
+    call: Shipment
+    """Of (function, args, kwargs)."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    label: str
+    source: str
+    copy_result: bool = True
+
+
+Target = Script | Function | Cell
+
+
+@dataclass(frozen=True)
+class Run:
+    run: int
+    target: Target
+    last: bool
+    """End as a program ends: wait for its threads and call its exit handlers."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The reply to `Run`."""
+
+    has_group: bool
+    result: Parcel | None = None
+    displays: list[Bundle] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Push:
+    names: Shipment
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    expression: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Look:
+    """Asks for each thread's stack."""
+
+
+@dataclass(frozen=True)
+class ThreadStack:
+    name: str
+    stack: Stack
+
+
+@dataclass(frozen=True)
+class SendNothing:
+    group: str
+    destination: int
+    tag: int
+
+
+@dataclass(frozen=True)
+class Unwind:
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Signal:
+    """The first step of `Unwind` alone: raise KeyboardInterrupt as soon as Python runs again."""
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """The reply to `Unwind` from a rank that came free."""
+
+    groups: dict[str, tuple[int, ...]]
+    created: int
+    generation: int
+
+
+@dataclass(frozen=True)
+class Rebuild:
+    epoch: int
+    keep: frozenset[str]
+    created: int
+    generation: int
+
+
+@dataclass(frozen=True)
+class Exit:
+    pass
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The reply to a command that raised."""
+
+    reason: str
+
+
+Command = Run | Push | Evaluate | Look | SendNothing | Signal | Unwind | Rebuild | Exit

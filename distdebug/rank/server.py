@@ -1,0 +1,142 @@
+"""A rank's three threads: the main one runs code, one answers the launcher, and one watches for waits.
+
+They are separate so that a hung rank can still answer.
+"""
+
+import gc
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from distdebug.probes import recovery
+from distdebug.probes.board import Board
+from distdebug.probes.recorder import Recorder
+from distdebug.probes.rendezvous import Rendezvous
+from distdebug.probes.suite import Probes
+from distdebug.rank import inspection, shipping, targets
+from distdebug.rank import protocol as p
+from distdebug.rank.output import LogClock
+from distdebug.rank.runner import Runner
+from distdebug.recording import events as ev
+from distdebug.recording.tracebacks import Files
+from distdebug.recording.writer import EventWriter
+
+_LOOK_EVERY = 0.08
+
+
+class Server:
+    def __init__(self, setup: p.Setup, control: Connection, board_fd: int, clock: LogClock) -> None:
+        self._control = control
+        self._clock = clock
+        self._sending = threading.Lock()
+        self._for_main: queue.SimpleQueue[tuple[int, p.Command]] = queue.SimpleQueue()
+        self._running = threading.Event()
+        writer = EventWriter(setup.folder.events(setup.rank))
+        self._recorder = Recorder(setup.rank, writer, Files(os.getcwd()))
+        self._recorder.write(ev.Started(os.getpid(), str(torch.__version__)))
+        board = Board(board_fd, setup.rank, setup.nproc)
+        self._probes = Probes(self._recorder, setup.folder, board, setup.nproc, setup.epoch)
+        self._rendezvous = Rendezvous(setup.rank, setup.nproc, setup.port, setup.backend)
+        self._runner = Runner(self._probes, self._rendezvous, setup.port)
+
+    def serve(self) -> None:
+        _reseed()
+        targets.new_main_module()
+        targets.notice_quick_edits()
+        with self._probes.install() as patches:
+            self._rendezvous.install(patches)
+            _start("control", self._listen)
+            _start("watch", self._watch)
+            while not isinstance((request := self._next_request())[1], p.Exit):
+                self._answer(*request)
+            # Files that the program left open are closed here, as they would be at exit.
+            shipping.namespace().clear()
+            gc.collect()
+        os._exit(0)  # torch's own teardown can deadlock or abort
+
+    def _next_request(self) -> tuple[int, p.Command]:
+        while True:
+            # A DataLoader's SIGCHLD handler raises in whatever the main thread is doing.
+            with suppress(RuntimeError, KeyboardInterrupt):
+                return self._for_main.get()
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                id, command = self._control.recv()
+                if isinstance(command, p.Run):
+                    self._runner.idle.clear()
+                    self._running.set()
+                if isinstance(command, (p.Run, p.Rebuild, p.Exit)):
+                    self._for_main.put((id, command))
+                else:
+                    _start("request", self._answer, id, command)
+
+    def _watch(self) -> None:
+        while self._running.wait():
+            time.sleep(_LOOK_EVERY)
+            self._clock.look()
+            if not self._recorder.unwinding.is_set():
+                self._probes.waits.look()
+
+    def _answer(self, id: int, command: p.Command) -> None:
+        try:
+            reply = self._carry_out(command)
+        except Exception as error:
+            if not self._recorder.in_rank:
+                raise
+            reply = p.Refusal(f"{type(error).__name__}: {error}")
+        if not self._recorder.in_rank:  # a child from os.fork ran to the end of the script
+            os._exit(0)
+        with self._sending:
+            self._control.send((id, reply))
+
+    def _carry_out(self, command: p.Command) -> Any:
+        recorder, runner = self._recorder, self._runner
+        match command:
+            case p.Run():
+                try:
+                    return runner.run(command)
+                finally:
+                    self._running.clear()
+                    runner.idle.set()
+            case p.Push():
+                return shipping.define(targets.receive(command.names, recorder.files))
+            case p.Evaluate():
+                return inspection.evaluate(command, recorder, lambda: inspection.scope(recorder, runner.failure))
+            case p.Look():
+                return inspection.thread_stacks(recorder)
+            case p.SendNothing():
+                return recovery.send_nothing(self._probes, command.group, command.destination, command.tag)
+            case p.Signal():
+                return runner.signal()
+            case p.Unwind():
+                if not runner.unwind(command.seconds):
+                    return None
+                groups = recovery.held_groups(self._probes)
+                return p.Holdings(groups, recovery.created_count(), self._probes.groups.generation)
+            case p.Rebuild():
+                self._probes.groups.epoch, self._probes.groups.generation = command.epoch, command.generation
+                runner.failure = None
+                notes = recovery.rebuild(self._probes, self._rendezvous.store(), command.keep, command.created)
+                recorder.unwinding.clear()
+                return notes
+
+
+def _start(name: str, function: Callable[..., None], *args: Any) -> None:
+    threading.Thread(target=function, args=args, name=p.THREAD_PREFIX + name, daemon=True).start()
+
+
+def _reseed() -> None:
+    """Forked ranks would all draw the same numbers, where torchrun's do not."""
+    torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()

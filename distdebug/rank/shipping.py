@@ -1,0 +1,162 @@
+"""Moves functions, classes and values between the notebook, the ranks and their spawned workers.
+
+Each process has one `__main__`. Whatever the sender defined in its own lands in the receiver's, so a function
+from the notebook sees the variables that cells made on the rank. Everything travels as bytes: a tensor sent
+through multiprocessing's own pickler would share memory with the sender.
+"""
+
+import ctypes
+import io
+import linecache
+import pickle
+import sys
+import types
+import weakref
+import zlib
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+
+from distdebug.rank.protocol import Parcel, Shipment
+from distdebug.words import printable, shorten
+
+_LONGEST_REPR = 10_000
+_NAMESPACE = object()
+_sent: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+"""In the notebook: its definitions, by the token that they were sent under."""
+_tokens: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+"""On a rank: the token of each definition that it received."""
+_delivered: dict[str, Any] = {}
+"""On a rank: the globals that came with functions, which the next shipment may update."""
+
+
+def namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def _is_definition(value: Any) -> bool:
+    return isinstance(value, (type, types.FunctionType)) and value.__module__ == "__main__"
+
+
+class _Packer(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.globals_ref[id(namespace())] = _NAMESPACE
+        self.definitions: dict[int, Any] = {}
+        self.files: set[str] = set()
+
+    def persistent_id(self, value: Any) -> str | None:
+        return "namespace" if value is _NAMESPACE else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if _is_definition(value):
+            self.definitions[id(value)] = _sent[id(value)] = value
+        if isinstance(value, types.FunctionType):
+            self.files.add(value.__code__.co_filename)
+        return super().reducer_override(value)
+
+
+class _Unpacker(pickle.Unpickler):
+    def persistent_load(self, token: Any) -> Any:
+        return namespace() if token == "namespace" else _sent[token]
+
+
+def pack(value: Any) -> Shipment:
+    file = io.BytesIO()
+    packer = _Packer(file)
+    packer.dump(value)
+    packer.dump(dict(packer.definitions))
+    labels = {name: label for name in packer.files if (label := _cell_label(name))}
+    cells = {name: (label, "".join(linecache.getlines(name))) for name, label in labels.items()}
+    return Shipment(file.getvalue(), cells)
+
+
+def _cell_label(filename: str) -> str | None:
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython else None
+    named = shell.compile.format_code_name(filename) if shell else None
+    if named:
+        return named[1]
+    # Code given to exec, -c or the REPL is the user's too, though it has no file.
+    return filename if filename.startswith("<") and not filename.startswith("<frozen") else None
+
+
+def register_source(filename: str, text: str) -> None:
+    """For tracebacks and `inspect.getsource`. With no modification time, the entry is never dropped."""
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+
+
+def unpack(shipment: Shipment) -> Any:
+    for filename, (_, text) in shipment.cells.items():
+        register_source(filename, text)
+    names = namespace()
+    # The rank's own variables win over the notebook's of the same name.
+    own = {k: v for k, v in list(names.items()) if k not in _delivered or _delivered[k] is not v}
+    unpacker = _Unpacker(io.BytesIO(shipment.data))
+    try:
+        value = unpacker.load()
+        for token, definition in unpacker.load().items():
+            _tokens[definition] = token
+            if definition.__qualname__.isidentifier():
+                names[definition.__qualname__] = definition
+    finally:
+        names.update(own)
+        _delivered.update({k: v for k, v in list(names.items()) if k not in own})
+    return value
+
+
+def define(values: dict[str, Any]) -> None:
+    namespace().update(values)
+    _delivered.update(values)
+
+
+def ship_definitions_to_workers() -> None:
+    """A spawned worker cannot import what a cell defined, so send it the definition itself."""
+
+    def reducer_override(_pickler: Any, value: Any) -> Any:
+        return (unpack, (pack(value),)) if _is_definition(value) and get_spawning_popen() else NotImplemented
+
+    ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
+
+
+class _Returner(cloudpickle.Pickler):
+    def persistent_id(self, value: Any) -> int | None:
+        """The notebook's own classes go back by name, so that a copy does not overwrite their methods."""
+        return _tokens.get(value) if _is_definition(value) else None
+
+
+def safe_repr(value: Any, most: int = _LONGEST_REPR) -> str:
+    try:
+        return printable(shorten(repr(value), most))
+    except Exception as error:
+        return f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
+
+
+def wrap(value: Any) -> Parcel:
+    file = io.BytesIO()
+    try:
+        _Returner(file).dump(value)
+    except Exception:
+        return Parcel(safe_repr(value))
+    return Parcel(safe_repr(value), file.getvalue(), _checksum(value))
+
+
+def _checksum(value: Any) -> int:
+    torch = sys.modules["torch"]
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided or value.is_meta:
+        return 0
+    try:
+        flat = value.detach().cpu().contiguous().flatten()
+        return zlib.crc32(ctypes.string_at(flat.data_ptr(), flat.nbytes))
+    except (RuntimeError, OverflowError, SystemError):
+        return 0
+
+
+def unwrap(parcel: Parcel) -> Any:
+    """A copy of the value, or its repr if it cannot be copied."""
+    try:
+        return parcel.text if parcel.data is None else _Unpacker(io.BytesIO(parcel.data)).load()
+    except Exception:
+        return parcel.text

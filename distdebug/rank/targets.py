@@ -1,0 +1,94 @@
+"""Runs the three kinds of user code: a script, a function and a cell."""
+
+import ast
+import atexit
+import builtins
+import gc
+import io
+import os
+import runpy
+import sys
+import threading
+import types
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from importlib.util import cache_from_source, find_spec
+from typing import Any
+
+from distdebug.rank import shipping
+from distdebug.rank.protocol import Cell, Function, Script, Shipment
+from distdebug.recording.tracebacks import Files
+
+
+def new_main_module() -> None:
+    module = types.ModuleType("__main__")
+    vars(module)["__builtins__"] = builtins
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = module
+
+
+def notice_quick_edits() -> None:
+    """Python trusts bytecode whose source has the same size and second. A relaunch is quicker than that."""
+    get_code = SourceFileLoader.get_code
+
+    def get_fresh_code(loader: SourceFileLoader, name: str) -> Any:
+        with suppress(OSError, NotImplementedError):
+            cached = cache_from_source(loader.path)
+            if os.stat(loader.path).st_mtime_ns >= os.stat(cached).st_mtime_ns:
+                return loader.source_to_code(loader.get_data(loader.path), loader.path)
+        return get_code(loader, name)
+
+    SourceFileLoader.get_code = get_fresh_code  # type: ignore[method-assign, assignment]
+
+
+def run_script(script: Script, files: Files) -> None:
+    sys.argv = [script.path, *script.args]
+    home = os.getcwd() if script.is_module else os.path.dirname(os.path.realpath(script.path))
+    extra = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    sys.path[:] = dict.fromkeys(filter(None, [home, *extra, *sys.path]))
+    if script.is_module:
+        spec = find_spec(script.path.partition(".")[0])
+        if spec is not None:
+            files.user_paths = (*(spec.submodule_search_locations or [spec.origin or home]),)
+        runpy._run_module_as_main(script.path)  # type: ignore[attr-defined]
+        return
+    path = os.path.abspath(script.path)
+    files.user_paths = (path,)
+    shipping.namespace().update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+    with open(path, "rb") as file:  # as bytes, so that a BOM or a coding line is honoured
+        code = compile(file.read(), path, "exec", dont_inherit=True)
+    exec(code, shipping.namespace())
+
+
+def receive(shipment: Shipment, files: Files) -> Any:
+    files.labels.update({filename: label for filename, (label, _) in shipment.cells.items()})
+    return shipping.unpack(shipment)
+
+
+def run_function(target: Function, files: Files) -> Any:
+    function, args, kwargs = receive(target.call, files)
+    return function(*args, **kwargs)
+
+
+def run_cell(cell: Cell, files: Files) -> Any:
+    """Returns the value of the last expression."""
+    filename = f"<{cell.label}>"
+    files.labels[filename] = cell.label
+    shipping.register_source(filename, cell.source)
+    tree = ast.parse(cell.source, filename)
+    last = tree.body[-1] if tree.body else None
+    if not isinstance(last, ast.Expr) or cell.source.rstrip().endswith(";"):
+        exec(compile(tree, filename, "exec", dont_inherit=True), shipping.namespace())
+        return None
+    tree.body.pop()
+    exec(compile(tree, filename, "exec", dont_inherit=True), shipping.namespace())
+    return eval(compile(ast.Expression(last.value), filename, "eval", dont_inherit=True), shipping.namespace())
+
+
+def end_program() -> None:
+    """Do what Python does at exit, but keep the process, and its variables, for inspection."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for item in gc.get_objects():
+        if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                item.flush()

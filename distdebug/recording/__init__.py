@@ -1,0 +1,1 @@
+"""The facts of a run on disk: typed events, logs, and their writer and reader."""

@@ -1,0 +1,271 @@
+"""Everything a recording can say. Each event is one line of JSON; docs/recording.md describes the files.
+
+These classes are the file format. Add events and fields with defaults; never rename or remove one.
+"""
+
+import time
+from typing import Literal
+
+from msgspec import Struct, field
+
+
+class Frame(Struct, frozen=True, array_like=True):
+    file: str
+    line: int
+    function: str
+    code: str = ""
+    user: bool = False
+    """False for the standard library and installed packages."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+Stack = tuple[Frame, ...]
+"""Outermost call first."""
+Shape = tuple[int, ...]
+
+
+def user_frames(stack: Stack) -> Stack:
+    return tuple(frame for frame in stack if frame.user)
+
+
+class Unpicklable(Struct, frozen=True, omit_defaults=True):
+    """The object that kept a DataLoader's workers from starting."""
+
+    path: str
+    kind: Literal["lambda", "local", "renamed", "resource"]
+    name: str
+    """Of its class or function."""
+    defined_at: Frame | None = None
+
+
+class Error(Struct, omit_defaults=True):
+    type: str
+    message: str
+    stack: Stack = ()
+    locals: dict[str, str] = {}
+    cause: "Error | None" = None
+    explicit_cause: bool = False
+    """`raise ... from cause`, as opposed to an error while handling `cause`."""
+    parameters: tuple[str, ...] = ()
+    """The names of the parameters that a DDP error gives by index."""
+    worker_stack: Stack = ()
+    unpicklable: Unpicklable | None = None
+
+
+class Memory(Struct, frozen=True, omit_defaults=True):
+    """What the launcher saw of memory before a rank was killed, in bytes."""
+
+    first: int
+    last: int
+    available: int
+    """On the machine, or under the container's limit if that is lower."""
+    oom_kills: int | None = None
+    """How far the kernel's counter rose. None where it cannot be read."""
+
+
+class Event(Struct, tag=True, tag_field="event", kw_only=True, omit_defaults=True):
+    t: float = field(default_factory=time.time)
+
+
+# Written by a rank. Ids count within one process, so they start again after `Started`.
+
+
+class Started(Event):
+    pid: int
+    torch: str
+
+
+class Source(Event):
+    file: str
+    text: str
+
+
+class Site(Event):
+    id: int
+    stack: Stack
+
+
+class Group(Event):
+    id: str
+    """The same on all members, and new each time the group is rebuilt."""
+    name: str
+    members: tuple[int, ...]
+    backend: str
+    default: bool = False
+
+
+class Call(Event):
+    """What a collective, send, recv or group creation was asked to do. Repeats share one `Call`."""
+
+    id: int
+    site: int
+    group: str
+    op: str
+    shapes: tuple[Shape, ...] = ()
+    dtype: str = ""
+    device: str = "cpu"
+    sizes: tuple[int, ...] = ()
+    """The element counts on which all ranks must agree; for all_to_all, what goes to each member."""
+    expects: tuple[int, ...] = ()
+    """For all_to_all, the elements expected from each member."""
+    root: int | None = None
+    reduce: str = ""
+    peer: int | None = None
+    """The other end of a send or recv (None: any source), or the rank given to init_process_group."""
+    tag: int = 0
+    purpose: str = ""
+    unit: str = ""
+    """The FSDP unit that the collective serves."""
+
+
+class Issued(Event):
+    id: int
+    call: int
+    seq: int
+    key: str = ""
+    """The mapping key of the loop around the call, as `name='de'`."""
+    handling: Error | None = None
+    """The exception that was being handled at the time."""
+
+
+class Completed(Event):
+    op: int
+    source: int | None = None
+    """Who sent, for a recv from any source."""
+
+
+WaitKind = Literal["blocked", "held", "device", "soft"]
+
+
+class Waiting(Event):
+    """The rank has stopped for unfinished ops.
+
+    blocked: nothing can run until they finish. held: distdebug kept a mismatched op from being issued.
+    device: they are queued on a GPU, and the host may yet go on. soft: a timeout or another thread may help.
+    """
+
+    ops: tuple[int, ...]
+    kind: WaitKind
+    since: float
+
+
+class Resumed(Event):
+    pass
+
+
+StepKind = Literal["loader", "batch", "exhausted", "forward", "backward", "optimizer"]
+
+
+class Step(Event):
+    """The start of a DataLoader pass, one of its batches, its end, or a phase of training."""
+
+    kind: StepKind
+    site: int
+    name: str = ""
+    """The model's variable, or the number of the DataLoader pass."""
+    wrapper: Literal["", "DDP", "FSDP"] = ""
+    grad: bool = True
+    no_sync: bool = False
+    join: bool = False
+
+
+class Model(Event):
+    """A model as it was given to DDP."""
+
+    site: int
+    group: str
+    tensors: dict[str, str]
+    """Parameters and buffers, as name -> `float32[4,2]`."""
+
+
+class Unreduced(Event):
+    """A backward ended while DDP still waited for these parameters' gradients."""
+
+    parameters: tuple[str, ...]
+
+
+class Raised(Event):
+    """An exception left a model, a backward, a DataLoader or a thread. The program may have caught it."""
+
+    where: Literal["forward", "backward", "DataLoader", "thread"]
+    error: Error
+
+
+class Exiting(Event):
+    """`os._exit` was called."""
+
+    stack: Stack
+
+
+class Finished(Event):
+    run: int
+    result: str = ""
+    """The repr of what was returned."""
+    exit_stack: Stack = ()
+    """Where `sys.exit(0)` was called, if it was."""
+
+
+class Failed(Event):
+    run: int
+    error: Error
+
+
+class Notice(Event):
+    text: str
+
+
+# Written by the launcher.
+
+
+class RunStarted(Event):
+    """The launch's target, or one cell, was handed to some ranks."""
+
+    run: int
+    ranks: tuple[int, ...]
+    cell: bool = False
+    """More runs may follow on the same ranks."""
+    fresh: bool = False
+    """On new processes."""
+
+
+class Exited(Event):
+    rank: int
+    code: int
+    """Minus the signal's number, if one ended the rank."""
+    signal: str = ""
+    stack: Stack = ()
+    memory: Memory | None = None
+
+
+class Seen(Event):
+    """Where a rank was while others waited for it."""
+
+    rank: int
+    stack: Stack
+    state: Literal["busy", "idle", "stopped"]
+    worker_stacks: tuple[Stack, ...] = ()
+
+
+class TimedOut(Event):
+    seconds: float
+
+
+class Interrupted(Event):
+    pass
+
+
+class Unfreed(Event):
+    """An interrupt could not bring this rank back."""
+
+    rank: int
+    stack: Stack = ()
+
+
+class Closed(Event):
+    pass
+
+
+EVENT_TYPES = tuple(Event.__subclasses__())

@@ -1,0 +1,121 @@
+"""A recording's folder: its file names, its manifest, and making a new one."""
+
+import os
+import socket
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from distdebug.errors import UsageError
+
+FORMAT = 1
+DEFAULT_PARENT = Path("distdebug-runs")
+MOST_RANKS = 65_536
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class Manifest(_Versioned):
+    nproc: int
+    target: str
+    created: float
+    distdebug: str = ""
+    host: str = ""
+    pid: int = 0
+    """The launcher's."""
+
+    def launcher_is_alive(self) -> bool:
+        if self.host != socket.gethostname():
+            return False
+        try:
+            launcher = psutil.Process(self.pid)
+            # A later process may have been given the same id.
+            return launcher.create_time() <= self.created + 1 and launcher.status() != psutil.STATUS_ZOMBIE
+        except (psutil.Error, ValueError, OverflowError):
+            return False
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "distdebug.json"
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "launcher.jsonl"
+
+    def events(self, rank: int) -> Path:
+        return self.path / f"rank{rank}.jsonl"
+
+    def log(self, rank: int) -> Path:
+        return self.path / f"rank{rank}.log"
+
+    def log_times(self, rank: int) -> Path:
+        return self.path / f"rank{rank}.times"
+
+    def fault(self, rank: int) -> Path:
+        return self.path / f"rank{rank}.fault"
+
+    def worker_fault(self, rank: int) -> Path:
+        return self.path / f"rank{rank}.worker-fault"
+
+    def files(self, nproc: int) -> set[Path]:
+        kinds = (self.events, self.log, self.log_times, self.fault, self.worker_fault)
+        return {self.manifest, self.journal, *(kind(rank) for kind in kinds for rank in range(nproc))}
+
+    def read_manifest(self) -> Manifest:
+        if not self.manifest.is_file():
+            raise UsageError(f"{self.path} is not a recording: {self._what_it_is()}.")
+        try:
+            data = self.manifest.read_bytes()
+            version = msgspec.json.decode(data, type=_Versioned).format
+            if version > FORMAT:
+                raise UsageError(
+                    f"{self.path} has format {version} and this distdebug reads up to {FORMAT}: upgrade it."
+                )
+            manifest = msgspec.json.decode(data, type=Manifest)
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise UsageError(f"{self.manifest} cannot be read: {error}.") from None
+        if not 0 < manifest.nproc <= MOST_RANKS:
+            raise UsageError(f"{self.manifest} is damaged: it gives {manifest.nproc} ranks.")
+        return manifest
+
+    def _what_it_is(self) -> str:
+        if not self.path.is_dir():
+            return "it is not a folder" if self.path.exists() else "there is no such folder"
+        if inside := recordings_in(self.path):
+            return f"it holds recordings, of which the newest is {inside[-1].path}"
+        return f"it has no {self.manifest.name}"
+
+
+def recordings_in(parent: Path) -> list[Folder]:
+    """Oldest first."""
+    folders = (Folder(path) for path in parent.iterdir() if not path.is_symlink())
+    found = (folder for folder in folders if folder.manifest.is_file())
+    return sorted(found, key=lambda folder: folder.manifest.stat().st_mtime)
+
+
+def create(out: str | os.PathLike[str] | None, nproc: int, target: str, version: str) -> Folder:
+    path = DEFAULT_PARENT if out is None else Path(out).expanduser()
+    manifest = Manifest(FORMAT, nproc, target, time.time(), version, socket.gethostname(), os.getpid())
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if out is None:
+            path = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=path))
+        elif any(path.iterdir()):
+            raise UsageError(f"The folder {path} is not empty, and a recording needs one of its own.")
+        folder = Folder(path.absolute())
+        with folder.manifest.open("xb") as file:
+            file.write(msgspec.json.encode(manifest) + b"\n")
+    except OSError as error:
+        raise UsageError(f"Cannot write a recording to {path}: {error.strerror or error}.") from None
+    return folder

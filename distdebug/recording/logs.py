@@ -1,0 +1,149 @@
+"""Reads a rank's raw output. Only the part that is asked for is loaded, so a log may be of any size."""
+
+import os
+import re
+import struct
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from distdebug.recording.folder import Folder
+
+STAMP = struct.Struct("<Qd")
+"""A record of the times file: the log's bytes from this offset on were written at this time or later."""
+
+LONGEST_LINE = 2_000
+_BLOCK = 1 << 16
+_CURSOR_UP = b"\x1b[A"
+_ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    rank: int
+    offset: int
+    t: float
+    text: str
+
+
+def without_escapes(text: str) -> str:
+    return _ESCAPE.sub("", text)
+
+
+def as_shown(raw: bytes) -> str:
+    """What a terminal would be left showing of a line: the last redraw, with colours as its only escapes."""
+    redraws = raw.replace(_CURSOR_UP, b"").rstrip(b"\r")
+    last = redraws[redraws.rfind(b"\r") + 1 :]
+    text = last[: LONGEST_LINE * 4].decode(errors="replace")
+    text = _ESCAPE.sub(lambda match: match[0] if match[0].endswith("m") else "", text)
+    return text if len(text) <= LONGEST_LINE else text[:LONGEST_LINE] + " … (cut; see job.logs)"
+
+
+class Log:
+    def __init__(self, folder: Folder, rank: int) -> None:
+        self.rank = rank
+        self._path = folder.log(rank)
+        self._times = folder.log_times(rank)
+
+    def size(self) -> int:
+        try:
+            return self._path.stat().st_size
+        except OSError:
+            return 0
+
+    def read(self, start: int = 0, most: int = -1) -> bytes:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(start)
+                return file.read(most)
+        except OSError:
+            return b""
+
+    def tail(self, count: int, *, start: int = 0, end: int | None = None, search: str = "") -> list[Line]:
+        """The last `count` lines between two offsets that contain `search`, in any case."""
+        wanted = search.casefold()
+        found: list[tuple[int, str]] = []
+        for offset, raw in _redrawn(self._backwards(start, self.size() if end is None else end, wanted)):
+            text = as_shown(raw)
+            if not wanted or wanted in without_escapes(text).casefold():
+                found.append((offset, text))
+                if len(found) == count:
+                    break
+        found.reverse()
+        times = self.times([offset for offset, _ in found])
+        return [Line(self.rank, offset, t, text) for (offset, text), t in zip(found, times, strict=True)]
+
+    def times(self, offsets: list[int]) -> list[float]:
+        """When the bytes at these rising offsets were written."""
+        with suppress(OSError), self._times.open("rb") as file:
+            return _times_at(file, offsets)
+        return [0.0] * len(offsets)
+
+    def _backwards(self, start: int, end: int, wanted: str) -> Iterator[tuple[int, bytes]]:
+        """Lines with their offsets, last first. Blocks that cannot hold `wanted` are skipped whole."""
+        rest = b""  # the end of a line that begins in an earlier block
+        position = end
+        while position > start:
+            length = min(_BLOCK, position - start)
+            position -= length
+            block = self.read(position, length)
+            data = block + rest
+            if position + length == end:
+                data = data.removesuffix(b"\n")
+            pieces = data.split(b"\n")
+            rest = pieces.pop(0) if position > start else b""
+            offset = position + len(rest) + 1 if position > start else position
+            if len(rest) > _BLOCK:  # keep the last redraw of a bar, or the start of a very long line
+                redraw = rest.rstrip(b"\r").rfind(b"\r")
+                rest = rest[max(redraw, 0) :][:_BLOCK]
+            if wanted and wanted not in without_escapes(data.decode(errors="replace")).casefold():
+                continue
+            located = []
+            for piece in pieces:
+                located.append((offset, piece))
+                offset += len(piece) + 1
+            yield from reversed(located)
+
+
+def _redrawn(lines: Iterator[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+    """Replay cursor-up escapes, with which stacked progress bars overwrite earlier lines. Last first."""
+    stack: list[tuple[int, bytes]] = []
+    plain = 0
+    for line in lines:
+        stack.append(line)
+        plain = 0 if _CURSOR_UP in line[1] else plain + 1
+        if plain > 8 or len(stack) > 2_000:  # no stack of bars is taller; older redraws can wait
+            yield from reversed(_replay(stack[::-1]))
+            stack, plain = [], 0
+    yield from reversed(_replay(stack[::-1]))
+
+
+def _replay(lines: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+    screen: list[tuple[int, bytes]] = []
+    row = 0
+    for offset, raw in lines:
+        for moves, piece in enumerate(raw.split(_CURSOR_UP)):
+            row = max(row - bool(moves), 0)
+            if row == len(screen):
+                screen.append((offset, piece))
+            elif piece.strip(b"\r"):
+                screen[row] = (screen[row][0], piece)
+        row += 1
+    return screen
+
+
+def _times_at(file: BinaryIO, offsets: list[int]) -> list[float]:
+    def stamp(index: int) -> tuple[int, float]:
+        file.seek(index * STAMP.size)
+        return STAMP.unpack(file.read(STAMP.size))
+
+    total = os.fstat(file.fileno()).st_size // STAMP.size
+    times = []
+    after = 0
+    for offset in offsets:
+        if after < total and stamp(after)[0] <= offset:
+            after = bisect_right(range(total), offset, after, key=lambda index: stamp(index)[0])
+        times.append(stamp(after - 1)[1] if after else 0.0)
+    return times

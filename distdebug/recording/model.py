@@ -1,0 +1,242 @@
+"""A recording in memory: the events, linked up into each rank's state and each channel's ops."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from distdebug.recording import contracts
+from distdebug.recording import events as ev
+from distdebug.recording.folder import Manifest
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    """One rank's part in a collective, a transfer or the creation of a group."""
+
+    rank: int
+    call: ev.Call
+    group: ev.Group
+    stack: ev.Stack
+    channel: Channel
+    seq: int
+    start: float
+    run: int
+    key: str = ""
+    handling: ev.Error | None = None
+    end: float | None = None
+    held: bool = False
+
+    @property
+    def slot(self) -> dict[int, Op]:
+        """This op and those that it pairs with, by rank."""
+        return self.channel.slots[self.seq]
+
+
+@dataclass(eq=False)
+class Channel:
+    """Ops that pair up in order: a group's collectives, or the transfers from one rank to another."""
+
+    slots: dict[int, dict[int, Op]] = field(default_factory=dict)
+    counts: Counter[int] = field(default_factory=Counter)
+    any_source: bool = False
+    """A recv from any source took part, so the order of pairing is not known."""
+
+    def add(self, op: Op) -> None:
+        self.slots.setdefault(op.seq, {})[op.rank] = op
+        self.counts[op.rank] += 1
+
+
+@dataclass
+class Wait:
+    ops: list[Op]
+    kind: ev.WaitKind
+    since: float
+
+
+@dataclass
+class Activity:
+    """What a rank did in the latest run."""
+
+    ops: list[Op] = field(default_factory=list)
+    steps: list[ev.Step] = field(default_factory=list)
+    models: list[ev.Model] = field(default_factory=list)
+    raised: list[ev.Raised] = field(default_factory=list)
+    unreduced: ev.Unreduced | None = None
+    wait: Wait | None = None
+    outcome: ev.Finished | ev.Failed | None = None
+    seen: ev.Seen | None = None
+    unfreed: ev.Unfreed | None = None
+    last_progress: float = 0.0
+
+
+@dataclass
+class Rank:
+    """One process. `restart()` replaces it."""
+
+    number: int
+    now: Activity = field(default_factory=Activity)
+    started: ev.Started | None = None
+    exiting: ev.Exiting | None = None
+    exited: ev.Exited | None = None
+    sites: dict[int, ev.Stack] = field(default_factory=dict)
+    calls: dict[int, ev.Call] = field(default_factory=dict)
+    groups: dict[str, ev.Group] = field(default_factory=dict)
+    unfinished: dict[int, Op] = field(default_factory=dict)
+    creations: list[Op] = field(default_factory=list)
+    """Its new_group calls since the default group was made."""
+
+    @property
+    def waits_for(self) -> list[Op]:
+        if self.now.wait is None or self.now.outcome or self.exited:
+            return []
+        return [op for op in self.now.wait.ops if op.end is None]
+
+    @property
+    def finished(self) -> bool:
+        """Its code ended well, by returning or by exiting with code 0."""
+        if self.now.outcome:
+            return isinstance(self.now.outcome, ev.Finished)
+        return self.exited is not None and self.exited.code == 0
+
+    @property
+    def error(self) -> ev.Error | None:
+        return self.now.outcome.error if isinstance(self.now.outcome, ev.Failed) else None
+
+
+class Recording:
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self.ranks = [Rank(number) for number in range(manifest.nproc)]
+        self.run = ev.RunStarted(0, tuple(range(manifest.nproc)), t=manifest.created)
+        self.channels: dict[str, Channel] = {}
+        self.sources: dict[str, str] = {}
+        self.notices: list[tuple[int | None, str]] = []
+        self.damaged: Counter[str] = Counter()
+        self.timed_out: ev.TimedOut | None = None
+        self.interrupted = False
+        self.closed = False
+
+    def has_ended(self, rank: Rank) -> bool:
+        """It will issue nothing more in this run."""
+        return bool(rank.now.outcome or rank.exited) or rank.number not in self.run.ranks
+
+    def apply(self, writer: int | None, event: ev.Event) -> None:
+        """Take in the next event of a rank, or of the launcher if `writer` is None."""
+        if isinstance(event, ev.Notice):
+            self.notices.append((writer, event.text))
+        elif writer is None:
+            self._apply_launcher(event)
+        else:
+            rank = self.ranks[writer]
+            # What a rank does while it is being unwound or ended is not the job's own story.
+            if not self._define(rank, event) and not (self.interrupted or self.closed):
+                self._advance(rank, event)
+
+    def _apply_launcher(self, event: ev.Event) -> None:
+        match event:
+            case ev.RunStarted():
+                self._begin(event)
+            case ev.Exited():
+                self.ranks[event.rank].exited = event
+            case ev.Seen():
+                self.ranks[event.rank].now.seen = event
+            case ev.Unfreed():
+                self.ranks[event.rank].now.unfreed = event
+            case ev.TimedOut():
+                self.timed_out = event
+            case ev.Interrupted():
+                self.interrupted = True
+                for rank in self.ranks:
+                    rank.now.unfreed = None
+            case ev.Closed():
+                self.closed = True
+
+    def _begin(self, run: ev.RunStarted) -> None:
+        if run.fresh:
+            self.ranks = [Rank(rank.number) for rank in self.ranks]
+        for rank in self.ranks:
+            rank.now = Activity(last_progress=run.t)
+            if self.interrupted:
+                rank.unfinished.clear()
+                rank.creations.clear()
+        self.run = run
+        self.notices = []
+        self.timed_out = None
+        self.interrupted = self.closed = False
+
+    def _define(self, rank: Rank, event: ev.Event) -> bool:
+        """Take in an event that later ones refer to."""
+        match event:
+            case ev.Started():
+                rank.started = event
+            case ev.Source():
+                self.sources[event.file] = event.text
+            case ev.Site():
+                rank.sites[event.id] = event.stack
+            case ev.Group():
+                rank.groups[event.id] = event
+            case ev.Call():
+                rank.calls[event.id] = event
+            case _:
+                return False
+        return True
+
+    def _advance(self, rank: Rank, event: ev.Event) -> None:
+        now = rank.now
+        match event:
+            case ev.Issued():
+                self._issue(rank, event)
+            case ev.Completed():
+                self._complete(rank, event)
+            case ev.Step():
+                rank.sites[event.site]  # raises if the site's record was lost
+                now.steps.append(event)
+                now.last_progress = event.t
+            case ev.Waiting():
+                ops = [rank.unfinished[op] for op in event.ops if op in rank.unfinished]
+                now.wait = Wait(ops, event.kind, event.since)
+                for op in ops:
+                    op.held = event.kind == "held"
+            case ev.Resumed():
+                now.wait = None
+            case ev.Model():
+                rank.sites[event.site]
+                now.models.append(event)
+            case ev.Unreduced():
+                now.unreduced = event
+            case ev.Raised():
+                now.raised.append(event)
+            case ev.Exiting():
+                rank.exiting = event
+            case ev.Finished() | ev.Failed() if event.run == self.run.run:
+                now.outcome = event
+
+    def _channel(self, name: str) -> Channel:
+        return self.channels.get(name) or self.channels.setdefault(name, Channel())
+
+    def _issue(self, rank: Rank, event: ev.Issued) -> None:
+        call = rank.calls[event.call]
+        group, stack = rank.groups[call.group], rank.sites[call.site]
+        channel = self._channel(contracts.channel(call, rank.number))
+        op = Op(rank.number, call, group, stack, channel, event.seq, event.t, self.run.run)
+        op.key, op.handling = event.key, event.handling
+        channel.add(op)
+        rank.unfinished[event.id] = op
+        rank.now.ops.append(op)
+        rank.now.last_progress = event.t
+        if call.op == "init_process_group":
+            rank.creations.clear()
+        elif call.op == "new_group":
+            rank.creations.append(op)
+
+    def _complete(self, rank: Rank, event: ev.Completed) -> None:
+        op = rank.unfinished.pop(event.op, None)
+        if op is None:
+            return
+        op.end = event.t
+        if event.source is not None:
+            op.channel = self._channel(contracts.transfer_channel(op.call, event.source, rank.number))
+            op.channel.any_source = True
+            op.seq = op.channel.counts[rank.number] + 1
+            op.channel.add(op)

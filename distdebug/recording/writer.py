@@ -1,0 +1,33 @@
+"""Appends events to a file, unbuffered, so that a killed process has already told its story."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from distdebug.recording.events import Event
+
+
+def open_for_append(path: Path) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+
+
+class EventWriter:
+    """One `write` call an event, so threads need no lock."""
+
+    def __init__(self, path: Path) -> None:
+        self._fd = open_for_append(path)
+        size = os.fstat(self._fd).st_size
+        if size and os.pread(self._fd, 1, size - 1) != b"\n":  # an earlier process was killed mid-line
+            with suppress(OSError):
+                os.write(self._fd, b"\n")
+
+    def write(self, event: Event) -> None:
+        # A full disk, or text that JSON cannot hold, must not stop the job.
+        with suppress(OSError, UnicodeEncodeError):
+            os.write(self._fd, msgspec.json.encode(event) + b"\n")
+
+    def close(self) -> None:
+        os.close(self._fd)
+        self._fd = -1

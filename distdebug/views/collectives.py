@@ -1,0 +1,169 @@
+"""The ranks' collectives side by side."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from html import escape
+
+from distdebug.diagnose import describe, waits
+from distdebug.diagnose.findings import paragraphs
+from distdebug.diagnose.partings import lines, partings
+from distdebug.diagnose.situation import Situation
+from distdebug.recording import contracts
+from distdebug.recording.events import Stack
+from distdebug.recording.model import Channel, Op, Recording
+from distdebug.views.display import View, html_table, text_table
+from distdebug.words import capital, fold, who
+
+_LONGEST_PERIOD = 64
+_MOST_ROWS = 60
+_MOST_COLUMNS = 6
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One rank's part in a collective, a send or a recv."""
+
+    rank: int
+    group: str
+    members: tuple[int, ...]
+    seq: int
+    op: str
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: str
+    root: int | None
+    reduce: str
+    peer: int | None
+    purpose: str
+    start: float
+    end: float | None
+    """None if it has not completed. For an op that is waited for in C++, when it was first seen complete."""
+    stack: Stack
+
+
+@dataclass(frozen=True)
+class _Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    marked: list[int]
+
+
+class Collectives(View):
+    """Iterates over every op so far. Shows a table for each group, repeats folded and the first divergence marked."""
+
+    def __init__(self, recording: Recording) -> None:
+        channels = [channel for channel in recording.channels.values() if channel.slots]
+        channels = [channel for channel in channels if _first(channel).call.op not in contracts.CREATIONS]
+        ops = {op for channel in channels for slot in channel.slots.values() for op in slot.values()}
+        self._ops = sorted(ops, key=lambda op: op.start)
+        situation = Situation(recording)
+        # A change of line counts as a divergence only in a job that went on to hang.
+        parted = [*partings(situation), *(op.slot for op in situation.doomed.values())] if situation.doomed else []
+        suspects = {id(slot) for slot in parted}
+        current = {op.group.id for rank in recording.ranks for op in rank.now.ops}
+        shown = [channel for channel in channels if _first(channel).group.id in current] or channels
+        self._tables = [_table(channel, suspects) for channel in shown]
+
+    def __iter__(self) -> Iterator[Collective]:
+        for op in self._ops:
+            c, group = op.call, op.group
+            yield Collective(
+                *(op.rank, group.name, group.members, op.seq, c.op, c.shapes, c.dtype),
+                *(c.root, c.reduce, c.peer, c.purpose, op.start, op.end, op.stack),
+            )
+
+    def __len__(self) -> int:
+        return len(self._ops)
+
+    def __str__(self) -> str:
+        texts = (f"{t.title}\n{text_table(t.header, t.rows, t.marked)}" for t in self._tables)
+        return paragraphs(*texts) or "No collectives were issued."
+
+    def _repr_html_(self) -> str | None:
+        parts = (f"<p><b>{escape(t.title)}</b></p>{html_table(t.header, t.rows, t.marked)}" for t in self._tables)
+        return "".join(parts) or None
+
+
+def _first(channel: Channel) -> Op:
+    return next(iter(next(iter(channel.slots.values())).values()))
+
+
+def _kind(op: Op | None) -> Hashable:
+    if op is None:
+        return None
+    call = op.call
+    return (
+        call.op,
+        call.shapes,
+        call.dtype,
+        call.root,
+        call.reduce,
+        call.purpose,
+        op.key,
+        lines(op),
+        op.end is None,
+    )
+
+
+def _cell(op: Op | None) -> str:
+    if op is None:
+        return "not issued"
+    state = "held by distdebug" if op.held else "unfinished" if op.end is None else ""
+    details = filter(None, (describe.place(op.stack) if op.stack else "", op.call.purpose, op.key, state))
+    signature = describe.signature(op).partition("in group ")[0]
+    return f"{op.call.op} {signature}".strip() + "\n  " + "; ".join(details)
+
+
+def _table(channel: Channel, suspects: set[int]) -> _Table:
+    first = _first(channel)
+    title, ranks = capital(describe.group_name(first.group)), first.group.members
+    if first.call.op in contracts.TRANSFERS:
+        title += ", send and recv"
+        ranks = tuple({first.rank, first.rank if first.call.peer is None else first.call.peer})
+    numbers = sorted(channel.slots)
+    slots = [channel.slots[number] for number in numbers]
+    # Ranks with one history share a column.
+    sides = fold({rank: tuple(_kind(slot.get(rank)) for slot in slots) for rank in ranks})
+    sides = sorted(sorted(sides, key=lambda side: len(side[0]))[:_MOST_COLUMNS])
+    divergence = next((i for i, slot in enumerate(slots) if id(slot) in suspects or waits.conflicts(slot)), None)
+    keys = [(index == divergence, *(kinds[index] for _, kinds in sides)) for index in range(len(slots))]
+    rows: list[list[str]] = []
+    marked = []
+    for start, period, times in _repeats(keys):
+        for index in range(start, start + period):
+            if index == divergence:
+                marked.append(len(rows))
+            label = f"#{numbers[index]}" + ("\nfirst divergence" if index == divergence else "")
+            rows.append([label, *(_cell(slots[index].get(side[0])) for side, _ in sides)])
+        if times > 1:
+            span = f"#{numbers[start + period]}-{numbers[start + period * times - 1]}"
+            what = "that" if period == 1 else f"those {period}"
+            rows.append([span, *[f"{what} again, {times - 1} more time{'s' * (times > 2)}"] * len(sides)])
+    return _Table(title, ["", *(who(side) for side, _ in sides)], *_around(rows, marked))
+
+
+def _around(rows: list[list[str]], marked: list[int]) -> tuple[list[list[str]], list[int]]:
+    """A long table's end, or the part around its marked row."""
+    end = min(len(rows), marked[0] + _MOST_ROWS // 2 if marked else len(rows))
+    start = max(end - _MOST_ROWS, 0)
+    blank = [""] * (len(rows[0]) - 2)
+    before = [["…", f"{start} earlier rows", *blank]] if start else []
+    after = [["…", f"{len(rows) - end} later rows", *blank]] if end < len(rows) else []
+    return before + rows[start:end] + after, [index - start + len(before) for index in marked]
+
+
+def _repeats(keys: list[tuple[Hashable, ...]]) -> Iterator[tuple[int, int, int]]:
+    """Cut a sequence into (start, period, times), each the repetition that covers the most from its start."""
+    codes: dict[Hashable, int] = {}
+    items = [codes.setdefault(key, len(codes)) for key in keys]
+    start = 0
+    while start < len(items):
+        best = (1, 1)
+        for period in range(1, _LONGEST_PERIOD + 1):
+            block, times = items[start : start + period], 1
+            while items[start + times * period : start + (times + 1) * period] == block:
+                times += 1
+            if times > 1 and period * times > best[0] * best[1]:
+                best = (period, times)
+        yield start, *best
+        start += best[0] * best[1]

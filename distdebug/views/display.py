@@ -1,0 +1,43 @@
+"""The base of every view, and tables in both text and HTML."""
+
+from collections.abc import Collection, Sequence
+from html import escape
+from typing import Any
+
+from distdebug.words import columns, shorten
+
+# Foreground and background are set together, so that both themes stay readable.
+_MARKED = "background:var(--jp-warn-color3,#ffe0b2);color:var(--jp-ui-font-color1,#000);font-weight:600"
+_CELL = "text-align:left;vertical-align:top;white-space:pre-wrap;font-family:var(--jp-code-font-family,monospace)"
+
+
+class View:
+    """Shows as its `str`, in a terminal and in a notebook."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], marked: Collection[int] = ()) -> str:
+    lines = [["", *header]]
+    for index, row in enumerate(rows):
+        cells = [cell.splitlines() or [""] for cell in row]
+        for line in range(max(map(len, cells))):
+            mark = "*" if index in marked and line == 0 else ""
+            lines.append([mark, *(shorten(cell[line], 160) if line < len(cell) else "" for cell in cells)])
+    return columns(lines, indent="")
+
+
+def html_table(header: Sequence[str], rows: Sequence[Sequence[str]], marked: Collection[int] = ()) -> str:
+    def line(tag: str, cells: Sequence[str], style: str) -> str:
+        return "<tr>" + "".join(f'<{tag} style="{style}">{escape(cell)}</{tag}>' for cell in cells) + "</tr>"
+
+    body = "".join(line("td", row, f"{_CELL};{_MARKED}" if i in marked else _CELL) for i, row in enumerate(rows))
+    # The classes keep MathJax from reading a user's dollar signs as mathematics.
+    return (
+        f'<table class="tex2jax_ignore mathjax_ignore"><thead>{line("th", header, _CELL)}</thead>'
+        f"<tbody>{body}</tbody></table>"
+    )

@@ -1,0 +1,75 @@
+"""Where each rank is."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from distdebug.diagnose import describe
+from distdebug.diagnose.findings import paragraphs
+from distdebug.recording.events import Stack, user_frames
+from distdebug.recording.model import Rank, Recording
+from distdebug.views.display import View
+from distdebug.words import columns, who
+
+MAIN = "MainThread"
+
+
+@dataclass(frozen=True)
+class Thread:
+    rank: int
+    name: str
+    stack: Stack
+    """Outermost call first. Each frame has `file`, `line`, `function`, `code` and `user`."""
+    remark: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class Stacks(View):
+    threads: list[Thread]
+    notes: list[str] = field(default_factory=list)
+
+    def updated(self, live: "Stacks", ranks: Iterable[int]) -> "Stacks":
+        replaced = set(ranks)
+        kept = [thread for thread in self.threads if thread.rank not in replaced]
+        return Stacks(sorted(kept + live.threads, key=lambda thread: thread.rank), live.notes)
+
+    def __str__(self) -> str:
+        groups: dict[tuple[str, Stack, str], list[int]] = {}
+        for thread in self.threads:
+            if thread.name == MAIN or user_frames(thread.stack) or "worker" in thread.name:
+                groups.setdefault((thread.name, thread.stack, thread.remark), []).append(thread.rank)
+        # The odd rank out is usually the one to look at.
+        order = sorted(groups, key=lambda key: (key[0] != MAIN, len(set(groups[key]))))
+        return paragraphs(*(_text(groups[key], *key) for key in order), *self.notes)
+
+
+def _text(ranks: list[int], name: str, stack: Stack, remark: str) -> str:
+    heading = ", ".join(filter(None, (who(ranks), "" if name == MAIN else name, remark)))
+    users = [[frame.place, f"in {frame.function}", frame.code] for frame in reversed(user_frames(stack))]
+    below = stack[max((i + 1 for i, frame in enumerate(stack) if frame.user), default=0) :]
+    library = [[frame.function, frame.place if frame.line else frame.file] for frame in reversed(below)]
+    parts = [
+        heading,
+        users and columns(users),
+        library and "  inside, innermost first:\n" + columns(library, "    "),
+    ]
+    return "\n".join(part for part in parts if part)
+
+
+def recorded(recording: Recording) -> Stacks:
+    """The last that the recording knows of each rank."""
+    return Stacks([Thread(rank.number, MAIN, *_last(rank, recording)) for rank in recording.ranks])
+
+
+def _last(rank: Rank, recording: Recording) -> tuple[Stack, str]:
+    if rank.exited and not rank.now.outcome:
+        stack = rank.exiting.stack if rank.exiting else rank.exited.stack
+        return stack, f"ended with {rank.exited.signal or f'code {rank.exited.code}'}"
+    if recording.interrupted and not recording.closed:
+        return (), "idle"
+    if rank.error:
+        return rank.error.stack, f"where it raised {rank.error.type}"
+    if recording.has_ended(rank):
+        return (), "idle" if recording.run.cell and not recording.closed else "finished"
+    if ops := rank.waits_for:
+        return ops[0].stack, f"as recorded, waiting in {describe.op_text(ops[0])}"
+    return (rank.now.seen.stack, "when last seen") if rank.now.seen else ((), "no stack was recorded")

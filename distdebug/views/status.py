@@ -1,0 +1,31 @@
+"""One line on a job, and a word on each of its ranks."""
+
+from distdebug.diagnose import describe, waits
+from distdebug.recording.model import Rank, Recording
+from distdebug.words import count
+
+
+def title(recording: Recording) -> str:
+    groups = [group for rank in recording.ranks for group in rank.groups.values() if group.default]
+    backend = f" on {groups[-1].backend}" if groups else ""
+    return f"{recording.manifest.target}: {count(len(recording.ranks), 'rank')}{backend}"
+
+
+def state_of(rank: Rank, recording: Recording) -> tuple[str, str]:
+    """One of a few words that a page can colour by, and the detail."""
+    exited = rank.exited
+    if rank.error:
+        return ("victim", "lost a peer") if waits.lost_its_peer(rank.error) else ("failed", rank.error.type)
+    if exited and not (rank.finished and not recording.run.cell):
+        return "failed", exited.signal or f"exit code {exited.code}"
+    if rank.now.unfreed:
+        return "failed", "cannot be interrupted"
+    if recording.has_ended(rank) or (recording.interrupted and not recording.closed):
+        idle = (recording.run.cell or recording.interrupted) and not recording.closed
+        return "done", "idle" if idle else "done"
+    if ops := rank.waits_for:
+        verb = "waited" if recording.closed else "waits"
+        return "waiting", f"{verb} in {ops[0].call.op}{describe.at(ops[0].stack)}"
+    if recording.closed:
+        return "victim", "ended"
+    return "running", "running" if rank.started else "starting"

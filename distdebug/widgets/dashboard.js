@@ -1,0 +1,176 @@
+// Everything that a job wrote reaches the page through textContent, never as HTML.
+
+const PALETTE_SIZE = 8;
+const ESCAPE = /\x1b\[([0-9;]*)m/;
+const ANSI_NAMES = ["black", "red", "green", "yellow", "blue", "magenta", "cyan", "white"];
+
+function element(tag, className, ...children) {
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children);
+  return node;
+}
+
+function button(label, onClick) {
+  const node = element("button", "dd-button", label);
+  node.addEventListener("click", onClick);
+  return node;
+}
+
+function rankColour(node, rank) {
+  node.style.setProperty("--rank", `var(--dd-rank-${rank % PALETTE_SIZE})`);
+  return node;
+}
+
+function indexedColour(index) {
+  if (index < 16) return `var(--dd-ansi-${ANSI_NAMES[index % 8]})`;
+  if (index >= 232) return `rgb(${Array(3).fill(8 + 10 * (index - 232))})`;
+  const level = (step) => (step ? 55 + 40 * step : 0);
+  return `rgb(${[36, 6, 1].map((unit) => level(Math.floor((index - 16) / unit) % 6))})`;
+}
+
+function applyCodes(style, text) {
+  const codes = text.split(";").map(Number);
+  while (codes.length) {
+    const code = codes.shift();
+    const property = (code >= 40 && code <= 49) || code >= 100 ? "backgroundColor" : "color";
+    if (code === 0) style = {};
+    else if (code === 1 || code === 22) style.fontWeight = code === 1 ? "bold" : "";
+    else if (code === 3 || code === 23) style.fontStyle = code === 3 ? "italic" : "";
+    else if (code === 4 || code === 24) style.textDecoration = code === 4 ? "underline" : "";
+    else if (code === 39 || code === 49) style[property] = "";
+    else if (code === 38 || code === 48) {
+      style[property] = codes.shift() === 5 ? indexedColour(codes.shift()) : `rgb(${codes.splice(0, 3)})`;
+    } else if ((code >= 30 && code <= 47) || (code >= 90 && code <= 107)) {
+      style[property] = indexedColour(code % 10);
+    }
+  }
+  return style;
+}
+
+function coloured(text) {
+  let style = {};
+  return text.split(ESCAPE).flatMap((piece, index) => {
+    if (index % 2) style = applyCodes(style, piece);
+    if (index % 2 || !piece) return [];
+    const span = element("span", "", piece);
+    Object.assign(span.style, style);
+    return [span];
+  });
+}
+
+function finding([severity, text]) {
+  const [headline, ...rest] = text.split("\n\n");
+  const block = (paragraph) => {
+    if (paragraph.startsWith("Try: ")) return element("p", "dd-hint", element("b", "", "Try: "), paragraph.slice(5));
+    return element(/^ {2}/m.test(paragraph) ? "pre" : "p", "", paragraph);
+  };
+  return element("div", `dd-finding dd-${severity}`, element("p", "dd-headline", headline), ...rest.map(block));
+}
+
+function summaryPanel(model) {
+  const parts = Object.fromEntries(
+    ["title", "actions", "ranks", "findings", "notes"].map((name) => [name, element("div", `dd-${name}`)]),
+  );
+  parts.title.setAttribute("role", "status");
+  const drawn = {};
+  // Redrawing a part that has not changed would drop the user's selection and focus.
+  const draw = (name, data, children) => {
+    const key = JSON.stringify(data);
+    if (drawn[name] !== key) parts[name].replaceChildren(...children());
+    drawn[name] = key;
+  };
+  const update = () => {
+    const { title, status, ranks, findings, notes, actions } = model.get("summary");
+    const chip = ([state, detail], rank) =>
+      rankColour(element("span", `dd-chip dd-${state}`, element("b", "", `${rank}`), detail), rank);
+    draw("title", [title, status], () => [element("span", `dd-status dd-${status}`, status), title]);
+    draw("actions", actions, () => actions.map((action) => button(action, () => model.send({ action }))));
+    draw("ranks", ranks, () => ranks.map(chip));
+    draw("findings", findings, () => findings.map(finding));
+    draw("notes", notes, () => notes.map((note) => element("p", "", note)));
+  };
+  const header = element("div", "dd-header", parts.title, parts.actions);
+  return { node: element("div", "", header, parts.ranks, parts.findings, parts.notes), update };
+}
+
+function logPanel(model) {
+  const ask = (changes) => {
+    model.set("query", { ...model.get("query"), ...changes });
+    model.save_changes();
+  };
+  const choose = (rank, adding) => {
+    const { ranks } = model.get("query");
+    const toggled = ranks.includes(rank) ? ranks.filter((other) => other !== rank) : [...ranks, rank];
+    ask({ ranks: adding ? toggled : [rank], end: null });
+  };
+  const all = button("All ranks", () => ask({ ranks: [], end: null }));
+  const tabs = model.get("summary").ranks.map((_, rank) => {
+    const tab = button(`${rank}`, (event) => choose(rank, event.shiftKey || event.ctrlKey || event.metaKey));
+    tab.title = `Only rank ${rank}; shift-click to add it to those shown`;
+    tab.classList.add("dd-tab");
+    return rankColour(tab, rank);
+  });
+  const search = Object.assign(element("input", "dd-search"), { type: "search", placeholder: "Search logs" });
+  search.setAttribute("aria-label", "Search logs");
+  search.value = model.get("query").search;
+  let typing;
+  search.addEventListener("input", () => {
+    clearTimeout(typing);
+    typing = setTimeout(() => ask({ search: search.value, end: null }), 200);
+  });
+  const follow = Object.assign(element("input", ""), { type: "checkbox" });
+  follow.addEventListener("change", () => ask({ end: follow.checked ? null : model.get("page").end }));
+  const earlier = button("Earlier lines", () => ask({ end: model.get("page").earlier }));
+  const lines = element("div", "dd-lines");
+  lines.tabIndex = 0;
+  lines.setAttribute("role", "log");
+  lines.addEventListener("wheel", (event) => {
+    if (event.deltaY < 0 && follow.checked && lines.scrollTop > 0) ask({ end: model.get("page").end });
+  });
+
+  let drawn;
+  const update = () => {
+    const query = model.get("query");
+    const page = model.get("page");
+    all.setAttribute("aria-pressed", !query.ranks.length);
+    tabs.forEach((tab, rank) => tab.setAttribute("aria-pressed", query.ranks.includes(rank)));
+    follow.checked = !query.end;
+    earlier.disabled = !page.earlier;
+    // A busy kernel answers only when its cell ends, so filter what is already here meanwhile.
+    const needle = query.search.toLowerCase();
+    const rows = page.rows.filter(
+      ([, ranks, text]) =>
+        (!query.ranks.length || ranks.some((rank) => query.ranks.includes(rank))) &&
+        text.replace(new RegExp(ESCAPE, "g"), "").toLowerCase().includes(needle),
+    );
+    const key = JSON.stringify([rows, needle]);
+    if (key === drawn) return;
+    drawn = key;
+    const line = ([label, ranks, text]) => {
+      const gutter = element("span", "dd-gutter", label);
+      if (ranks.length === 1) rankColour(gutter, ranks[0]);
+      return element("div", "dd-line", gutter, element("span", "dd-text", ...coloured(text)));
+    };
+    const empty = element("div", "dd-empty", needle ? "No line matches." : "No output.");
+    lines.replaceChildren(...(rows.length ? rows.map(line) : [empty]));
+    requestAnimationFrame(() => (lines.scrollTop = lines.scrollHeight));
+  };
+  const bar = element("div", "dd-bar", all, ...tabs, search, earlier, element("label", "", follow, "Follow"));
+  return { node: element("div", "", bar, lines), update };
+}
+
+export default {
+  render({ model, el }) {
+    const summary = summaryPanel(model);
+    const logs = logPanel(model);
+    const root = element("div", "distdebug", summary.node, logs.node);
+    root.dataset.lmSuppressShortcuts = "true"; // keys typed here are not notebook commands
+    el.append(root);
+    model.on("change:summary", summary.update);
+    model.on("change:page", logs.update);
+    model.on("change:query", logs.update);
+    summary.update();
+    logs.update();
+  },
+};

@@ -1,0 +1,70 @@
+"""Small pieces of English and plain-text layout, shared by every message."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+def spans(ranks: Iterable[int]) -> str:
+    """[0, 1, 2, 5] -> "0-2, 5"."""
+    runs = groupby(enumerate(sorted(set(ranks))), key=lambda pair: pair[1] - pair[0])
+    pieces = ([rank for _, rank in run] for _, run in runs)
+    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in pieces)
+
+
+def who(ranks: Iterable[int], one: str = "", many: str = "") -> str:
+    """ "rank 2" or "ranks 0-1", followed by the form of a verb that agrees with it."""
+    unique = set(ranks)
+    noun, verb = ("rank", one) if len(unique) == 1 else ("ranks", many or one)
+    return f"{noun} {spans(unique)} {verb}".rstrip()
+
+
+def count(number: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith(("ch", "s")) else "s")
+    return f"{number} {noun if number == 1 else plural}"
+
+
+def ordinal(number: int) -> str:
+    suffix = "th" if 10 <= number % 100 <= 20 else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
+    return f"{number}{suffix}"
+
+
+def size(nbytes: float) -> str:
+    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"
+
+
+def listing(items: Sequence[str], most: int = 6) -> str:
+    shown = ", ".join(items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def printable(text: str) -> str:
+    """Escape lone surrogates, which undecodable file names carry and JSON cannot."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def fold(
+    by_rank: Mapping[int, Item], key: Callable[[Item], Hashable] = lambda item: item
+) -> list[tuple[list[int], Item]]:
+    """Group the ranks whose items are alike, each group with its lowest rank's item."""
+    groups: dict[Hashable, tuple[list[int], Item]] = {}
+    for rank, item in sorted(by_rank.items()):
+        groups.setdefault(key(item), ([], item))[0].append(rank)
+    return list(groups.values())
+
+
+def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:
+    """Rows of equal length as aligned text. Columns that are empty throughout are left out."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True) if w) for row in rows)
+    return "\n".join((indent + line).rstrip() for line in lines)

@@ -1,0 +1,23 @@
+# conda env create -f environment.yml, from the top of the checkout.
+name: distdebug
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python >=3.10
+  - pytorch >=2.9
+  - anywidget >=0.9
+  - click >=8.1
+  - cloudpickle >=3.0
+  - ipykernel >=6.17,!=7.0.*
+  - ipywidgets >=8.1
+  - jupyterlab >=4.1
+  - matplotlib-base >=3.7
+  - msgspec >=0.18
+  - nvidia-ml-py >=12.535
+  - psutil >=6.0
+  - py-spy >=0.4
+  - pip
+  - pip:
+      # Every dependency is above, so pip adds only distdebug itself.
+      - --editable .
