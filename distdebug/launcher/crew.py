@@ -78,9 +78,7 @@ class Child:
             return []
 
     def kill(self) -> None:
-        for process in (*self.family(), *([self.ps] if self.ps else [])):
-            with suppress(psutil.Error):  # psutil checks that the id has not been reused
-                process.kill()
+        _kill([self.ps] if self.ps else [])
         self._lifeline.close()
         self._their_lifeline.close()
 
@@ -99,6 +97,10 @@ class RankProcess(Child):
         self._threads = [threading.Thread(target=loop, daemon=True) for loop in (self._send, self._receive)]
         for thread in self._threads:
             thread.start()
+        self.up = self.ask(p.Look())
+        """Done once the rank answers, or has ended."""
+        self.outcome: Future[Any] | None = None
+        """The reply to its latest `Run`."""
 
     def ask(self, command: p.Command) -> Future[Any]:
         """The reply, or a Refusal if the rank ends first."""
@@ -167,10 +169,11 @@ class Crew:
                     own["MASTER_PORT"] = str(port)
                     setup = p.Setup(number, options.nproc, folder, env | own, port, options.backend, epoch)
                     self._start_one(rank, spawner, entry.run_rank, setup, rank.their_control, board)
-                    rank.their_control.close()
         except Exception as error:
             self.start_error = None if self._ending else error
         finally:
+            for rank in self.ranks:
+                rank.their_control.close()
             self.started.set()
 
     def _start_one(self, child: Child, spawner: Spawner, target: Callable[..., None], *args: Any) -> None:
@@ -181,10 +184,15 @@ class Crew:
         """The replies that came in time."""
         return gather({rank: self.ranks[rank].ask(command) for rank in ranks}, timeout)
 
+    def outcomes(self, ranks: Iterable[int], timeout: float) -> dict[int, p.Outcome]:
+        replies = gather({rank: reply for rank in ranks if (reply := self.ranks[rank].outcome)}, timeout)
+        return {rank: reply for rank, reply in replies.items() if isinstance(reply, p.Outcome)}
+
     def end(self, grace: float = 0) -> None:
         """With `grace`, the ranks first get that many seconds to exit by themselves."""
         self._ending = True
         self.started.wait()
+        strays = [process for rank in self.ranks for process in rank.family()]  # while they have a parent
         if grace:
             deadline = time.monotonic() + grace
             self.ask(p.Exit(), range(len(self.ranks)), grace)
@@ -193,10 +201,17 @@ class Crew:
         children = (*self.ranks, self._store)
         for child in children:
             child.kill()
+        _kill(strays)
         for child in children:
             child.poll(timeout=3)
         for rank in self.ranks:
             rank.hang_up()
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):  # psutil checks that the id has not been reused
+            process.kill()
 
 
 def gather(asked: Mapping[int, Future[Any]], timeout: float | None) -> dict[int, Any]:

@@ -4,7 +4,6 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
@@ -42,7 +41,7 @@ class Job(RecordedJob):
         self._commanding = threading.RLock()
         self._wake = threading.Event()
         self._epoch = 0
-        self._cells: dict[str, str] = {}
+        self._cells: dict[str, tuple[str, str]] = {}
         self._begin()
 
     def wait(self, timeout: float | None = None) -> Report:
@@ -86,7 +85,7 @@ class Job(RecordedJob):
         """Define names on every rank: values, functions and classes."""
         shipment = check.pack(values, {f"`{name}`": value for name, value in values.items()})
         self._require_ranks()
-        self._note_cells(shipment)
+        self._cells.update(shipment.cells)
         replies = self._crew.ask(p.Push(shipment), range(self.nproc), timeout=60)
         for rank in range(self.nproc):
             if reply := replies.get(rank, p.Refusal("it does not answer")):
@@ -148,11 +147,12 @@ class Job(RecordedJob):
             self._require_ranks()
             if self._reader.recording.run.fresh and self._target is None:
                 self._settle(None)
-            status = self.report().status
+            report = self.report()
+            status = report.status
             if status == "running":
                 raise UsageError("The ranks are still running: use job.wait() or job.interrupt() first.")
-            outcomes = gather(self._outcomes, 0).values()
-            grouped = all(isinstance(outcome, p.Outcome) and outcome.has_group for outcome in outcomes)
+            outcomes = self._finished_outcomes(report.results).values()
+            grouped = all(outcome.has_group for outcome in outcomes)
             # After a failure, the next collective must not pair with one left over from it.
             if not self._recovered and (status != "ok" or not grouped) and not self._recover():
                 return
@@ -167,20 +167,17 @@ class Job(RecordedJob):
     def _dispatch(self, target: p.Target, ranks: tuple[int, ...], *, fresh: bool = False) -> None:
         last = fresh and self._target is not None
         if isinstance(target, p.Function):
-            self._note_cells(target.call)
+            self._cells.update(target.call.cells)
         elif isinstance(target, p.Cell):
-            self._cells[f"<{target.label}>"] = target.label
+            self._cells[f"<{target.label}>"] = (target.label, target.source)
         with self._journal.changed:
             number = self._reader.recording.run.run + 1
             self._journal.write(ev.RunStarted(number, ranks, cell=not last, fresh=fresh))
             self._recovered = False
             self._results: dict[int, Any] = {}
-            command = p.Run(number, target, last)
-            self._outcomes: dict[int, Future[Any]] = {rank: self._crew.ranks[rank].ask(command) for rank in ranks}
+            for rank, process in enumerate(self._crew.ranks):
+                process.outcome = process.ask(p.Run(number, target, last)) if rank in ranks else None
         self._wake.set()
-
-    def _note_cells(self, shipment: p.Shipment) -> None:
-        self._cells.update({filename: label for filename, (label, _) in shipment.cells.items()})
 
     def _settle(self, timeout: float | None) -> bool:
         """Returns whether the run has come to its end."""
@@ -218,10 +215,7 @@ class Job(RecordedJob):
 
     def _require_ranks(self) -> None:
         """Wait until the processes are up, so that time limits do not count their start."""
-        with self._journal.changed:
-            ranks = self._reader.recording.ranks
-            while not self._closed and not all(rank.started or rank.exited for rank in ranks):
-                self._journal.changed.wait(0.1)
+        gather({number: rank.up for number, rank in enumerate(self._crew.ranks)}, timeout=None)
         if self._closed:
             raise UsageError("The job's ranks have ended: job.restart() gives fresh ones.")
 
@@ -261,8 +255,7 @@ class Job(RecordedJob):
 
     def _finished_outcomes(self, finished: Iterable[int]) -> dict[int, p.Outcome]:
         """A rank records its end just before it replies, so these replies are on their way."""
-        replies = gather({rank: self._outcomes[rank] for rank in finished}, timeout=60)
-        return {rank: reply for rank, reply in replies.items() if isinstance(reply, p.Outcome)}
+        return self._crew.outcomes(finished, timeout=60)
 
     def _actions(self) -> dict[str, Callable[[], object]]:
         running = {} if self._closed else {"Interrupt": self.interrupt, "Close": self.close}

@@ -42,11 +42,11 @@ def dump(pid: int, *, native: bool = False) -> list[dict[str, Any]]:
 
 
 class StackTaker:
-    def __init__(self, crew: Crew, cells: Mapping[str, str], sources: Mapping[str, str]) -> None:
+    def __init__(self, crew: Crew, cells: Mapping[str, tuple[str, str]], sources: Mapping[str, str]) -> None:
         self._crew = crew
         self.files = Files(crew.root)
-        self.files.labels.update(cells)
-        self.files.texts = sources
+        self.files.labels = {filename: label for filename, (label, _) in cells.items()}
+        self.files.texts = {**sources, **dict(cells.values())}
 
     def take(self, ranks: Iterable[int], *, native: bool = False) -> Stacks:
         with ThreadPoolExecutor(4) as pool:

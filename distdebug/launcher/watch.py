@@ -14,6 +14,7 @@ from distdebug.diagnose.waits import stalls
 from distdebug.launcher import machine
 from distdebug.launcher.crew import Crew
 from distdebug.launcher.stacks import StackTaker
+from distdebug.rank.protocol import Outcome
 from distdebug.recording import events as ev
 from distdebug.recording.reader import Reader
 
@@ -88,8 +89,19 @@ class Watch:
             if not woken:
                 self._sample_memory()
             self._notice_exits()
-            self._journal.refresh()
+            with self._journal.changed:
+                outcomes = self._crew.outcomes(range(len(self._crew.ranks)), timeout=0)
+                self._journal.refresh()
+                self._make_up_for_lost_endings(outcomes)
             on_verdict()
+
+    def _make_up_for_lost_endings(self, outcomes: dict[int, Outcome]) -> None:
+        recording = self._recording
+        for rank, outcome in outcomes.items():
+            moot = recording.ranks[rank].now.outcome or recording.interrupted or self._stopping.is_set()
+            if outcome.ending and not moot:
+                recording.apply(rank, outcome.ending)
+                self._write(ev.Notice("The recording is incomplete: its disk is full, or its folder is gone."))
 
     def _sample_memory(self) -> None:
         self._available = machine.available_memory()

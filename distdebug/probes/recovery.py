@@ -130,7 +130,8 @@ def _repair_models(probes: Probes) -> list[str]:
         # Forgets the half-done reduction. All ranks then rebuild their buckets in the same step.
         ddp._update_process_group(ddp.process_group)
         ddp.require_forward_param_sync = True
-        ddp._static_graph_delay_allreduce_enqueued = False
+        if ddp.static_graph:
+            _renew_reducer(ddp)
     for root, known in probes.models.roots():
         if known.wrapper == "FSDP" and not _reset_fsdp(root):
             notes.append(
@@ -138,6 +139,18 @@ def _repair_models(probes: Probes) -> list[str]:
                 "run the code that builds and shards it, and its optimizer, again."
             )
     return notes
+
+
+def _renew_reducer(ddp: Any) -> None:
+    """A static graph's reducer cannot go back to its first iteration, so make one as unpickling does."""
+    ddp.reducer._remove_autograd_hooks()
+    parameters, sparse = ddp._build_params_for_reducer()
+    ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), True)
+    ddp.reducer._set_static_graph()
+    ddp.logger._set_static_graph()
+    ddp._static_graph_delay_allreduce_enqueued = False
+    for hook, state in ddp._comm_hooks:
+        dist._register_comm_hook(ddp.reducer, state, hook)
 
 
 def _reset_fsdp(root: Any) -> bool:

@@ -44,7 +44,7 @@ def describe(error: BaseException, probes: Probes, depth: int = 0) -> ev.Error:
     described.parameters = parameters_named_in(described.message, ddp)
     if "in DataLoader worker process" in described.message:
         described.worker_stack = recorder.files.parse_traceback(described.message)
-    elif "DataLoader worker (pid" in described.message:
+    elif depth == 0 and "DataLoader worker (pid" in described.message:
         described.worker_stack = probes.deaths.worker_stack()
     elif (loader := _loader_being_started(error)) is not None:
         described.unpicklable = find_unpicklable(loader, recorder)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from distdebug.recording.events import Stack
+from distdebug.recording.events import Failed, Finished, Stack
 from distdebug.recording.folder import Folder
 
 THREAD_PREFIX = "distdebug "
@@ -80,6 +80,8 @@ class Outcome:
     """The reply to `Run`."""
 
     has_group: bool
+    ending: Finished | Failed | None = None
+    """Also in the recording, unless the disk is full."""
     result: Parcel | None = None
     displays: list[Bundle] = field(default_factory=list)
 

@@ -66,7 +66,7 @@ class Runner:
                 with suppress(OSError, ValueError):  # the program may have closed stderr
                     _print(error, ending.error)
         self._recorder.write(ending)
-        return Outcome(dist.is_initialized(), result, shown)
+        return Outcome(dist.is_initialized(), ending, result, shown)
 
     def _execute(self, command: Run, displays: Displays) -> tuple[Parcel, ev.Stack]:
         target, files = command.target, self._recorder.files

@@ -53,6 +53,7 @@ class Server:
         targets.notice_quick_edits()
         with self._probes.install() as patches:
             self._rendezvous.install(patches)
+            targets.spare_library_finalizers()
             _start("control", self._listen)
             _start("watch", self._watch)
             while not isinstance((request := self._next_request())[1], p.Exit):

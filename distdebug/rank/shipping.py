@@ -8,6 +8,7 @@ through multiprocessing's own pickler would share memory with the sender.
 import ctypes
 import io
 import linecache
+import marshal
 import pickle
 import sys
 import types
@@ -53,8 +54,9 @@ class _Packer(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if _is_definition(value):
             self.definitions[id(value)] = _sent[id(value)] = value
-        if isinstance(value, types.FunctionType):
-            self.files.add(value.__code__.co_filename)
+        if isinstance(value, types.CodeType):  # cloudpickle 3.1.3 drops the file name, which finds the source
+            self.files.add(value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 

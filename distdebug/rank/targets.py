@@ -10,6 +10,7 @@ import runpy
 import sys
 import threading
 import types
+import weakref
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from importlib.util import cache_from_source, find_spec
@@ -82,6 +83,12 @@ def run_cell(cell: Cell, files: Files) -> Any:
     tree.body.pop()
     exec(compile(tree, filename, "exec", dont_inherit=True), shipping.namespace())
     return eval(compile(ast.Expression(last.value), filename, "eval", dont_inherit=True), shipping.namespace())
+
+
+def spare_library_finalizers() -> None:
+    """torch unregisters its operators at exit, and so would `end_program`, in a rank that may be used again."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
 
 
 def end_program() -> None:

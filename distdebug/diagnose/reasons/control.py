@@ -78,7 +78,8 @@ def _loops_left(split: Split, side: Side, other: Side) -> list[tuple[ev.Frame, a
     """The loops that `side` is still in and `other` has run but is not in, innermost first."""
     if side.op is None or not any(lines(op) == lines(side.op) for op in other.first.now.ops):
         return []
-    around = _only_around(split, side, other)
+    # A loop over layers is part of one step, and nobody has left it early.
+    around = ((frame, node) for frame, node in _only_around(split, side, other) if frame.function != "forward")
     return [(frame_at(split, frame, node), node) for frame, node in around if isinstance(node, syntax.LOOPS)]
 
 

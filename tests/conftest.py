@@ -1,0 +1,44 @@
+import os
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from helpers import PRELUDE
+
+import distdebug
+from distdebug.launcher.job import open_jobs
+
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    """Each test has a folder of its own, and leaves no job open."""
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path
+    for job in list(open_jobs):
+        job.close()
+
+
+@pytest.fixture
+def script():
+    """Writes a torchrun script that begins with PRELUDE, and launches it."""
+
+    def launch(body, nproc=2, *, prelude=PRELUDE + "dist.init_process_group('gloo')\n", **options):
+        Path("train.py").write_text(prelude + textwrap.dedent(body))
+        return distdebug.launch("train.py", nproc, **options)
+
+    return launch
+
+
+@pytest.fixture
+def cells():
+    """Starts ranks that have run PRELUDE."""
+
+    def start(nproc=2, **options):
+        job = distdebug.start(nproc, **options)
+        assert job.run(PRELUDE).status == "ok"
+        return job
+
+    return start

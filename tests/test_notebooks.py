@@ -1,0 +1,131 @@
+"""The magics and the shipped notebooks, in a real kernel."""
+
+import json
+import re
+from pathlib import Path
+
+import nbformat
+import psutil
+import pytest
+from helpers import eventually, is_gone
+from jupyter_client.manager import start_new_kernel
+from nbclient import NotebookClient
+
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+
+
+class Kernel:
+    def __init__(self):
+        self.manager, self.client = start_new_kernel()
+        self.run("%load_ext distdebug\nimport distdebug")
+
+    def run(self, code, on_text=lambda text: None):
+        """Returns the cell's status, its text as it finally stands, and its rich outputs."""
+        outputs = {}
+
+        def collect(message):
+            content = message["content"]
+            data = content.get("data") or {"text/plain": content.get("text") or "\n".join(content.get("traceback", []))}
+            if message["msg_type"] in ("stream", "error", "display_data", "update_display_data", "execute_result"):
+                outputs[content.get("transient", {}).get("display_id", len(outputs))] = data
+                on_text(data["text/plain"])
+
+        reply = self.client.execute_interactive(code, output_hook=collect, timeout=60, stop_on_error=False)
+        text = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(data["text/plain"] for data in outputs.values()))
+        return reply["content"]["status"], text, list(outputs.values())
+
+
+@pytest.fixture(scope="module")
+def shared_kernel(tmp_path_factory):
+    kernel = Kernel()
+    kernel.run(f"%cd {tmp_path_factory.mktemp('kernel')}")
+    yield kernel
+    kernel.client.stop_channels()
+    kernel.manager.shutdown_kernel()
+
+
+@pytest.fixture
+def kernel(shared_kernel):
+    assert "Ready: 3 ranks on gloo" in shared_kernel.run("%distdebug start -n 3 --backend gloo")[1]
+    shared_kernel.run("%%ranks\nimport time, torch, torch.distributed as dist\nrank = dist.get_rank()")
+    return shared_kernel
+
+
+def test_prints_and_last_expressions_fold(kernel):
+    assert kernel.run("%%ranks\nprint('hello')\nrank // 2")[:2] == ("ok", "[0-2] hello\nranks 0-1: 0\nrank 2: 1")
+    assert kernel.run("%%ranks 0,2\nrank")[1] == "rank 0: 0\nrank 2: 2"
+    assert kernel.run("%%ranks 1-2\nrank;")[1] == ""
+
+
+def test_rich_displays(kernel):
+    cell = "from IPython.display import HTML, display\ndisplay(HTML('<i>x</i>'))\n"
+    cell += "import matplotlib.pyplot as p\np.plot([1]);"
+    _, text, outputs = kernel.run("%%ranks 0\n" + cell)
+    assert [set(data) - {"text/plain"} for data in outputs] == [set(), {"text/html"}, set(), {"image/png"}], text
+
+
+def test_a_failed_cell_is_an_error_with_the_editors_line_number(kernel):
+    status, text, _ = kernel.run("%%ranks\nx = 1\nx / (rank - 1)\ndist.barrier()")
+    assert status == "error"
+    assert text.startswith("Failed: rank 1 raised ZeroDivisionError")
+    number = int(kernel.run("len(In) - 2")[1])
+    assert re.search(rf"In\[{number}\]:3 .* x / \(rank - 1\)", text)
+    assert "distdebug/" not in text
+
+
+def test_a_hang_is_an_error_unless_no_raise(kernel):
+    assert kernel.run("%%ranks\nif rank: dist.barrier()")[0] == "error"
+    status, text, _ = kernel.run("%%ranks --no-raise\nif rank: dist.barrier()")
+    assert (status, text[:5]) == ("ok", "Hang:")
+    assert "Interrupted" in kernel.run("%distdebug interrupt")[1]
+
+
+def test_the_stop_button_frees_ranks_that_wait_for_a_slow_one(kernel):
+    def stop_once_explained(text):
+        if "for rank 2, which is at In[" in text and not pressed:
+            pressed.append(kernel.manager.interrupt_kernel())
+
+    pressed = []
+    assert kernel.run("%%ranks\ntime.sleep(600 * (rank == 2))\ndist.barrier()", stop_once_explained)[0] == "error"
+    assert kernel.run("%%ranks\nt = torch.tensor(rank); dist.all_reduce(t); t")[1] == "ranks 0-2: tensor(3)"
+
+
+def test_a_notebook_function_fails_with_its_cells_source(kernel):
+    kernel.run("import inspect\ndef work():\n    print(inspect.getsource(work))\n    raise KeyError('gone')")
+    _, text, _ = kernel.run("with distdebug.launch(work) as job:\n    print(job.wait(), job.logs(0))")
+    assert re.search(r"In\[\d+\]:4 +in work +raise KeyError", text)
+    assert "def work():" in text
+
+
+@pytest.mark.parametrize(
+    "line", ["%distdebug start -n 0", "%distdebug go", "%%ranks 7\n1", "%%ranks x\n1", "%%ranks\n1 +"]
+)
+def test_bad_magics_get_one_sentence(kernel, line):
+    status, text, _ = kernel.run(line)
+    assert (status, text[:11], text.count("\n")) == ("error", "UsageError:", 0)
+
+
+def test_stop_then_ranks_says_how_to_start(kernel):
+    kernel.run("%distdebug stop")
+    assert "%distdebug start" in kernel.run("%%ranks\n1")[1]
+
+
+@pytest.mark.parametrize("now", [False, True])
+def test_nothing_outlives_a_kernel_that_is_shut_down_or_killed(now):
+    kernel = Kernel()
+    kernel.run("%distdebug start -n 2")
+    kernel.run("%%ranks 0\nimport torch; torch.distributed.barrier()")
+    family = psutil.Process(kernel.manager.provisioner.pid).children(recursive=True)
+    assert len(family) >= 4
+    kernel.client.stop_channels()
+    kernel.manager.shutdown_kernel(now=now)
+    eventually(lambda: all(map(is_gone, family)), timeout=3)
+
+
+def test_quick_start():
+    notebook = nbformat.read(NOTEBOOKS / "01-quick-start.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=90).execute()
+    shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
+    assert "Failed: rank 2 raised" in shown
+    assert "Hang: rank 2 ran one batch more than ranks 0-1, 3" in shown
+    assert "ranks 0-3: 'trained'" in shown

@@ -1,0 +1,90 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import distdebug
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+@pytest.fixture
+def sample(workspace):
+    return Path(shutil.copytree(SAMPLES / "format-1", workspace / "sample"))
+
+
+def test_format_1_opens_whole(sample):
+    job = distdebug.load(sample)
+    report = job.report()
+    assert (report.status, report.notes) == ("hung", [])
+    assert (report.findings[0].rule, report.findings[0].ranks) == ("uneven-batches", [2])
+    assert job.logs(2).startswith("rank 2 step 0\n")
+    assert sum(op.purpose == "DDP gradients" for op in job.collectives()) == 13
+    assert "backward()" in str(job.stacks())
+
+
+def test_a_loaded_recording_says_what_the_job_said(script):
+    job = script("assert rank, 'no data'")
+    report = job.wait()
+    assert job.path.parent == Path("distdebug-runs").absolute()
+    assert distdebug.load(job.path).report().findings == report.findings
+    job.close()
+    assert distdebug.load(job.path).report().to_dict() == report.to_dict()
+
+
+def test_results_are_recorded_as_text():
+    job = distdebug.launch(lambda: [1], out="here")
+    job.wait()
+    assert distdebug.load("here").report().results == {0: "[1]", 1: "[1]"}
+
+
+def test_a_torn_last_record_is_left_out(sample):
+    before = distdebug.load(sample).report()
+    with (sample / "rank0.jsonl").open("ab") as file:
+        file.write(b'{"event":"Issued","id":9')
+    assert distdebug.load(sample).report() == before
+
+
+def test_damage_is_named_and_the_rest_is_shown(sample):
+    events = sample / "rank1.jsonl"
+    events.write_bytes(b"\xff nonsense\n" + events.read_bytes())
+    report = distdebug.load(sample).report()
+    assert report.findings[0].rule == "uneven-batches"
+    assert "rank1.jsonl has 1 damaged record" in report.notes[0]
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(st.sampled_from(["launcher", "rank0", "rank2"]), st.sets(st.integers(0, 120), max_size=30))
+def test_any_lost_records_still_leave_a_readable_recording(sample, name, lost):
+    shutil.copytree(SAMPLES / "format-1", sample, dirs_exist_ok=True)
+    events = sample / f"{name}.jsonl"
+    events.write_text("".join(line for n, line in enumerate(events.read_text().splitlines(True)) if n not in lost))
+    job = distdebug.load(sample)
+    assert all((repr(job), str(job.collectives()), str(job.stacks())))
+
+
+@pytest.mark.parametrize(
+    ("manifest", "message"),
+    [
+        ({"format": 2}, "upgrade"),
+        ({"format": 1}, "cannot be read"),
+        ("text", "cannot be read"),
+        (None, "not a recording"),
+    ],
+)
+def test_what_cannot_be_opened_says_why(sample, manifest, message):
+    (sample / "distdebug.json").unlink()
+    if manifest:
+        (sample / "distdebug.json").write_text(json.dumps(manifest))
+    with pytest.raises(distdebug.UsageError, match=message):
+        distdebug.load(sample)
+
+
+def test_the_job_goes_on_if_its_recording_cannot_be_written(cells):
+    job = cells()
+    job.run("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))", timeout=10)
+    assert job.run("dist.barrier(); rank", timeout=10).results == {0: 0, 1: 1}
+    assert "no data" in str(job.run("raise ValueError('no data')", timeout=10))

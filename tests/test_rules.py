@@ -1,0 +1,109 @@
+"""Rules on made-up recordings, for what a CPU cannot produce and what depends on the clock."""
+
+import itertools
+
+import pytest
+
+from distdebug.diagnose import GRACE, assess
+from distdebug.recording import events as ev
+from distdebug.recording.folder import Manifest
+from distdebug.recording.model import Recording
+from distdebug.words import spans
+
+
+class Story:
+    def __init__(self, nproc, backend="gloo"):
+        self.recording = Recording(Manifest(1, nproc, "made up", 0.0))
+        self.ids = itertools.count(1)
+        self.device = "cpu" if backend == "gloo" else "cuda:0"
+        self.tell(None, ev.RunStarted(1, tuple(range(nproc))))
+        for rank in range(nproc):
+            for name in ("a", "b"):
+                self.tell(rank, ev.Group(name, name, tuple(range(nproc)), backend, name == "a"))
+
+    def tell(self, rank, event, t=0.0):
+        event.t = t
+        self.recording.apply(rank, event)
+
+    def issue(self, rank, op="barrier", group="a", *, seq=1, line=1, wait="blocked", **fields):
+        id = next(self.ids)
+        self.tell(rank, ev.Site(id, (ev.Frame("train.py", line, "main", "", True),)))
+        self.tell(rank, ev.Call(id, id, group, op, device=self.device, **fields))
+        self.tell(rank, ev.Issued(id, id, seq), t=id / 1e6)
+        if wait:
+            self.tell(rank, ev.Waiting((id,), wait, 0.0))
+
+    def verdict(self, now=0.0):
+        verdict = assess(self.recording, now)
+        return verdict.status, [(finding.rule, finding.ranks) for finding in verdict.findings]
+
+
+def test_a_finding_shows_at_once_but_is_final_only_when_the_rest_have_had_time():
+    story = Story(3)
+    story.issue(0)
+    story.issue(1, "broadcast", wait="held")
+    assert story.verdict() == ("running", [("different-op", [0, 1])])
+    assert story.verdict(GRACE + 1) == ("hung", [("different-op", [0, 1])])
+    story.issue(2, wait="held")
+    assert story.verdict() == ("hung", [("different-op", [1])])
+
+
+def test_waiting_for_a_rank_that_still_runs_proves_nothing():
+    story = Story(2)
+    story.issue(0)
+    assert story.verdict(1e6) == ("running", [])
+
+
+@pytest.mark.parametrize(("kind", "proved"), [("blocked", True), ("soft", False), ("device", False)])
+def test_only_certain_waits_prove_a_cycle_before_the_hang_timeout(kind, proved):
+    story = Story(2)
+    story.issue(0, group="a")
+    story.issue(1, group="b", wait=kind)
+    assert story.verdict(60) == (("hung", [("wait-cycle", [0, 1])]) if proved else ("running", []))
+    story.tell(None, ev.TimedOut(20), t=60)
+    assert story.verdict(60) == ("hung", [("wait-cycle", [0, 1])])
+
+
+def test_under_nccl_the_oldest_unfinished_op_is_blamed_not_the_latest():
+    story = Story(3, "nccl")
+    story.issue(0, "all_reduce", line=10, wait="device")
+    story.issue(0, "all_reduce", seq=2, line=20, wait=None)
+    for rank in (1, 2):
+        story.tell(rank, ev.Finished(1))
+    (finding,) = assess(story.recording, 0).findings
+    assert (finding.ranks, finding.locations[0].line) == ([0], 10)
+
+
+@pytest.mark.parametrize(
+    ("memory", "words"),
+    [
+        (ev.Memory(2**28, 2**33, 2**20, oom_kills=1), "very likely"),
+        (ev.Memory(2**28, 2**33, 2**34, oom_kills=0), "limit that something else enforces"),
+        (ev.Memory(2**28, 2**28, 2**34, oom_kills=0), "another sender"),
+        (ev.Memory(2**28, 2**28, 2**34), "cannot be read"),
+    ],
+)
+def test_sigkill_claims_only_what_the_memory_figures_show(memory, words):
+    story = Story(1)
+    story.tell(None, ev.Exited(0, -9, "SIGKILL", memory=memory))
+    assert words in assess(story.recording, 0).findings[0].evidence
+
+
+def test_the_earlier_of_two_crashes_comes_first():
+    story = Story(2)
+    story.tell(0, ev.Failed(1, ev.Error("KeyError", "late")), t=2)
+    story.tell(None, ev.Exited(1, -11, "SIGSEGV"), t=1)
+    assert story.verdict() == ("failed", [("signal", [1]), ("exception", [0])])
+
+
+def test_a_finding_stays_short_with_many_ranks():
+    story = Story(256)
+    for rank in range(256):
+        story.issue(rank, "all_reduce", sizes=(1 + (rank == 99),), shapes=((1 + (rank == 99),),), wait="held")
+    (finding,) = assess(story.recording, 0).findings
+    assert "ranks 0-98, 100-255" in finding.summary
+    assert len(str(finding).splitlines()) < 12
+
+
+def test_spans():
+    assert spans([5, 0, 1, 2, 7, 8, 1]) == "0-2, 5, 7-8"
