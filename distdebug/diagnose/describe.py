@@ -9,6 +9,7 @@ from distdebug.words import columns, count, listing, shorten, spans, who
 
 _LONGEST_MESSAGE_LINES = 12
 _MOST_FRAMES = 12
+_WIDEST = 110
 
 
 def tensors(call: ev.Call) -> str:
@@ -59,8 +60,19 @@ def row(ranks: list[int], stack: ev.Stack, doing: str, *remarks: str) -> list[st
     """A line of the table that shows where each side is."""
     frame = innermost(stack)
     remark = "; ".join(filter(None, remarks))
-    where = [frame.place, shorten(frame.code, 48)] if frame else ["", ""]
+    where = [frame.place, shorten(frame.code, 72)] if frame else ["", ""]
     return [who(ranks), *where, doing, remark and f"({remark})"]
+
+
+def table(rows: list[list[str]]) -> str:
+    """Rows from `row`. If they would wrap in a notebook, what each side is doing gets a line of its own."""
+    text = columns(rows)
+    if max(map(len, text.splitlines()), default=0) <= _WIDEST:
+        return text
+    indent = " " * (max(len(row[0]) for row in rows) + 4)
+    heads = columns([row[:3] for row in rows]).splitlines()
+    tails = (f"{indent}{row[3]} {row[4]}".rstrip() for row in rows)
+    return "\n".join(line for pair in zip(heads, tails, strict=True) for line in pair if line)
 
 
 def op_row(ranks: list[int], op: Op, *remarks: str) -> list[str]:

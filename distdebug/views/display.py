@@ -6,8 +6,8 @@ from typing import Any
 
 from distdebug.words import columns, shorten
 
-# Foreground and background are set together, so that both themes stay readable.
-_MARKED = "background:var(--jp-warn-color3,#ffe0b2);color:var(--jp-ui-font-color1,#000);font-weight:600"
+# Translucent, so that the text stays readable in both themes.
+_MARKED = "background:rgba(255,152,0,0.28);font-weight:600"
 _CELL = "text-align:left;vertical-align:top;white-space:pre-wrap;font-family:var(--jp-code-font-family,monospace)"
 
 

@@ -59,13 +59,19 @@ function coloured(text) {
   });
 }
 
+function prose(text) {
+  return text.split(/`([^`\n]+)`/).map((piece, index) => (index % 2 ? element("code", "", piece) : piece));
+}
+
 function finding([severity, text]) {
   const [headline, ...rest] = text.split("\n\n");
   const block = (paragraph) => {
-    if (paragraph.startsWith("Try: ")) return element("p", "dd-hint", element("b", "", "Try: "), paragraph.slice(5));
-    return element(/^ {2}/m.test(paragraph) ? "pre" : "p", "", paragraph);
+    if (/^ {2}/m.test(paragraph)) return element("pre", "", paragraph);
+    if (!paragraph.startsWith("Try: ")) return element("p", "", ...prose(paragraph));
+    return element("p", "", element("b", "", "Try: "), ...prose(paragraph.slice(5)));
   };
-  return element("div", `dd-finding dd-${severity}`, element("p", "dd-headline", headline), ...rest.map(block));
+  const title = element("p", "dd-headline", ...prose(headline));
+  return element("div", `dd-finding dd-${severity}`, title, ...rest.map(block));
 }
 
 function summaryPanel(model) {

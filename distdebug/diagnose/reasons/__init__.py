@@ -54,7 +54,7 @@ def explain(split: Split, family: Family, fallback: Reason, closing: str = "") -
         "error",
         reason.culprits or split.culprits,
         reason.summary,
-        paragraphs(columns(rows), closing, reason.why, earlier, split.situation.victims(shown)),
+        paragraphs(describe.table(rows), closing, reason.why, earlier, split.situation.victims(shown)),
         reason.hint,
         locate([(side.ranks, side.stack) for side in split.sides], [*reason.telling, *earlier_places]),
     )
@@ -88,7 +88,7 @@ def _earlier_parting(split: Split) -> tuple[str, list[Place]]:
             break
         if odd in slot and rest in slot and lines(slot[odd]) != lines(slot[rest]):
             sides = sorted(fold(slot, lines), key=lambda side: len(side[0]))
-            table = columns([describe.op_row(ranks, op) for ranks, op in sides])
+            table = describe.table([describe.op_row(ranks, op) for ranks, op in sides])
             places = [(ranks, frame) for ranks, op in sides if (frame := describe.innermost(op.stack))]
             return (
                 f"They first parted earlier, where calls from different lines were paired:\n{table}",

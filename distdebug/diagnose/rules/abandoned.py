@@ -8,7 +8,7 @@ from distdebug.diagnose.reasons import explain
 from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.split import Reason, Split
 from distdebug.recording.model import Op
-from distdebug.words import columns, who
+from distdebug.words import who
 
 
 def _gone(situation: Situation, op: Op) -> list[int]:
@@ -48,7 +48,7 @@ def never_matched(situation: Situation) -> Iterator[Finding]:
                     min(ranks, gone, key=len) if len(ranks) != len(gone) else sorted(ranks + gone),
                     f"{who(ranks)} started {op.call.op}, and {who(gone)} finished without taking part.",
                     paragraphs(
-                        columns([describe.op_row(ranks, op)]),
+                        describe.table([describe.op_row(ranks, op)]),
                         "Nothing waited for it, and it never completed.",
                     ),
                     "issue it on all the ranks that it involves, and call wait() on what it returns.",

@@ -8,7 +8,7 @@ from distdebug.diagnose.reasons import control
 from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.split import Split
 from distdebug.recording.model import Op, Rank
-from distdebug.words import columns, count, ordinal, who
+from distdebug.words import count, ordinal, who
 
 
 def find(situation: Situation) -> Iterator[Finding]:
@@ -53,7 +53,7 @@ def _rendezvous(situation: Situation, op: Op) -> Finding:
         "error",
         sorted(culprits),
         summary,
-        paragraphs(columns(rows), why),
+        paragraphs(describe.table(rows), why),
         hint,
         locate(stacks),
     )
@@ -98,7 +98,7 @@ def _creation(split: Split) -> Finding:
         "error",
         split.culprits,
         f"{who(odd.ranks)} did not create the same groups as {who(rest.ranks)}.",
-        paragraphs(columns(rows), why),
+        paragraphs(describe.table(rows), why),
         "call new_group for every group on all ranks, members or not, and then pick the one that the rank is in.",
         locate(stacks, guards),
     )

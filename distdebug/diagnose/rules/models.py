@@ -37,7 +37,7 @@ def find(situation: Situation) -> Iterator[Finding]:
         "error",
         sorted(rank for ranks, _ in (sides if tie else sides[:-1]) for rank in ranks),
         f"{who(odd_ranks)} gave DDP a different model from {who(usual_ranks)}.",
-        paragraphs(columns(rows), columns([["", who(odd_ranks), who(usual_ranks)], *_differences(odd, usual)])),
+        paragraphs(describe.table(rows), columns([["", who(odd_ranks), who(usual_ranks)], *_differences(odd, usual)])),
         "build the model from values that every rank shares, not from its own shard of the data or a set's order.",
         locate(stacks),
     )

@@ -16,7 +16,7 @@ from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.split import Split
 from distdebug.recording.events import Frame
 from distdebug.recording.model import Op
-from distdebug.words import columns, who
+from distdebug.words import who
 
 _JUMPS = (ast.Continue, ast.Break, ast.Return)
 
@@ -30,7 +30,9 @@ def find(situation: Situation) -> Iterator[Finding]:
 def _warning(split: Split, rule: str, summary: str, why: str, hint: str) -> Finding:
     rows = [describe.op_row(side.ranks, side.op) for side in split.sides if side.op]
     where = locate([(side.ranks, side.stack) for side in split.sides])
-    return Finding("desync", rule, "warning", split.culprits, summary, paragraphs(columns(rows), why), hint, where)
+    return Finding(
+        "desync", rule, "warning", split.culprits, summary, paragraphs(describe.table(rows), why), hint, where
+    )
 
 
 def _split(situation: Situation, slot: dict[int, Op], key: Callable[[Op], Hashable]) -> Split:

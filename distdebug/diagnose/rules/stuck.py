@@ -7,7 +7,7 @@ from distdebug.diagnose.findings import Finding, locate, paragraphs
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
 from distdebug.recording.model import Rank
-from distdebug.words import capital, columns, fold, who
+from distdebug.words import capital, fold, who
 
 STATES = {"busy": "using CPU", "idle": "not using CPU", "stopped": "stopped by a signal"}
 
@@ -64,7 +64,7 @@ def find(situation: Situation) -> Iterator[Finding]:
             f"{who(stall.waiting)} waited {timed_out.seconds:g} s for {who(culprits)}; "
             f"rank {first.number} {doing}{describe.at(stack)}.",
             paragraphs(
-                columns(rows),
+                describe.table(rows),
                 (stack and f"{capital(who([first.number]))}:\n{describe.traceback(stack)}") or "",
                 *(f"Its DataLoader worker:\n{describe.traceback(worker)}" for worker in workers[:1]),
                 *(f"Earlier, one of its background threads failed:\n{describe.exception(error)}" for error in died),
