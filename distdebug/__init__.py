@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from distdebug.errors import RankError, UsageError
     from distdebug.launcher.api import current, launch, start
     from distdebug.launcher.job import Job
+    from distdebug.placement import check_placement
     from distdebug.recorded import load
     from distdebug.views.report import Report
 
@@ -22,6 +23,7 @@ __all__ = [
     "RankError",
     "Report",
     "UsageError",
+    "check_placement",
     "current",
     "launch",
     "load",
@@ -36,6 +38,7 @@ _HOMES = {
     "RankError": "errors",
     "Report": "views.report",
     "UsageError": "errors",
+    "check_placement": "placement",
     "current": "launcher.api",
     "launch": "launcher.api",
     "load": "recorded",

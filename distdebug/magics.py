@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 import shlex
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
@@ -40,7 +41,8 @@ def _job_parser() -> _Parser:
     start = commands.add_parser("start", add_help=False)
     start.add_argument("-n", "--nproc", "--nproc-per-node", type=int, default=2)
     start.add_argument("--hang-timeout", type=float)
-    for option in ("--backend", "--start-method", "--out"):
+    start.add_argument("--simulate-gpus", type=int)
+    for option in ("--backend", "--start-method", "--out", "--simulate-gpu-memory", "--pause-on"):
         start.add_argument(option)
     for name in ("status", "interrupt", "restart", "stop"):
         commands.add_parser(name, add_help=False)
@@ -50,6 +52,7 @@ def _job_parser() -> _Parser:
 def _cell_parser() -> _Parser:
     parser = _Parser("%%ranks", add_help=False)
     parser.add_argument("ranks", nargs="*")
+    parser.add_argument("--pause-on", action="append")
     parser.add_argument("--no-raise", action="store_true")
     return parser
 
@@ -73,6 +76,7 @@ class RankMagics(Magics):
         """Control the ranks that %%ranks uses.
 
         %distdebug start [-n RANKS] [--backend NAME] [--hang-timeout SECONDS] [--start-method spawn] [--out FOLDER]
+                         [--simulate-gpus N] [--simulate-gpu-memory SIZE] [--pause-on KIND]
         %distdebug status | interrupt | restart | stop
         """
         options = vars(_job_parser().parse_line(line))
@@ -104,6 +108,7 @@ class RankMagics(Magics):
         """Run the cell on every rank, or on some: `%%ranks 0,2` or `%%ranks 1-3`.
 
         A failure or a hang is an error of the cell. With --no-raise it is only shown.
+        With --pause-on KIND the ranks pause, and `distdebug.current().step()` goes on.
         """
         options = _cell_parser().parse_line(line)
         job = api.current()
@@ -112,18 +117,17 @@ class RankMagics(Magics):
         target = job._cell("\n" + cell, f"In[{self._cell_number()}]", copy_result=False)
         with job._stoppable():
             try:
-                job._submit(target, _parse_ranks(options.ranks))
+                job._submit(target, _parse_ranks(options.ranks), options.pause_on)
                 while not job._settle(_UPDATE_EVERY):
                     output.update()
             finally:
                 output.update(final=True)
         report = job.report()
         _show({rank: outcome.displays for rank, outcome in job._finished_outcomes(report.results).items()})
-        text = paragraphs(*map(str, report.findings), "\n".join(report.notes))
-        if report.status != "ok" and not options.no_raise:
-            raise RankError(text or str(report))
-        if text:
-            print(text)
+        if report.status not in ("ok", "paused") and not options.no_raise:
+            raise RankError(str(report))
+        if report.status != "ok" or report.findings or report.notes:
+            print(job._labelled(replace(report, results={})))
 
     def _cell_number(self) -> int:
         """IPython 9 raises its count before it runs a cell, and IPython 8 after."""

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from distdebug.recording.model import Recording
 from distdebug.recording.reader import Reader
 from distdebug.views import report, stacks, status
 from distdebug.views.collectives import Collectives
+from distdebug.views.display import AnyView
+from distdebug.views.placement import Placement
 from distdebug.views.report import Report
 from distdebug.views.stacks import Stacks
 from distdebug.words import count
@@ -52,7 +55,7 @@ class RecordedJob:
             brief = self._brief(recording)
             outcomes = {rank.number: rank.now.outcome for rank in recording.ranks}
         finished = {rank: outcome for rank, outcome in outcomes.items() if isinstance(outcome, ev.Finished)}
-        return Report(brief.status, brief.findings, self._returned(finished), brief.notes)
+        return self._labelled(replace(brief, results=self._returned(finished)))
 
     def logs(self, rank: int) -> str:
         """Everything that a rank and its children have written to stdout and stderr."""
@@ -63,12 +66,17 @@ class RecordedJob:
     def collectives(self) -> Collectives:
         """Every collective, send and recv, with the ranks side by side."""
         with self._view() as recording:
-            return Collectives(recording)
+            return self._labelled(Collectives(recording))
 
     def stacks(self, *, native: bool = False) -> Stacks:
         """Where each rank failed, waited or was last seen."""
         with self._view() as recording:
-            return stacks.recorded(recording)
+            return self._labelled(stacks.recorded(recording))
+
+    def placement(self) -> Placement:
+        """The device and dtype of every model's tensors on each rank, as last recorded."""
+        with self._view() as recording:
+            return self._labelled(Placement.of(recording))
 
     def __repr__(self) -> str:
         with self._view() as recording:
@@ -92,7 +100,12 @@ class RecordedJob:
     def _brief(self, recording: Recording) -> Report:
         """A report without results, which can be slow to fetch."""
         verdict = self._verdict()
-        return Report(verdict.status, verdict.findings, notes=report.notes(recording, verdict.status, time.time()))
+        notes = report.notes(recording, verdict.status, time.time())
+        scene = report.scene(recording, verdict.status)
+        return Report(verdict.status, verdict.findings, {}, notes, recording.manifest.simulated_gpus, scene)
+
+    def _labelled(self, view: AnyView) -> AnyView:
+        return view._labelled(simulated=bool(self._reader.recording.manifest.simulated_gpus))
 
     @contextmanager
     def _view(self) -> Iterator[Recording]:

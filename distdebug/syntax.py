@@ -47,12 +47,37 @@ def within(node: ast.AST, *, into_loops: bool = True) -> Iterator[ast.AST]:
         yield from within(child, into_loops=into_loops)
 
 
+def statement_at(source: str, line: int) -> ast.stmt | None:
+    return next((node for node in reversed(enclosing(source, line)) if isinstance(node, ast.stmt)), None)
+
+
+def _function_at(source: str, line: int) -> ast.AST:
+    functions = [node for node in ast.walk(_parse(source)) if isinstance(node, ast.FunctionDef) and covers(node, line)]
+    return functions[-1] if functions else _parse(source)
+
+
+def statements_before(source: str, line: int) -> list[ast.stmt]:
+    """Those above a line in the blocks that it is in, within its function."""
+    nodes = dict.fromkeys([_function_at(source, line), *enclosing(source, line)])
+    blocks = (getattr(node, name, None) for node in nodes for name in ("body", "orelse"))
+    inside = (block for block in blocks if isinstance(block, list) and block_covers(block, line))
+    return [statement for block in inside for statement in block if (statement.end_lineno or 0) < line]
+
+
+def assignment(source: str, target: str, line: int, *, before: bool = False) -> int | None:
+    """The first line from `line` on that assigns to `target`, or with `before` the last one in its function."""
+    scope = _function_at(source, line)
+    stores = (n for n in within(scope) if isinstance(n, (ast.Name, ast.Attribute)) and isinstance(n.ctx, ast.Store))
+    lines = [node.lineno for node in stores if ast.unparse(node) == target]
+    return max((n for n in lines if n < line), default=None) if before else min(lines, default=None)
+
+
 def loop_key(source: str, line: int) -> str | None:
     """The variable that names a mapping's entry in the innermost loop around a line.
 
     That is `name` in `for name, value in metrics.items()`, or in `for name in ...: metrics[name]`.
     """
-    statement = next((n for n in reversed(enclosing(source, line)) if isinstance(n, ast.stmt)), None)
+    statement = statement_at(source, line)
     if statement is None:
         return None
     loops = [node for node in enclosing(source, line) if isinstance(node, LOOPS)]

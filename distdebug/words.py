@@ -32,7 +32,10 @@ def ordinal(number: int) -> str:
 
 
 def size(nbytes: float) -> str:
-    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.{int(nbytes < 100 * scale)}f} {unit}"
+    return f"{nbytes:.0f} B"
 
 
 def listing(items: Sequence[str], most: int = 6) -> str:

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -51,6 +52,8 @@ def _nproc(_context: click.Context, _parameter: click.Parameter, value: str) -> 
     metavar="SECONDS",
     help="End the job if ranks wait so long for a silent one.",
 )
+@click.option("--simulate-gpus", type=int, metavar="N", help="Run CUDA and NCCL code on N simulated GPUs.")
+@click.option("--simulate-gpu-memory", metavar="SIZE", help="The capacity of each, such as 16MiB.")
 @click.option("--start-method", type=click.Choice(["forkserver", "spawn"]))
 @json_option
 @strict_option
@@ -60,15 +63,14 @@ def run(
     nproc: int,
     module: bool,
     out: str | None,
-    hang_timeout: float | None,
-    start_method: str | None,
     json_path: Path | None,
     strict: bool,
     script: str,
     args: tuple[str, ...],
+    **settings: Any,
 ) -> None:
     """Run SCRIPT as torchrun would, and explain any crash or hang."""
-    options = check.options(nproc, None, None, hang_timeout, start_method)
+    options = check.options(nproc, **settings)
     target = check.module_target(script, args) if module else check.target_of(script, args, None)[0]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     stopped = False

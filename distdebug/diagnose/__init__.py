@@ -36,9 +36,9 @@ def _status(situation: Situation, findings: list[Finding], now: float) -> Status
     if not errors:
         if all(map(recording.has_ended, recording.ranks)):
             return "ok"
-        return "interrupted" if recording.closed else "running"
+        return "interrupted" if recording.closed else "paused" if situation.paused else "running"
     over = recording.closed or recording.timed_out or situation.settled
     if not over and now - situation.onset < GRACE:
         return "running"
-    failed = errors[0].family == "crash" or any(rank.error for rank in recording.ranks)
+    failed = errors[0].family in ("crash", "device") or any(rank.error for rank in recording.ranks)
     return "failed" if failed else "hung"

@@ -10,6 +10,8 @@ from distdebug.words import columns, count, listing, shorten, spans, who
 _LONGEST_MESSAGE_LINES = 12
 _MOST_FRAMES = 12
 _WIDEST = 110
+_PLUMBING = {"inner", "wrapper", "__call__", "_call_impl", "_wrapped_call_impl", "decorate_context", "redispatch"}
+_PLUMBING |= {"handle_torch_function", "redispatch_function"}
 
 
 def tensors(call: ev.Call) -> str:
@@ -70,9 +72,11 @@ def table(rows: list[list[str]]) -> str:
     if max(map(len, text.splitlines()), default=0) <= _WIDEST:
         return text
     indent = " " * (max(len(row[0]) for row in rows) + 4)
-    heads = columns([row[:3] for row in rows]).splitlines()
-    tails = (f"{indent}{row[3]} {row[4]}".rstrip() for row in rows)
-    return "\n".join(line for pair in zip(heads, tails, strict=True) for line in pair if line)
+    lines = []
+    for head, row in zip(columns([row[:3] for row in rows]).splitlines(), rows, strict=True):
+        tail = f"{row[3]} {row[4]}".strip()
+        lines += [head, indent + tail] if row[1] and tail else [head.ljust(len(indent)) + tail]
+    return "\n".join(lines)
 
 
 def op_row(ranks: list[int], op: Op, *remarks: str) -> list[str]:
@@ -90,7 +94,8 @@ def traceback(stack: ev.Stack, indent: str = "  ") -> str:
             rows += [[frame.place, f"in {frame.function}", frame.code] for frame in lines]
         else:
             package = frames[-1].file.partition("/")[0] or frames[-1].file.rpartition("/")[2]
-            rows.append(["…", f"in {frames[-1].function}", f"({count(len(frames), 'frame')}, ending in {package})"])
+            named = [frame.function for frame in frames if frame.function not in _PLUMBING] or ["a call"]
+            rows.append(["…", f"in {named[-1]}", f"({count(len(frames), 'frame')}, ending in {package})"])
     if len(rows) > _MOST_FRAMES:
         half = _MOST_FRAMES // 2
         rows[half:-half] = [["…", "", f"({len(rows) - 2 * half} more)"]]

@@ -36,7 +36,7 @@ class Finding:
     locations: list[Location]
 
     def __str__(self) -> str:
-        error = {"crash": "Failed", "stuck": "Stuck"}.get(self.family, "Hang")
+        error = {"crash": "Failed", "device": "Failed", "stuck": "Stuck"}.get(self.family, "Hang")
         error = "Mismatch" if self.rule.startswith("different-") and self.rule != "different-op" else error
         title = {"error": error, "warning": "Warning", "info": "Note"}[self.severity]
         return paragraphs(f"{title}: {self.summary}", self.evidence, self.hint and f"Try: {self.hint}")

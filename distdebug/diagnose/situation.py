@@ -20,6 +20,15 @@ class Situation:
         return all(self.recording.has_ended(rank) or rank.number in self.doomed for rank in self.ranks)
 
     @property
+    def paused(self) -> bool:
+        """Some ranks are paused, and the rest have ended or need one of those."""
+        paused = {rank.number for rank in self.ranks if rank.now.paused}
+        if not paused:
+            return False
+        stopped = paused | waits.doomed(self.recording, frozen=paused).keys()
+        return all(self.recording.has_ended(rank) or rank.number in stopped for rank in self.ranks)
+
+    @property
     def onset(self) -> float:
         """When a rank last stopped for good."""
         ends = [event.t for rank in self.ranks for event in (rank.now.outcome, rank.exited) if event]

@@ -93,7 +93,7 @@ class Split:
     def doing(self, side: Side) -> str:
         if side.op is None:
             return self.end_of(side)
-        return f"went on to {side.op.call.op}{describe.at(side.stack)}"
+        return f"went on to {side.op.call.op}{f' ({side.purpose})' if side.purpose else ''}{describe.at(side.stack)}"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Who waits for whom, and which of those waits can never end."""
 
 import re
+from collections.abc import Set
 from dataclasses import dataclass
 
 from distdebug.recording import contracts
@@ -68,19 +69,20 @@ def conflicts(slot: dict[int, Op]) -> bool:
     return any(agreed.setdefault(name, value) != value for name, value in terms)
 
 
-def doomed(recording: Recording) -> dict[int, Op]:
+def doomed(recording: Recording, frozen: Set[int] = frozenset()) -> dict[int, Op]:
     """The ranks that can be proved to wait for ever, each with the op that it will never leave.
 
-    Starts from the ranks that can still act, and adds each rank that those could free.
+    Starts from the ranks that can still act, and adds each rank that those could free. The `frozen`
+    ones are taken not to act.
     """
     waiting = {rank.number: ops for rank in recording.ranks if (ops := stopped_in(rank))}
-    ended = {rank.number for rank in recording.ranks if recording.has_ended(rank)}
+    ended = {rank.number for rank in recording.ranks if recording.has_ended(rank) or rank.number in frozen}
     needs = {op: missing(op, recording) for ops in waiting.values() for op in ops}
     broken = {op for op in needs if op.held or ((not needs[op] or len(op.slot) > 1) and conflicts(op.slot))}
 
     def is_sure(number: int, op: Op) -> bool:
         wait = recording.ranks[number].now.wait
-        if wait is None or number in ended or recording.timed_out or op in broken:
+        if wait is None or number in ended or recording.timed_out or op in broken or frozen:
             return True
         # A host that runs ahead of its GPU may yet issue more, but a rank that has ended will not.
         return wait.kind == "blocked" or (wait.kind == "device" and bool(needs[op] & ended))

@@ -23,6 +23,9 @@ def launch(
     kwargs: Mapping[str, Any] | None = None,
     env: Mapping[str, Any] | None = None,
     backend: str | None = None,
+    simulate_gpus: int | None = None,
+    simulate_gpu_memory: int | str | None = None,
+    pause_on: str | Sequence[str] | None = None,
     hang_timeout: float | None = None,
     start_method: str | None = None,
     out: AnyPath | None = None,
@@ -35,11 +38,23 @@ def launch(
     Args:
         env: extra environment variables for the ranks.
         backend: of the group made for a function. By default NCCL if each rank has a GPU, else gloo.
+        simulate_gpus: run CUDA and NCCL code on this many simulated GPUs, with real values on the CPU.
+        simulate_gpu_memory: the capacity of each, such as "16MiB". By default there is no limit.
+        pause_on: "placement" pauses where a model changes device. `job.step()` goes on from there.
         hang_timeout: seconds that ranks may wait for a silent peer before the job counts as hung.
         start_method: "forkserver" (the default, fast) or "spawn" (a new interpreter for each rank).
         out: an empty folder for the recording. By default, a new one in `distdebug-runs/`.
     """
-    options = check.options(nproc, env, backend, hang_timeout, start_method)
+    options = check.options(
+        nproc,
+        env=env,
+        backend=backend,
+        hang_timeout=hang_timeout,
+        start_method=start_method,
+        simulate_gpus=simulate_gpus,
+        simulate_gpu_memory=simulate_gpu_memory,
+        pause_on=pause_on,
+    )
     return make_job(options, *check.target_of(target, args, kwargs), out)
 
 
@@ -48,12 +63,25 @@ def start(
     *,
     env: Mapping[str, Any] | None = None,
     backend: str | None = None,
+    simulate_gpus: int | None = None,
+    simulate_gpu_memory: int | str | None = None,
+    pause_on: str | Sequence[str] | None = None,
     hang_timeout: float | None = None,
     start_method: str | None = None,
     out: AnyPath | None = None,
 ) -> Job:
     """Start idle ranks that keep their variables from cell to cell. The options are those of `launch`."""
-    return make_job(check.options(nproc, env, backend, hang_timeout, start_method), None, "cells", out)
+    options = check.options(
+        nproc,
+        env=env,
+        backend=backend,
+        hang_timeout=hang_timeout,
+        start_method=start_method,
+        simulate_gpus=simulate_gpus,
+        simulate_gpu_memory=simulate_gpu_memory,
+        pause_on=pause_on,
+    )
+    return make_job(options, None, "cells", out)
 
 
 def current() -> Job:
@@ -66,4 +94,5 @@ def current() -> Job:
 def make_job(options: check.Options, target: Target | None, name: str, out: AnyPath | None) -> Job:
     if out is not None and not isinstance(out, (str, os.PathLike)):
         raise UsageError(f"out must be a folder's path, not {out!r}.")
-    return Job(folder.create(out, options.nproc, printable(name), distdebug.__version__), options, target)
+    made = folder.create(out, options.nproc, printable(name), distdebug.__version__, options.simulated_gpus)
+    return Job(made, options, target)

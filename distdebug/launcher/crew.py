@@ -167,7 +167,8 @@ class Crew:
                 for number, rank in enumerate(self.ranks):
                     own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(number))
                     own["MASTER_PORT"] = str(port)
-                    setup = p.Setup(number, options.nproc, folder, env | own, port, options.backend, epoch)
+                    gpus = options.simulated_gpus, options.gpu_memory
+                    setup = p.Setup(number, options.nproc, folder, env | own, port, options.backend, epoch, *gpus)
                     self._start_one(rank, spawner, entry.run_rank, setup, rank.their_control, board)
         except Exception as error:
             self.start_error = None if self._ending else error

@@ -3,7 +3,7 @@
 import atexit
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
@@ -21,10 +21,10 @@ from distdebug.recorded import RecordedJob
 from distdebug.recording import events as ev
 from distdebug.recording.folder import Folder
 from distdebug.recording.model import Recording
+from distdebug.views.placement import Placement
 from distdebug.views.report import Report
 from distdebug.views.stacks import Stacks
 from distdebug.views.values import NoValue, Values
-from distdebug.words import who
 
 _EXIT_GRACE = 2.0
 open_jobs: list["Job"] = []
@@ -56,14 +56,38 @@ class Job(RecordedJob):
         ranks: int | Iterable[int] | None = None,
         *,
         timeout: float | None = None,
+        pause_on: str | Sequence[str] | None = None,
     ) -> Report:
         """Run code, or call a function, among the ranks' variables, and wait for it."""
         check.seconds("timeout", timeout)
         if callable(code_or_function):
-            self._submit(check.target_of(code_or_function, (), None)[0], ranks)
+            self._submit(check.target_of(code_or_function, (), None)[0], ranks, pause_on)
         else:
-            self._submit(self._cell(code_or_function), ranks)
+            self._submit(self._cell(code_or_function), ranks, pause_on)
         return self.wait(timeout)
+
+    def step(self, count: int = 1, *, ranks: int | Iterable[int] | None = None, timeout: float | None = None) -> Report:
+        """Let paused ranks go on to their next pause point, or `count` of them further."""
+        return self._go(p.Go(check.positive("count", count)), ranks, timeout)
+
+    def resume(self, *, timeout: float | None = None) -> Report:
+        """Let the ranks run to the end, without the pauses of `pause_on`."""
+        return self._go(p.Go(resume=True), None, timeout)
+
+    def _go(self, order: p.Go, ranks: Any, timeout: float | None) -> Report:
+        chosen = check.chosen_ranks(ranks, self.nproc)
+        if self.wait(timeout).status != "paused":
+            return self.report()
+        self._require_ranks()
+        self._crew.ask(order, chosen, timeout=5)
+        return self.wait(timeout)
+
+    def placement(self) -> Placement:
+        """The device and dtype of every model's tensors on each rank, with those on the wrong device marked."""
+        if not self._closed:
+            self._require_ranks()
+            self._crew.ask(p.Survey(), range(self.nproc), timeout=10)
+        return super().placement()
 
     def eval(self, expression: str, ranks: int | Iterable[int] | None = None, *, timeout: float = 5) -> Values:
         """Evaluate on each rank, in the user's frame where it is running, waiting or has failed."""
@@ -79,7 +103,9 @@ class Job(RecordedJob):
                 reply = p.Parcel(reply.reason, failed=True)
             parcels[rank] = reply
         values = {rank: NoValue(it.text) if it.failed else shipping.unwrap(it) for rank, it in parcels.items()}
-        return Values(expression, values, {rank: (it.text, it.checksum) for rank, it in parcels.items()})
+        return self._labelled(
+            Values(expression, values, {rank: (it.text, it.checksum) for rank, it in parcels.items()})
+        )
 
     def push(self, /, **values: Any) -> None:
         """Define names on every rank: values, functions and classes."""
@@ -100,7 +126,7 @@ class Job(RecordedJob):
         with self._view() as recording:
             running = [rank.number for rank in recording.ranks if not recording.has_ended(rank)]
             running = running if not self._recovered else []
-        return recorded.updated(self._stack_taker().take(running, native=native), running)
+        return self._labelled(recorded.updated(self._stack_taker().take(running, native=native), running))
 
     def interrupt(self) -> Report:
         """Stop the running code, free blocked collectives and rebuild the groups. Cell variables survive."""
@@ -131,7 +157,8 @@ class Job(RecordedJob):
         self._epoch += 1
         self._crew = Crew(self._options, self._reader.folder, self._epoch, self._wake.set)
         self._closed = self._recovered = False
-        self._dispatch(self._target or p.Cell("start", ""), tuple(range(self.nproc)), fresh=True)
+        pauses = self._options.pause_on if self._target else frozenset()
+        self._dispatch(self._target or p.Cell("start", ""), tuple(range(self.nproc)), pauses, fresh=True)
         self._watch = Watch(self._crew, self._journal, self._stack_taker, self._options.hang_timeout)
         self._watch.start(self._wake, self._end_if_done)
         open_jobs.append(self)
@@ -141,8 +168,9 @@ class Job(RecordedJob):
         unique = label if label and f"<{label}>" not in self._cells else f"{label or 'run'}#{number}"
         return p.Cell(unique, check.checked_code(code, "exec"), copy_result)
 
-    def _submit(self, target: p.Target, ranks: Any) -> None:
+    def _submit(self, target: p.Target, ranks: Any, pause_on: Any) -> None:
         chosen = check.chosen_ranks(ranks, self.nproc)
+        pauses = check.pause_kinds(pause_on) or self._options.pause_on
         with self._commanding:
             self._require_ranks()
             if self._reader.recording.run.fresh and self._target is None:
@@ -151,6 +179,8 @@ class Job(RecordedJob):
             status = report.status
             if status == "running":
                 raise UsageError("The ranks are still running: use job.wait() or job.interrupt() first.")
+            if status == "paused":
+                raise UsageError("The ranks are paused: use job.resume() or job.interrupt() first, or job.eval().")
             outcomes = self._finished_outcomes(report.results).values()
             grouped = all(outcome.has_group for outcome in outcomes)
             # After a failure, the next collective must not pair with one left over from it.
@@ -160,11 +190,13 @@ class Job(RecordedJob):
             if not (grouped and status == "ok") and len(chosen) < self.nproc:
                 self._dispatch(p.Cell("start", ""), tuple(range(self.nproc)))  # a group needs every rank
                 self._settle(None)
-            self._dispatch(target, chosen)
+            self._dispatch(target, chosen, pauses)
             for note in (text for writer, text in notes if writer is None):
                 self._journal.write(ev.Notice(note))
 
-    def _dispatch(self, target: p.Target, ranks: tuple[int, ...], *, fresh: bool = False) -> None:
+    def _dispatch(
+        self, target: p.Target, ranks: tuple[int, ...], pauses: frozenset[str] = frozenset(), *, fresh: bool = False
+    ) -> None:
         last = fresh and self._target is not None
         if isinstance(target, p.Function):
             self._cells.update(target.call.cells)
@@ -176,7 +208,7 @@ class Job(RecordedJob):
             self._recovered = False
             self._results: dict[int, Any] = {}
             for rank, process in enumerate(self._crew.ranks):
-                process.outcome = process.ask(p.Run(number, target, last)) if rank in ranks else None
+                process.outcome = process.ask(p.Run(number, target, last, pauses)) if rank in ranks else None
         self._wake.set()
 
     def _settle(self, timeout: float | None) -> bool:
@@ -206,8 +238,6 @@ class Job(RecordedJob):
         recovery = interrupting.recover(self._crew, self._epoch, messages)
         for rank in recovery.unfreed:
             self._journal.write(ev.Unfreed(rank, self._stack_taker().main_stack(rank)))
-        if gone := [number for number, rank in enumerate(self._crew.ranks) if rank.exit_code is not None]:
-            recovery.notes.append(f"Nothing more can run without {who(gone)}: job.restart() gives fresh ranks.")
         for note in recovery.notes:
             self._journal.write(ev.Notice(note))
         self._recovered = recovery.rebuilt
@@ -259,7 +289,9 @@ class Job(RecordedJob):
 
     def _actions(self) -> dict[str, Callable[[], object]]:
         running = {} if self._closed else {"Interrupt": self.interrupt, "Close": self.close}
-        return {**running, "Restart": self.restart}
+        paused = {"Step": lambda: self.step(timeout=0), "Resume": lambda: self.resume(timeout=0)}
+        paused = paused if self._journal.verdict.status == "paused" else {}
+        return {**paused, **running, "Restart": self.restart}
 
 
 @atexit.register

@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -26,6 +27,13 @@ def gpu_count() -> int:
     entries = [entry.strip() for entry in visible.split(",")]
     valid = [entry.startswith(("GPU-", "MIG-")) or (entry.isdigit() and int(entry) < total) for entry in entries]
     return [*valid, False].index(False)  # CUDA stops reading at the first entry that it does not know
+
+
+def torch_can_simulate() -> bool:
+    """Read from torch's source, because importing it takes seconds."""
+    spec = find_spec("torch")
+    overrides = Path(spec.origin).with_name("overrides.py") if spec and spec.origin else None
+    return overrides is not None and b"def redispatch_function" in overrides.read_bytes()
 
 
 def oom_kills() -> int | None:

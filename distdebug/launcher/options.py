@@ -1,26 +1,30 @@
 """Checks what the user asked for, before anything starts."""
 
 import ast
+import inspect
 import math
 import os
+import re
 import sys
 import textwrap
 import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from importlib import metadata
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
 
 from distdebug.errors import UsageError
-from distdebug.launcher.machine import gpu_count
+from distdebug.launcher.machine import gpu_count, torch_can_simulate
 from distdebug.rank import protocol as p
 from distdebug.rank import shipping
 from distdebug.words import count
 
 MOST_RANKS = 64
 _BACKENDS = ("gloo", "nccl", "cpu:gloo,cuda:nccl")
+_PAUSE_KINDS = ("placement",)
 _START_METHODS = ("forkserver", "spawn")
 
 
@@ -31,6 +35,9 @@ class Options:
     backend: str | None
     hang_timeout: float | None
     start_method: str
+    simulated_gpus: int
+    gpu_memory: int | None
+    pause_on: frozenset[str]
 
     def environment(self) -> dict[str, str]:
         """What all ranks share: ours, then torchrun's variables, then the user's."""
@@ -53,20 +60,73 @@ class Options:
         }
         if "inline" in os.environ.get("MPLBACKEND", ""):  # the notebook's backend needs a kernel
             ours["MPLBACKEND"] = "Agg"
-        return {**defaults, **os.environ, **ours, **self.env}
+        inherited = {k: v for k, v in os.environ.items() if not (self.simulated_gpus and k == "CUDA_VISIBLE_DEVICES")}
+        return {**defaults, **inherited, **ours, **self.env}
 
 
-def options(nproc: Any, env: Any, backend: Any, hang_timeout: Any, start_method: Any) -> Options:
+def options(
+    nproc: Any,
+    *,
+    env: Any = None,
+    backend: Any = None,
+    hang_timeout: Any = None,
+    start_method: Any = None,
+    simulate_gpus: Any = None,
+    simulate_gpu_memory: Any = None,
+    pause_on: Any = None,
+) -> Options:
     if not _is_whole(nproc) or not 1 <= nproc <= MOST_RANKS:
         raise UsageError(f"nproc must be a whole number from 1 to {MOST_RANKS}, not {nproc!r}.")
     if backend is not None and backend not in _BACKENDS:
         raise UsageError(f"backend must be one of {', '.join(map(repr, _BACKENDS))}, not {backend!r}.")
-    if backend and "nccl" in backend and (gpus := gpu_count()) < nproc:
-        raise UsageError(f"NCCL needs a GPU for each of {nproc} ranks and there are {gpus}: use backend='gloo'.")
+    simulated = _simulated_gpus(simulate_gpus, simulate_gpu_memory)
+    if backend and "nccl" in backend and (gpus := simulated or gpu_count()) < nproc:
+        raise UsageError(
+            f"NCCL needs a GPU for each of {nproc} ranks and there are {gpus}: use gloo, or simulate_gpus."
+        )
     if start_method is not None and start_method not in _START_METHODS:
         raise UsageError(f"start_method must be 'forkserver' or 'spawn', not {start_method!r}.")
     timeout = seconds("hang_timeout", hang_timeout, zero=False)
-    return Options(int(nproc), _variables(env), backend, timeout, start_method or "forkserver")
+    memory, pauses = _bytes(simulate_gpu_memory), pause_kinds(pause_on)
+    method = start_method or "forkserver"
+    return Options(int(nproc), _variables(env), backend, timeout, method, simulated, memory, pauses)
+
+
+def _simulated_gpus(count: Any, memory: Any) -> int:
+    if count is None:
+        if memory is not None:
+            raise UsageError("simulate_gpu_memory needs simulate_gpus too.")
+        return 0
+    if not _is_whole(count) or not 1 <= count <= MOST_RANKS:
+        raise UsageError(f"simulate_gpus must be a whole number from 1 to {MOST_RANKS}, not {count!r}.")
+    if not torch_can_simulate():
+        raise UsageError(f"Simulated GPUs need torch 2.13 or later, and this is {metadata.version('torch')}.")
+    return int(count)
+
+
+def _bytes(size: Any) -> int | None:
+    if size is None:
+        return None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", str(size), re.IGNORECASE)
+    power = " KMGT".index((match[2] or " ").upper()) if match else 0
+    nbytes = int(float(match[1]) * (1024 if match[3] else 1000) ** power) if match else 0
+    if nbytes < 1:
+        raise UsageError(f"simulate_gpu_memory must be a number of bytes or a size such as '16MiB', not {size!r}.")
+    return nbytes
+
+
+def pause_kinds(pause_on: Any) -> frozenset[str]:
+    kinds = pause_on if isinstance(pause_on, (list, tuple, set)) else [] if pause_on is None else [pause_on]
+    for kind in kinds:
+        if kind not in _PAUSE_KINDS:
+            raise UsageError(f"pause_on must be {' or '.join(map(repr, _PAUSE_KINDS))}, not {kind!r}.")
+    return frozenset(kinds)
+
+
+def positive(name: str, value: Any) -> int:
+    if not _is_whole(value) or value < 1:
+        raise UsageError(f"{name} must be a whole number from 1 up, not {value!r}.")
+    return int(value)
 
 
 def _is_whole(value: Any) -> bool:
@@ -121,10 +181,21 @@ def target_of(target: Any, args: Any, kwargs: Any) -> tuple[p.Target, str]:
     if not callable(target):
         raise UsageError(f"The target must be a function or a script's path, not {type(target).__name__!r}.")
     name = getattr(target, "__name__", type(target).__name__)
+    _check_call(name, target, args, kwargs or {})
     parts = {f"args[{index}]": value for index, value in enumerate(args)}
     parts |= {f"kwargs[{key!r}]": value for key, value in (kwargs or {}).items()}
     call = pack((target, tuple(args), dict(kwargs or {})), {**parts, **_globals_of(target), f"`{name}`": target})
     return p.Function(call), f"{name}()"
+
+
+def _check_call(name: str, target: Any, args: Any, kwargs: Any) -> None:
+    try:
+        inspect.signature(target, follow_wrapped=False).bind(*args, **kwargs)
+    except TypeError as error:
+        advice = "it gets only args= and kwargs=, and finds its rank with dist.get_rank()"
+        raise UsageError(f"Cannot call {name}() ({error}): {advice}.") from None
+    except ValueError:  # some built-ins have no signature
+        pass
 
 
 def module_target(name: str, args: Iterable[str]) -> p.Script:

@@ -10,7 +10,7 @@ from typing import Literal
 import psutil
 
 from distdebug.diagnose import Verdict, assess
-from distdebug.diagnose.waits import stalls
+from distdebug.diagnose.waits import Stall, stalls
 from distdebug.launcher import machine
 from distdebug.launcher.crew import Crew
 from distdebug.launcher.stacks import StackTaker
@@ -145,7 +145,7 @@ class Watch:
             with self._journal.changed:
                 if self._journal.verdict.status != "running":
                     continue
-                run, found = self._recording.run.run, stalls(self._recording)
+                run, found = self._recording.run.run, self._stalls()
             now, limit = time.time(), self._hang_timeout
             expired = limit is not None and any(now - stall.silent_since >= limit for stall in found)
             awaited = {rank for stall in found if expired or now - stall.since >= _LOOK_AFTER for rank in stall.awaited}
@@ -155,8 +155,13 @@ class Watch:
             if expired and limit is not None:
                 with self._journal.changed:
                     self._journal.refresh()  # the rank may have moved while it was looked at
-                    if any(now - stall.silent_since >= limit for stall in stalls(self._recording)):
+                    if any(now - stall.silent_since >= limit for stall in self._stalls()):
                         self._write(ev.TimedOut(limit), run)
+
+    def _stalls(self) -> list[Stall]:
+        """Waiting for a paused rank is never a hang."""
+        ranks = self._recording.ranks
+        return [s for s in stalls(self._recording) if not any(ranks[number].now.paused for number in s.awaited)]
 
     def _look_at(self, ranks: set[int], run: int, *, thorough: bool) -> None:
         taker = self._stacks()

@@ -71,7 +71,7 @@ def tensors_in(value: Any) -> Iterator[Any]:
 
 def describe(layout: Layout, args: tuple[Any, ...], named: dict[str, Any], members: tuple[int, ...]) -> Details:
     data = list(tensors_in(args[layout.data]))
-    device = "cpu" if not data or data[0].is_cpu else str(data[0].device)
+    device = str(data[0].device) if data else "cpu"
     if "barrier" in layout.op or not data:
         return Details(layout.op, device)
     expects: tuple[int, ...] = ()
@@ -94,7 +94,7 @@ def describe(layout: Layout, args: tuple[Any, ...], named: dict[str, Any], membe
         _global_rank(named.get("root_rank"), members),
         _reduce_name(named["reduce_op"].op()) if "reduce_op" in named else "",
         _global_rank(named.get("dst", named.get("src")), members),
-        named.get("tag", 0) if device == "cpu" else 0,  # NCCL ignores tags
+        named.get("tag", 0),
     )
 
 

@@ -46,6 +46,8 @@ class Collectives:
         self._plans: dict[tuple[CallSite, str, Details, str], _Plan] = {}
         self.issued: Counter[str] = Counter()
         """By purpose."""
+        self.refuse: Callable[[LiveGroup, ev.Call], None] | None = None
+        """Lets a simulated backend raise where the real one would."""
 
     def install(self, patches: Patches) -> None:
         library = torch.library.Library("c10d", "IMPL")
@@ -72,11 +74,18 @@ class Collectives:
             if self._recorder.thread.inspecting:
                 raise RuntimeError("job.eval cannot issue collectives, which would pair with the job's own")
             details = describe(layout, args, dict(zip(names, args, strict=False)), group.event.members)
+            on_host = group.on_host or details.device == "cpu"
+            if not on_host:
+                details = details._replace(tag=0)  # NCCL ignores tags
+            self._flights.sweep(devices=not on_host and not _capturing())
             flight = self._begin(group, details, self._recorder.frames(sys._getframe()))
+            flight.on_host = on_host
             if group.stand_in is not None:
                 args = (*args[:at], group.stand_in.boxed(), *args[at + 1 :])
             # Issuing can block: NCCL connects on first use, and monitored_barrier runs to its timeout.
             with self._flights.blocked([flight], "soft" if flight.on_host else "blocked"):
+                if self.refuse is not None:
+                    self.refuse(group, flight.call)
                 result = operator.redispatch(keyset & BELOW_PROBE, *args)
             self._follow(flight, group, result, args[0])
             return result
@@ -84,7 +93,6 @@ class Collectives:
         return uncompiled(kernel)
 
     def _begin(self, group: LiveGroup, details: Details, frames: list[FrameType]) -> Flight:
-        self._flights.sweep(devices=details.device != "cpu" and not _capturing())
         site = self._recorder.site(frames)
         origin = self._origins.get(site)
         if origin is None:

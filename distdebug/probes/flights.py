@@ -16,17 +16,14 @@ from distdebug.recording import events as ev
 class Flight:
     id: int
     call: ev.Call
+    on_host: bool = True
+    """Otherwise a wait only orders CUDA streams, and returns before the op has run."""
     is_complete: Callable[[], bool] | None = None
     handles: list[Any] = field(default_factory=list)
     """Its Work and futures. While they are kept, torch hands the user these same objects."""
     outputs: tuple[int, ...] = ()
     """The addresses of its output storages, by which `wait_tensor` finds it."""
     find_source: Callable[[], int] | None = None
-
-    @property
-    def on_host(self) -> bool:
-        """Otherwise a wait only orders CUDA streams, and returns before the op has run."""
-        return self.call.device == "cpu"
 
 
 @dataclass(slots=True, eq=False)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from inspect import signature
 from typing import Any
 
@@ -17,6 +18,8 @@ from distdebug.probes.flights import Flights
 from distdebug.probes.patches import Patches
 from distdebug.probes.recorder import Recorder
 from distdebug.recording import events as ev
+
+_FOR_EVER = timedelta(days=20)  # longer would overflow a 32-bit count of milliseconds
 
 
 @dataclass(eq=False)
@@ -35,6 +38,11 @@ class LiveGroup:
     """The ops issued so far, by channel."""
     any_source_tags: set[int] = field(default_factory=set)
 
+    @cached_property
+    def on_host(self) -> bool:
+        """All its ops run on gloo, whatever it was asked for and wherever the tensors are."""
+        return all(isinstance(backend, dist.ProcessGroupGloo) for backend in backends_of(self.handle).values())
+
     @property
     def carrier(self) -> Any:
         return self.handle if self.stand_in is None else self.stand_in
@@ -50,6 +58,8 @@ class Groups:
         self._flights = flights
         self._nproc = nproc
         self._watching = True
+        self._patient = False
+        self.simulated = False
         self.live: dict[int, LiveGroup] = {}
         """By the id of the handle."""
         self.epoch = epoch
@@ -64,6 +74,17 @@ class Groups:
     def install(self, patches: Patches) -> None:
         # Every way to make a group, DeviceMesh included, ends in this helper.
         patches.wrap(c10d, "_new_process_group_helper", self._create)
+
+    def wait_for_ever(self, patient: bool) -> None:
+        """While ranks may pause, a peer's timeout would break the group."""
+        if patient != self._patient:
+            self._patient = patient
+            for group in self.live.values():
+                self.apply_timeout(group)
+
+    def apply_timeout(self, group: LiveGroup) -> None:
+        for backend in backends_of(group.carrier).values():
+            backend._set_default_timeout(_FOR_EVER if self._patient else group.timeout)
 
     def announce(self, name: str, members: tuple[int, ...], backend: str, default: bool) -> ev.Group:
         group = ev.Group(f"{self.prefix}/{name}/{digest(members):x}", name, members, backend, default)
@@ -109,14 +130,23 @@ class Groups:
         claims = [(digest((self.prefix, group.name)), digest(members))] if meets else []
         flight = self._flights.begin(call, 1, claims)
         # NCCL connects on first use, and so does gloo when asked to.
-        lazy = "gloo" not in group.backend or os.environ.get("TORCH_GLOO_LAZY_INIT") == "1"
+        lazy = ("gloo" not in group.backend and not self.simulated) or os.environ.get("TORCH_GLOO_LAZY_INIT") == "1"
+        timeout = given["timeout"]
+        if self._patient:
+            given["timeout"] = _FOR_EVER
+            given["store"].set_timeout(_FOR_EVER)
         with self._flights.blocked([flight], "blocked" if meets and not lazy else "soft"):
             handle, store = create()
         self._flights.complete(flight)
         self.live = {key: live for key, live in self.live.items() if not live.destroyed}
         if isinstance(handle, dist.ProcessGroup) and id(handle) not in self.live:
-            self.live[id(handle)] = LiveGroup(group, handle, given["timeout"])
+            self.live[id(handle)] = LiveGroup(group, handle, timeout)
         return handle, store
+
+
+def backends_of(handle: Any) -> dict[Any, Any]:
+    backends = {device: handle._get_backend(device) for device in handle._device_types}
+    return {device: getattr(backend, "wrapped_pg", backend) for device, backend in backends.items()}
 
 
 def _backend_name(backend: Any) -> str:

@@ -54,19 +54,24 @@ class Models:
         sharded = any(map(is_sharded, modules.values()))
         if sharded:
             for path, module in modules.items():
-                plain = re.sub(_WRAPPER_ATTRIBUTES, "", path).strip(".")
+                plain = plain_path(path)
                 # A bare index, as nn.Sequential gives, would not read as a name.
                 self._paths.setdefault(module, f"layer {plain}" if plain.isdigit() else plain or "the root")
         wrapper: Literal["", "DDP", "FSDP"] = "DDP" if ddp is not None else "FSDP" if sharded else ""
-        return Known(self._variable(root, frames), wrapper, None if ddp is None else weakref.ref(ddp))
+        return Known(self.variable(root, frames), wrapper, None if ddp is None else weakref.ref(ddp))
 
-    def _variable(self, module: Any, frames: list[FrameType]) -> str:
+    def variable(self, module: Any, frames: list[FrameType]) -> str:
         for frame in frames:
             if self._files.is_users(frame.f_code.co_filename):
                 for name, value in variables(frame).items():
                     if value is module and name != "self":
                         return name
         return type(getattr(module, "module", module)).__name__
+
+
+def plain_path(path: str) -> str:
+    """A module's path as the user wrote it, without the attributes of wrappers."""
+    return re.sub(_WRAPPER_ATTRIBUTES, "", path).strip(".")
 
 
 def is_sharded(module: Any) -> bool:

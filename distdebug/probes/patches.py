@@ -1,6 +1,7 @@
 """Changes to other modules that can be taken back."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -19,7 +20,10 @@ class Patches(ExitStack):
     """`close()` undoes everything, last first."""
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
-        self.callback(setattr, owner, name, getattr(owner, name))
+        if name in vars(owner):
+            self.callback(setattr, owner, name, vars(owner)[name])
+        else:  # inherited, or absent from this build of torch
+            self.callback(delattr, owner, name)
         setattr(owner, name, value)
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -30,4 +34,6 @@ class Patches(ExitStack):
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        self.replace(owner, name, uncompiled(wrapped))
+        # What needs no instance has to stay that way.
+        unbound = isinstance(inspect.getattr_static(owner, name), (staticmethod, classmethod))
+        self.replace(owner, name, staticmethod(uncompiled(wrapped)) if unbound else uncompiled(wrapped))

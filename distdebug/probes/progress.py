@@ -14,7 +14,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from distdebug.probes.collectives import Collectives
+from distdebug.probes.devices import Devices
 from distdebug.probes.flights import Flights
+from distdebug.probes.frames import variables
 from distdebug.probes.models import Models, parameters_named_in
 from distdebug.probes.patches import Patches, uncompiled
 from distdebug.probes.purposes import DDP_GRADIENTS
@@ -26,14 +28,18 @@ class _Nesting(threading.local):
     outermost: int | None = None
     """The id of the module that the user's code called, while it runs."""
     handling: BaseException | None = None
+    in_backward = False
 
 
 class Progress:
-    def __init__(self, recorder: Recorder, flights: Flights, collectives: Collectives, models: Models) -> None:
+    def __init__(
+        self, recorder: Recorder, flights: Flights, collectives: Collectives, models: Models, devices: Devices
+    ) -> None:
         self._recorder = recorder
         self._flights = flights
         self._collectives = collectives
         self._models = models
+        self._devices = devices
         self._nesting = _Nesting()
         self._passes = itertools.count(1)
         self._joined = False
@@ -68,7 +74,7 @@ class Progress:
     def _raised(self, where: Literal["forward", "backward", "DataLoader"], error: BaseException) -> None:
         self._recorder.write(ev.Raised(where, self._recorder.error(error, callers=True)))
 
-    def _before_forward(self, module: Any, _inputs: Any) -> None:
+    def _before_forward(self, module: Any, args: Any) -> None:
         if torch.compiler.is_compiling() or self._nesting.outermost is not None:
             return
         recomputing = torch._C._current_graph_task_id() != -1
@@ -87,6 +93,8 @@ class Progress:
             no_sync = not vars(module).get("_sync_gradients", True)
         site = self._recorder.site(frames).id
         self._recorder.write(ev.Step("forward", site, known.name, known.wrapper, grad, no_sync, self._joined))
+        # A global hook is not given the keyword arguments, but its caller has them.
+        self._devices.before_forward(module, known.name, args, variables(frames[1]).get("kwargs", {}))
 
     def _after_forward(self, module: Any, _inputs: Any, _output: Any) -> None:
         if torch.compiler.is_compiling() or self._nesting.outermost != id(module):
@@ -99,15 +107,19 @@ class Progress:
     def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not self._recorder.active:
             return original(*args, **kwargs)
-        if torch._C._current_graph_task_id() != -1:  # reentrant checkpointing
+        # Called again by reentrant checkpointing, and by a torch function mode.
+        if self._nesting.in_backward or torch._C._current_graph_task_id() != -1:
             return original(*args, **kwargs)
         self._step("backward")
         before = self._collectives.issued[DDP_GRADIENTS]
+        self._nesting.in_backward = True
         try:
             result = original(*args, **kwargs)
         except Exception as error:
             self._raised("backward", error)
             raise
+        finally:
+            self._nesting.in_backward = False
         self._flights.sweep(devices=False)
         if self._expects_reduction:
             self._check_reduction(self._collectives.issued[DDP_GRADIENTS] - before)
@@ -121,12 +133,16 @@ class Progress:
             try:
                 ddp.reducer._check_reducer_finalized()
             except RuntimeError as error:
-                self._recorder.write(ev.Unreduced(parameters_named_in(str(error), ddp)))
+                self._recorder.write(ev.Unreduced(parameters_named_in(str(error), ddp) or ("some parameters",)))
+            else:
+                if buckets == 0:
+                    self._recorder.write(ev.Unreduced(()))
         self._usual_buckets = max(buckets, 1)
 
-    def _after_optimizer(self, *_: Any) -> None:
+    def _after_optimizer(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self._recorder.active:
             self._step("optimizer")
+            self._devices.after_optimizer(optimizer)
 
     def _next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
         if not self._recorder.active:

@@ -19,8 +19,8 @@ DDP_SETUP = "DDP setup"
 _PURPOSES = {
     r"algorithms/join\.py:__exit__": "join(), standing in for a rank that has finished",
     r":(notify_join_context|_check_global_requires_backward_grad_sync)$": "join() bookkeeping",
+    r"distributed/checkpoint/utils\.py": "distributed checkpoint",
     r":(\w*state_dict\w*|summon_full_params|_unshard_params)$": "state dict",
-    r"distributed/checkpoint/": "distributed checkpoint",
     r":_?clip_grad_norm_$": "gradient clipping",
     r"nn/parallel/distributed\.py:__init__": DDP_SETUP,
     r"nn/parallel/distributed\.py:_sync_(module_)?buffers": "DDP buffer broadcast",

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from distdebug.probes.groups import LiveGroup
+from distdebug.probes.groups import LiveGroup, backends_of
 from distdebug.probes.models import is_sharded
 from distdebug.probes.suite import Probes
 
@@ -23,13 +23,8 @@ _UNUSED_TAG = 0x7D15_DEB6
 _AT_ONCE = timedelta(milliseconds=1)
 
 
-def _backends(handle: Any) -> dict[Any, Any]:
-    backends = {device: handle._get_backend(device) for device in handle._device_types}
-    return {device: getattr(backend, "wrapped_pg", backend) for device, backend in backends.items()}
-
-
 def _gloo(group: LiveGroup) -> Any:
-    return next((b for b in _backends(group.carrier).values() if isinstance(b, dist.ProcessGroupGloo)), None)
+    return next((b for b in backends_of(group.carrier).values() if isinstance(b, dist.ProcessGroupGloo)), None)
 
 
 def send_nothing(probes: Probes, group_id: str, destination: int, tag: int) -> None:
@@ -49,7 +44,7 @@ def break_connections(probes: Probes) -> None:
             for peer in set(range(gloo.size())) - {gloo.rank()}:
                 with suppress(RuntimeError):
                     gloo.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(_AT_ONCE)
-        if "nccl" in group.event.backend:
+        if not group.on_host:
             with suppress(RuntimeError):
                 group.carrier.abort()
 
@@ -89,6 +84,7 @@ def rebuild(probes: Probes, store: Any, keep: frozenset[str], created: int) -> l
         old = group.event
         group.stand_in = _stand_in(group, dist.PrefixStore(old.id, store))
         group.event = groups.announce(old.name, old.members, old.backend, old.default)
+        groups.apply_timeout(group)
         group.counts.clear()
         group.any_source_tags.clear()
         if old.default:  # new groups meet on the default group's store, which may be cut or hold stale keys
@@ -103,7 +99,7 @@ def _stand_in(group: LiveGroup, store: Any) -> Any:
     stand_in = dist.ProcessGroup(store, rank, size)
     kinds = dist.ProcessGroup.BackendType
     made: dict[Any, Any] = {}
-    for device, old in _backends(group.handle).items():
+    for device, old in backends_of(group.handle).items():
         kind = kinds.GLOO if isinstance(old, dist.ProcessGroupGloo) else kinds.NCCL
         if kind not in made:
             own_store = dist.PrefixStore(kind.name, store)

@@ -3,10 +3,12 @@
 from distdebug.probes.board import Board
 from distdebug.probes.collectives import Collectives
 from distdebug.probes.deaths import Deaths
+from distdebug.probes.devices import Devices
 from distdebug.probes.flights import Flights
 from distdebug.probes.groups import Groups
 from distdebug.probes.models import Models
 from distdebug.probes.patches import Patches
+from distdebug.probes.pauses import Pauses
 from distdebug.probes.progress import Progress
 from distdebug.probes.recorder import Recorder
 from distdebug.probes.waits import Waits
@@ -22,13 +24,15 @@ class Probes:
         self.groups = Groups(recorder, self.flights, nproc, epoch)
         self.collectives = Collectives(recorder, self.flights, self.groups, self.models)
         self.waits = Waits(recorder, self.flights)
-        self.progress = Progress(recorder, self.flights, self.collectives, self.models)
+        self.pauses = Pauses(recorder)
+        self.devices = Devices(recorder, self.models, self.pauses)
+        self.progress = Progress(recorder, self.flights, self.collectives, self.models, self.devices)
         self.deaths = Deaths(recorder, folder)
 
     def install(self) -> Patches:
         """Closing the result uninstalls them."""
         installed = Patches()
-        for probe in (self.deaths, self.groups, self.collectives, self.waits, self.progress):
+        for probe in (self.deaths, self.groups, self.collectives, self.waits, self.devices, self.progress):
             try:
                 with Patches() as patches:
                     probe.install(patches)

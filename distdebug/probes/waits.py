@@ -114,11 +114,15 @@ class Waits:
 
     def _others_may_issue(self, frames: dict[int, FrameType]) -> bool:
         """Whether another of the program's threads has issued ops, or runs code that mentions them."""
-        threads = [t.ident for t in threading.enumerate() if not isinstance(t, threading._DummyThread)]
-        for ident in threads:
-            if ident == self._main or ident not in frames:
+        for thread in threading.enumerate():
+            ident = thread.ident or 0
+            if ident == self._main or ident not in frames or isinstance(thread, threading._DummyThread):
                 continue
             codes = [frame.f_code for frame in outwards(frames[ident])]
+            if isinstance(thread, threading.Timer):  # its function is not on the stack yet
+                if not hasattr(thread.function, "__code__") or "torch" in (thread.function.__module__ or ""):
+                    return True
+                codes.append(thread.function.__code__)
             users = [code for code in codes if self._recorder.files.is_users(code.co_filename)]
             if ident in self._flights.issuers or any(_ISSUING_NAMES & set(c.co_names) for c in users):
                 return True

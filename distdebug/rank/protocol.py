@@ -21,6 +21,8 @@ class Setup:
     port: int
     backend: str | None
     epoch: int
+    simulated_gpus: int
+    gpu_memory: int | None
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Run:
     target: Target
     last: bool
     """End as a program ends: wait for its threads and call its exit handlers."""
+    pause_on: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,19 @@ class Evaluate:
 @dataclass(frozen=True)
 class Look:
     """Asks for each thread's stack."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Asks the rank to record where its tensors are."""
+
+
+@dataclass(frozen=True)
+class Go:
+    """How far a paused rank should run: past `count` pause points, or with `resume` past all of them."""
+
+    count: int = 1
+    resume: bool = False
 
 
 @dataclass(frozen=True)
@@ -154,4 +170,4 @@ class Refusal:
     reason: str
 
 
-Command = Run | Push | Evaluate | Look | SendNothing | Signal | Unwind | Rebuild | Exit
+Command = Run | Push | Evaluate | Look | Survey | Go | SendNothing | Signal | Unwind | Rebuild | Exit

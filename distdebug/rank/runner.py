@@ -14,7 +14,7 @@ import torch.distributed as dist
 from distdebug.probes import recovery
 from distdebug.probes.rendezvous import Rendezvous
 from distdebug.probes.suite import Probes
-from distdebug.rank import failures, shipping, targets
+from distdebug.rank import failures, inspection, shipping, targets
 from distdebug.rank.displays import Displays
 from distdebug.rank.protocol import Bundle, Cell, Function, Outcome, Parcel, Run, Script
 from distdebug.recording import events as ev
@@ -39,6 +39,8 @@ class Runner:
 
     def run(self, command: Run) -> Outcome:
         self.failure = None
+        self._probes.pauses.begin(command.pause_on)
+        self._probes.groups.wait_for_ever(bool(command.pause_on))
         displays = Displays(command.target.source if isinstance(command.target, Cell) else "")
         signal.signal(signal.SIGINT, self._on_interrupt)
         ending: ev.Finished | ev.Failed
@@ -65,6 +67,10 @@ class Runner:
             if command.last:
                 with suppress(OSError, ValueError):  # the program may have closed stderr
                     _print(error, ending.error)
+        with suppress(Exception):  # the user's models, or CUDA itself, may be broken by now
+            self._probes.devices.record_use()
+            if command.last:
+                self._probes.devices.survey(inspection.scope(self._recorder, self.failure))
         self._recorder.write(ending)
         return Outcome(dist.is_initialized(), ending, result, shown)
 

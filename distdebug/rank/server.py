@@ -18,6 +18,8 @@ import torch
 
 from distdebug.probes import recovery
 from distdebug.probes.board import Board
+from distdebug.probes.patches import Patches
+from distdebug.probes.pauses import Order
 from distdebug.probes.recorder import Recorder
 from distdebug.probes.rendezvous import Rendezvous
 from distdebug.probes.suite import Probes
@@ -34,6 +36,7 @@ _LOOK_EVERY = 0.08
 
 class Server:
     def __init__(self, setup: p.Setup, control: Connection, board_fd: int, clock: LogClock) -> None:
+        self._setup = setup
         self._control = control
         self._clock = clock
         self._sending = threading.Lock()
@@ -51,7 +54,10 @@ class Server:
         _reseed()
         targets.new_main_module()
         targets.notice_quick_edits()
-        with self._probes.install() as patches:
+        with Patches() as patches:
+            if self._setup.simulated_gpus:
+                self._simulate(patches)
+            patches.enter_context(self._probes.install())
             self._rendezvous.install(patches)
             targets.spare_library_finalizers()
             _start("control", self._listen)
@@ -61,7 +67,16 @@ class Server:
             # Files that the program left open are closed here, as they would be at exit.
             shipping.namespace().clear()
             gc.collect()
-        os._exit(0)  # torch's own teardown can deadlock or abort
+            os._exit(0)  # torch's own teardown can deadlock or abort
+
+    def _simulate(self, patches: Patches) -> None:
+        """Below the probes, which then see what they would see of real GPUs."""
+        from distdebug import simulate
+
+        simulate.install(patches, self._setup.simulated_gpus, self._setup.gpu_memory, self._recorder.files)
+        self._probes.groups.simulated = True
+        self._probes.collectives.refuse = simulate.nccl.refuse
+        self._probes.devices.first_uses = simulate.gpus.GPUS.contexts
 
     def _next_request(self) -> tuple[int, p.Command]:
         while True:
@@ -115,6 +130,10 @@ class Server:
                 return inspection.evaluate(command, recorder, lambda: inspection.scope(recorder, runner.failure))
             case p.Look():
                 return inspection.thread_stacks(recorder)
+            case p.Survey():
+                return self._probes.devices.survey(inspection.scope(recorder, runner.failure))
+            case p.Go():
+                return self._probes.pauses.go(Order(**vars(command)))
             case p.SendNothing():
                 return recovery.send_nothing(self._probes, command.group, command.destination, command.tag)
             case p.Signal():

@@ -55,9 +55,16 @@ class _Packer(cloudpickle.Pickler):
         if _is_definition(value):
             self.definitions[id(value)] = _sent[id(value)] = value
         if isinstance(value, types.CodeType):  # cloudpickle 3.1.3 drops the file name, which finds the source
-            self.files.add(value.co_filename)
-            return marshal.loads, (marshal.dumps(value),)
+            code = _renamed(value) if value.co_filename == "<string>" and sys.argv[:1] == ["-c"] else value
+            self.files.add(code.co_filename)
+            return marshal.loads, (marshal.dumps(code),)
         return super().reducer_override(value)
+
+
+def _renamed(code: types.CodeType) -> types.CodeType:
+    """Code from `python -c` is the user's, but shares its file name with generated code, which is not."""
+    constants = tuple(_renamed(item) if isinstance(item, types.CodeType) else item for item in code.co_consts)
+    return code.replace(co_filename="<command>", co_consts=constants)
 
 
 class _Unpacker(pickle.Unpickler):
@@ -81,8 +88,7 @@ def _cell_label(filename: str) -> str | None:
     named = shell.compile.format_code_name(filename) if shell else None
     if named:
         return named[1]
-    # Code given to exec, -c or the REPL is the user's too, though it has no file.
-    return filename if filename.startswith("<") and not filename.startswith("<frozen") else None
+    return filename if filename.startswith(("<command>", "<stdin", "<python-input")) else None
 
 
 def register_source(filename: str, text: str) -> None:
@@ -124,6 +130,13 @@ def ship_definitions_to_workers() -> None:
 
 
 class _Returner(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A GPU tensor goes back on the CPU: the notebook may have no GPU, and should take no memory on one."""
+        torch = sys.modules["torch"]
+        if type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cuda:
+            return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return super().reducer_override(value)
+
     def persistent_id(self, value: Any) -> int | None:
         """The notebook's own classes go back by name, so that a copy does not overwrite their methods."""
         return _tokens.get(value) if _is_definition(value) else None

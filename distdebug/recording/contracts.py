@@ -3,6 +3,8 @@
 A rank checks these terms before it issues an op, and the diagnosis compares the same terms afterwards.
 """
 
+import re
+
 from distdebug.recording.events import Call, Group
 
 CREATIONS = ("init_process_group", "new_group")
@@ -28,14 +30,18 @@ def terms(call: Call, rank: int, group: Group) -> dict[str, object]:
     """Two ops conflict when they give different values to a term that both have."""
     if call.op in CREATIONS:
         return {}
-    if call.op in TRANSFERS:
-        return {"signature": (call.dtype, call.sizes)}
     if call.op == "all_to_all":
         return {
             "signature": (call.op, call.dtype),
             **{f"{rank}>{peer}": n for peer, n in zip(group.members, call.sizes, strict=False)},
             **{f"{peer}>{rank}": n for peer, n in zip(group.members, call.expects, strict=False)},
         }
-    signature = (call.op, call.dtype, call.sizes, call.root, call.reduce)
-    # Layers of one size gather alike, so only the unit shows that a rank skipped one.
-    return {"signature": signature, "unit": call.unit} if call.unit else {"signature": signature}
+    bits = re.search(r"\d+", call.dtype)
+    sizes = tuple(size * (int(bits[0]) if bits else 8) for size in call.sizes)
+    return {
+        "signature": sizes if call.op in TRANSFERS else (call.op, sizes, call.root, call.reduce),
+        # Moving another dtype's data as raw bytes is deliberate.
+        **({} if call.dtype == "uint8" and not call.reduce else {"dtype": call.dtype}),
+        # Layers of one size gather alike, so only the unit shows that a rank skipped one.
+        **({"unit": call.unit} if call.unit else {}),
+    }

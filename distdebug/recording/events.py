@@ -41,6 +41,56 @@ class Unpicklable(Struct, frozen=True, omit_defaults=True):
     defined_at: Frame | None = None
 
 
+Role = Literal["parameter", "buffer", "gradient", "optimizer", "attribute", "unregistered", "input", "stray", "value"]
+
+
+class Entry(Struct, frozen=True, array_like=True):
+    """One tensor of a model. The path of an optimizer's state is `parameter:key`."""
+
+    path: str
+    role: Role
+    device: str
+    dtype: str
+    shape: Shape
+
+
+class Layout(Struct, frozen=True, omit_defaults=True):
+    name: str
+    entries: tuple[Entry, ...]
+    wrapped_on: str = ""
+    """The device that DDP was built for."""
+    managed: bool = False
+    """A library moves its tensors as they are needed."""
+    moves_inputs: bool = False
+
+
+class Suspect(Struct, frozen=True, omit_defaults=True):
+    """One of two tensors whose devices differ."""
+
+    name: str
+    role: Role
+    device: str
+    how: Literal["made", "moved", "loaded"]
+    origin: Stack
+    wrapped_on: str = ""
+
+
+class Misplacement(Struct, frozen=True, omit_defaults=True):
+    odd: Suspect
+    other: Suspect
+    expected: str
+    model: str
+    module: str
+
+
+class GpuUse(Struct, frozen=True, omit_defaults=True):
+    device: str
+    peak: int
+    origin: Stack = ()
+    loaded: bool = False
+    """By torch.load without map_location."""
+
+
 class Error(Struct, omit_defaults=True):
     type: str
     message: str
@@ -53,6 +103,7 @@ class Error(Struct, omit_defaults=True):
     """The names of the parameters that a DDP error gives by index."""
     worker_stack: Stack = ()
     unpicklable: Unpicklable | None = None
+    misplacement: Misplacement | None = None
 
 
 class Memory(Struct, frozen=True, omit_defaults=True):
@@ -182,9 +233,45 @@ class Model(Event):
 
 
 class Unreduced(Event):
-    """A backward ended while DDP still waited for these parameters' gradients."""
+    """A backward ended while DDP still waited for these parameters' gradients, or, with none, without reaching any."""
 
     parameters: tuple[str, ...]
+
+
+class Moved(Event):
+    """A module changed device."""
+
+    site: int
+    name: str
+    source: str
+    destination: str
+
+
+class Placed(Event):
+    layouts: tuple[Layout, ...]
+    expected: str = ""
+    """The rank's own GPU."""
+
+
+class UsedGpus(Event):
+    uses: tuple[GpuUse, ...]
+    expected: str
+    count: int
+    chosen: bool
+    """The rank called set_device."""
+
+
+PauseKind = Literal["placement"]
+
+
+class Paused(Event):
+    kind: PauseKind
+    text: str
+    site: int
+
+
+class Unpaused(Event):
+    pass
 
 
 class Raised(Event):

@@ -29,6 +29,7 @@ class Manifest(_Versioned):
     host: str = ""
     pid: int = 0
     """The launcher's."""
+    simulated_gpus: int = 0
 
     def launcher_is_alive(self) -> bool:
         if self.host != socket.gethostname():
@@ -104,9 +105,9 @@ def recordings_in(parent: Path) -> list[Folder]:
     return sorted(found, key=lambda folder: folder.manifest.stat().st_mtime)
 
 
-def create(out: str | os.PathLike[str] | None, nproc: int, target: str, version: str) -> Folder:
+def create(out: str | os.PathLike[str] | None, nproc: int, target: str, version: str, simulated_gpus: int) -> Folder:
     path = DEFAULT_PARENT if out is None else Path(out).expanduser()
-    manifest = Manifest(FORMAT, nproc, target, time.time(), version, socket.gethostname(), os.getpid())
+    manifest = Manifest(FORMAT, nproc, target, time.time(), version, socket.gethostname(), os.getpid(), simulated_gpus)
     try:
         path.mkdir(parents=True, exist_ok=True)
         if out is None:

@@ -26,6 +26,7 @@ class Op:
     handling: ev.Error | None = None
     end: float | None = None
     held: bool = False
+    awaited: bool = False
 
     @property
     def slot(self) -> dict[int, Op]:
@@ -67,6 +68,9 @@ class Activity:
     outcome: ev.Finished | ev.Failed | None = None
     seen: ev.Seen | None = None
     unfreed: ev.Unfreed | None = None
+    paused: ev.Paused | None = None
+    gpus: ev.UsedGpus | None = None
+    """If the run used a GPU that earlier ones had not."""
     last_progress: float = 0.0
 
 
@@ -85,6 +89,11 @@ class Rank:
     unfinished: dict[int, Op] = field(default_factory=dict)
     creations: list[Op] = field(default_factory=list)
     """Its new_group calls since the default group was made."""
+    moves: list[ev.Moved] = field(default_factory=list)
+    gpus: ev.UsedGpus | None = None
+    placed: ev.Placed | None = None
+    placed_before: ev.Placed | None = None
+    """As of the pause before this one."""
 
     @property
     def waits_for(self) -> list[Op]:
@@ -114,6 +123,8 @@ class Recording:
         self.notices: list[tuple[int | None, str]] = []
         self.damaged: Counter[str] = Counter()
         self.timed_out: ev.TimedOut | None = None
+        self.stopped_at = 0.0
+        """When the run was interrupted or closed."""
         self.interrupted = False
         self.closed = False
 
@@ -146,11 +157,11 @@ class Recording:
             case ev.TimedOut():
                 self.timed_out = event
             case ev.Interrupted():
-                self.interrupted = True
+                self.interrupted, self.stopped_at = True, self.stopped_at or event.t
                 for rank in self.ranks:
                     rank.now.unfreed = None
             case ev.Closed():
-                self.closed = True
+                self.closed, self.stopped_at = True, self.stopped_at or event.t
 
     def _begin(self, run: ev.RunStarted) -> None:
         if run.fresh:
@@ -163,6 +174,7 @@ class Recording:
         self.run = run
         self.notices = []
         self.timed_out = None
+        self.stopped_at = 0.0
         self.interrupted = self.closed = False
 
     def _define(self, rank: Rank, event: ev.Event) -> bool:
@@ -178,33 +190,43 @@ class Recording:
                 rank.groups[event.id] = event
             case ev.Call():
                 rank.calls[event.id] = event
+            case ev.Placed():
+                rank.placed = event
             case _:
                 return False
         return True
 
     def _advance(self, rank: Rank, event: ev.Event) -> None:
         now = rank.now
+        if hasattr(event, "site") and event.site not in rank.sites:
+            raise LookupError("its site's record was lost")
         match event:
             case ev.Issued():
                 self._issue(rank, event)
             case ev.Completed():
                 self._complete(rank, event)
             case ev.Step():
-                rank.sites[event.site]  # raises if the site's record was lost
                 now.steps.append(event)
                 now.last_progress = event.t
             case ev.Waiting():
                 ops = [rank.unfinished[op] for op in event.ops if op in rank.unfinished]
                 now.wait = Wait(ops, event.kind, event.since)
                 for op in ops:
-                    op.held = event.kind == "held"
+                    op.awaited, op.held = True, event.kind == "held"
             case ev.Resumed():
                 now.wait = None
             case ev.Model():
-                rank.sites[event.site]
                 now.models.append(event)
             case ev.Unreduced():
                 now.unreduced = event
+            case ev.Moved():
+                rank.moves.append(event)
+            case ev.UsedGpus():
+                rank.gpus = now.gpus = event
+            case ev.Paused():
+                now.paused = event
+            case ev.Unpaused():
+                now.paused, now.last_progress, rank.placed_before = None, event.t, rank.placed
             case ev.Raised():
                 now.raised.append(event)
             case ev.Exiting():

@@ -75,11 +75,11 @@ class Collectives(View):
     def __len__(self) -> int:
         return len(self._ops)
 
-    def __str__(self) -> str:
+    def _text(self) -> str:
         texts = (f"{t.title}\n{text_table(t.header, t.rows, t.marked)}" for t in self._tables)
         return paragraphs(*texts) or "No collectives were issued."
 
-    def _repr_html_(self) -> str | None:
+    def _html(self) -> str | None:
         parts = (f"<p><b>{escape(t.title)}</b></p>{html_table(t.header, t.rows, t.marked)}" for t in self._tables)
         return "".join(parts) or None
 

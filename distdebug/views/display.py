@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from html import escape
-from typing import Any
+from typing import Any, TypeVar
 
 from distdebug.words import columns, shorten
 
@@ -11,8 +11,31 @@ _MARKED = "background:rgba(255,152,0,0.28);font-weight:600"
 _CELL = "text-align:left;vertical-align:top;white-space:pre-wrap;font-family:var(--jp-code-font-family,monospace)"
 
 
+AnyView = TypeVar("AnyView", bound="View")
+_SIMULATED = "(The GPUs are simulated.)"
+
+
 class View:
-    """Shows as its `str`, in a terminal and in a notebook."""
+    """Shows as its `str`, in a terminal and in a notebook. Subclasses give `_text`, and may give `_html`."""
+
+    _simulated = False
+
+    def _labelled(self: AnyView, *, simulated: bool) -> AnyView:
+        vars(self)["_simulated"] = simulated
+        return self
+
+    def _text(self) -> str:
+        raise NotImplementedError
+
+    def _html(self) -> str | None:
+        return None
+
+    def __str__(self) -> str:
+        return f"{self._text()}\n\n{_SIMULATED}" if self._simulated else self._text()
+
+    def _repr_html_(self) -> str | None:
+        html = self._html()
+        return f"{html}<p>{_SIMULATED}</p>" if html and self._simulated else html
 
     def __repr__(self) -> str:
         return str(self)

@@ -8,6 +8,7 @@ from distdebug.diagnose.findings import Finding, paragraphs
 from distdebug.diagnose.rules.stuck import STATES
 from distdebug.recording.model import Recording
 from distdebug.views.display import View
+from distdebug.views.placement import Placement
 from distdebug.words import capital, count, fold, shorten, who
 
 JSON_FORMAT = 1
@@ -23,20 +24,24 @@ class Report(View):
     """What each rank's function, or its cell's last expression, returned. From a loaded recording, its repr."""
     notes: list[str] = field(default_factory=list)
     """Remarks that are no fault of the job: who is waiting for whom, or what an interrupt could not repair."""
+    simulated_gpus: int = 0
+    _scene: str = field(default="", compare=False)
+    """For a paused job: where the ranks are, and what has changed."""
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` writes."""
         findings = [asdict(finding) for finding in self.findings]
-        return {"format": JSON_FORMAT, "status": self.status, "findings": findings, "notes": self.notes}
+        basics = {"format": JSON_FORMAT, "status": self.status, "simulated_gpus": self.simulated_gpus}
+        return {**basics, "findings": findings, "notes": self.notes}
 
-    def __str__(self) -> str:
+    def _text(self) -> str:
         findings = list(map(str, self.findings))
         if self.status == "interrupted" and findings:
             findings = [f"Before that: {self.findings[0].summary}"]
         headline = {"ok": "Finished.", "running": "Still running.", "interrupted": "Interrupted."}.get(self.status)
         shown = {rank: shorten(repr(value), 200) for rank, value in self.results.items() if value is not None}
         results = "\n".join(f"{capital(who(ranks))} returned {text}" for ranks, text in fold(shown)[:8])
-        return paragraphs(headline, results if self.status == "ok" else "", *findings, "\n".join(self.notes))
+        return paragraphs(headline, results if self.status == "ok" else self._scene, *findings, "\n".join(self.notes))
 
 
 def notes(recording: Recording, status: Status, now: float) -> list[str]:
@@ -44,7 +49,33 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
     found += [f"{name} has {count(n, 'damaged record')}; the rest is shown." for name, n in recording.damaged.items()]
     late = {r.number: r.exited.signal or f"code {r.exited.code}" for r in recording.ranks if r.exited and r.now.outcome}
     found += [f"After its code had ended, {who(ranks)} exited with {how}." for ranks, how in fold(late)]
+    if status == "interrupted" and recording.stopped_at:
+        return found + [f"When it was stopped, {sentence}" for sentence in live_waits(recording, recording.stopped_at)]
     return found + (live_waits(recording, now) if status == "running" else [])
+
+
+def scene(recording: Recording, status: Status) -> str:
+    """What comes before the findings."""
+    gone = [rank.number for rank in recording.ranks if rank.exited]
+    if gone and recording.interrupted and not recording.closed:
+        return f"Nothing more can run without {who(gone)}: job.restart() gives fresh ranks. Earlier:"
+    return _pauses(recording) if status == "paused" else ""
+
+
+def _pauses(recording: Recording) -> str:
+    pauses = {
+        rank.number: (rank.now.paused, rank.sites[rank.now.paused.site]) for rank in recording.ranks if rank.now.paused
+    }
+    lines = []
+    for ranks, (pause, stack) in fold(pauses, lambda pair: (pair[0].text, describe.innermost(pair[1]))):
+        frame = describe.innermost(stack)
+        lines.append(f"Paused on {who(ranks)}: {pause.text}." + (f"\n  {frame.place}  {frame.code}" if frame else ""))
+    for stall in waits.stalls(recording):
+        op = recording.ranks[stall.waiting[0]].waits_for[0]
+        waiting = f"{capital(who(stall.waiting, 'waits', 'wait'))} in {op.call.op}{describe.at(op.stack)}"
+        lines.append(f"{waiting}, and cannot go on until you step {who(stall.awaited)}.")
+    kinds = {pause.kind for pause, _ in pauses.values()}
+    return paragraphs("\n".join(lines), str(Placement.of(recording)) if "placement" in kinds else "")
 
 
 def live_waits(recording: Recording, now: float) -> list[str]:
@@ -57,5 +88,7 @@ def live_waits(recording: Recording, now: float) -> list[str]:
         if seen and seen.t >= stall.since and seen.stack:
             which = ", which is" if len(stall.awaited) == 1 else f"; rank {stall.awaited[0]} is"
             sentence += f"{which} at {describe.place(seen.stack)} and {STATES[seen.state]}"
+        if now - stall.silent_since < _WORTH_MENTIONING:
+            sentence += " (it keeps running steps, which hang_timeout takes for progress)"
         sentences.append(sentence + ".")
     return sentences

@@ -32,7 +32,7 @@ class Stacks(View):
         kept = [thread for thread in self.threads if thread.rank not in replaced]
         return Stacks(sorted(kept + live.threads, key=lambda thread: thread.rank), live.notes)
 
-    def __str__(self) -> str:
+    def _text(self) -> str:
         groups: dict[tuple[str, Stack, str], list[int]] = {}
         for thread in self.threads:
             if thread.name == MAIN or user_frames(thread.stack) or "worker" in thread.name:
@@ -70,6 +70,8 @@ def _last(rank: Rank, recording: Recording) -> tuple[Stack, str]:
         return rank.error.stack, f"where it raised {rank.error.type}"
     if recording.has_ended(rank):
         return (), "idle" if recording.run.cell and not recording.closed else "finished"
+    if rank.now.paused:
+        return rank.sites[rank.now.paused.site], "paused"
     if ops := rank.waits_for:
         return ops[0].stack, f"as recorded, waiting in {describe.op_text(ops[0])}"
     return (rank.now.seen.stack, "when last seen") if rank.now.seen else ((), "no stack was recorded")

@@ -8,7 +8,9 @@ from distdebug.words import count
 def title(recording: Recording) -> str:
     groups = [group for rank in recording.ranks for group in rank.groups.values() if group.default]
     backend = f" on {groups[-1].backend}" if groups else ""
-    return f"{recording.manifest.target}: {count(len(recording.ranks), 'rank')}{backend}"
+    gpus = recording.manifest.simulated_gpus
+    simulated = f" with {count(gpus, 'simulated GPU')}" if gpus else ""
+    return f"{recording.manifest.target}: {count(len(recording.ranks), 'rank')}{backend}{simulated}"
 
 
 def state_of(rank: Rank, recording: Recording) -> tuple[str, str]:
@@ -23,6 +25,8 @@ def state_of(rank: Rank, recording: Recording) -> tuple[str, str]:
     if recording.has_ended(rank) or (recording.interrupted and not recording.closed):
         idle = (recording.run.cell or recording.interrupted) and not recording.closed
         return "done", "idle" if idle else "done"
+    if rank.now.paused:
+        return "paused", f"paused{describe.at(rank.sites[rank.now.paused.site])}"
     if ops := rank.waits_for:
         verb = "waited" if recording.closed else "waits"
         return "waiting", f"{verb} in {ops[0].call.op}{describe.at(ops[0].stack)}"

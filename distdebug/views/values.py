@@ -49,8 +49,8 @@ class Values(View, Mapping[int, Any]):
         usual = sizes.index(max(sizes)) if sizes.count(max(sizes)) == 1 else None
         return ["", self._expression], rows, [index for index in range(len(rows)) if index != usual]
 
-    def __str__(self) -> str:
+    def _text(self) -> str:
         return text_table(*self._table())
 
-    def _repr_html_(self) -> str:
+    def _html(self) -> str:
         return html_table(*self._table())

@@ -76,7 +76,7 @@ function finding([severity, text]) {
 
 function summaryPanel(model) {
   const parts = Object.fromEntries(
-    ["title", "actions", "ranks", "findings", "notes"].map((name) => [name, element("div", `dd-${name}`)]),
+    ["title", "actions", "ranks", "scene", "findings", "notes"].map((name) => [name, element("div", `dd-${name}`)]),
   );
   parts.title.setAttribute("role", "status");
   const drawn = {};
@@ -87,17 +87,18 @@ function summaryPanel(model) {
     drawn[name] = key;
   };
   const update = () => {
-    const { title, status, ranks, findings, notes, actions } = model.get("summary");
+    const { title, status, ranks, scene, findings, notes, actions } = model.get("summary");
     const chip = ([state, detail], rank) =>
       rankColour(element("span", `dd-chip dd-${state}`, element("b", "", `${rank}`), detail), rank);
     draw("title", [title, status], () => [element("span", `dd-status dd-${status}`, status), title]);
     draw("actions", actions, () => actions.map((action) => button(action, () => model.send({ action }))));
     draw("ranks", ranks, () => ranks.map(chip));
+    draw("scene", scene, () => (scene ? [element("pre", "", scene)] : []));
     draw("findings", findings, () => findings.map(finding));
     draw("notes", notes, () => notes.map((note) => element("p", "", note)));
   };
   const header = element("div", "dd-header", parts.title, parts.actions);
-  return { node: element("div", "", header, parts.ranks, parts.findings, parts.notes), update };
+  return { node: element("div", "", header, parts.ranks, parts.scene, parts.findings, parts.notes), update };
 }
 
 function logPanel(model) {

@@ -79,6 +79,7 @@ class Dashboard(anywidget.AnyWidget):
                 "status": report.status,
                 "ranks": [list(status.state_of(rank, recording)) for rank in recording.ranks],
                 "findings": [[finding.severity, str(finding)] for finding in report.findings],
+                "scene": report._scene,
                 "notes": [*report.notes, *filter(None, [self._problem])],
                 "actions": list(self._job._actions()),
             }

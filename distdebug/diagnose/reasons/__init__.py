@@ -8,7 +8,7 @@ from distdebug.diagnose.partings import fork, lines, partings
 from distdebug.diagnose.reasons import arguments, batches, control, exceptions, training
 from distdebug.diagnose.split import Reason, Side, Split
 from distdebug.recording.contracts import TRANSFERS
-from distdebug.words import columns, count, fold, ordinal
+from distdebug.words import count, ordinal
 
 Explainer = Callable[[Split], Reason | None]
 
@@ -25,6 +25,7 @@ ALL: tuple[Explainer, ...] = (
     training.generation,
     training.lone_forward,
     exceptions.probably_swallowed,
+    training.skipped_backward,
     control.loop,
     control.branch,
     training.extra_steps,
@@ -44,9 +45,13 @@ _MOST_SIDES = 8
 def explain(split: Split, family: Family, fallback: Reason, closing: str = "") -> Finding:
     ops = [side.op for side in split.sides if side.op]
     roles = len({op.channel for op in ops}) > 1 or any(op.call.op in TRANSFERS for op in ops)
-    reason = next(filter(None, (explainer(split) for explainer in (ACROSS_ROLES if roles else ALL))), fallback)
+    parted = _earlier_parting(split)
+    # Where the ranks stopped usually says the most. If it says nothing, where they first parted may.
+    attempts = [(explainer, split) for explainer in (ACROSS_ROLES if roles else ALL)]
+    attempts += [(explainer, parted) for explainer in (training.lone_forward, control.branch) if parted]
+    reason = next(filter(None, (explainer(where) for explainer, where in attempts)), fallback)
     rows = [_row(split, side) for side in split.sides[:_MOST_SIDES]]
-    earlier, earlier_places = _earlier_parting(split)
+    earlier, earlier_places = _describe_parting(parted) if parted else ("", [])
     shown = [rank for side in split.sides for rank in side.ranks]
     return Finding(
         family,
@@ -77,21 +82,25 @@ def _caller(split: Split, side: Side) -> str:
     other = split.rest if side is not split.rest else split.odd
     own = fork(side.stack, other.stack)[0]
     same_line = describe.innermost(side.stack) == describe.innermost(other.stack)
-    return f"called from {own[0].place}" if own and same_line else ""
+    if own or not same_line:
+        return f"called from {own[0].place}" if own and same_line else ""
+    # On one line of the user's, inside a framework.
+    apart = [frame for frame, theirs in zip(side.stack, other.stack, strict=False) if frame != theirs]
+    return f"in {' > '.join(frame.function for frame in apart[:3])}" if apart else ""
 
 
-def _earlier_parting(split: Split) -> tuple[str, list[Place]]:
+def _earlier_parting(split: Split) -> Split | None:
     here = [side.op.slot for side in split.sides if side.op]
     odd, rest = split.odd.first.number, split.rest.first.number
     for slot in partings(split.situation):
         if any(slot is final for final in here):
             break
         if odd in slot and rest in slot and lines(slot[odd]) != lines(slot[rest]):
-            sides = sorted(fold(slot, lines), key=lambda side: len(side[0]))
-            table = describe.table([describe.op_row(ranks, op) for ranks, op in sides])
-            places = [(ranks, frame) for ranks, op in sides if (frame := describe.innermost(op.stack))]
-            return (
-                f"They first parted earlier, where calls from different lines were paired:\n{table}",
-                places,
-            )
-    return "", []
+            return Split.of(split.situation, dict(slot), lines)
+    return None
+
+
+def _describe_parting(parted: Split) -> tuple[str, list[Place]]:
+    table = describe.table([_row(parted, side) for side in parted.sides[:_MOST_SIDES]])
+    places = [(side.ranks, frame) for side in parted.sides if (frame := describe.innermost(side.stack))]
+    return f"They first parted earlier, where calls from different lines were paired:\n{table}", places

@@ -15,15 +15,18 @@ def differ(split: Split) -> Reason | None:
     if odd.call.op in TRANSFERS:
         return _transfer(*((odd, rest) if odd.call.op == "send" else (rest, odd)))
     # From different lines, the arguments differ because the calls are different ones.
-    if odd.call.op != rest.call.op or odd.call.purpose != rest.call.purpose or lines(odd) != lines(rest):
-        return None
-    return compare(split)
+    return compare(split) if lines(odd) == lines(rest) else None
 
 
 def compare(split: Split) -> Reason | None:
     if split.odd.op is None or split.rest.op is None or split.odd.op.call.op != split.rest.op.call.op:
         return None
     odd, rest = split.odd.op.call, split.rest.op.call
+    libraries = [
+        {f.function for f in side.stack if not f.user and "c10d" not in f.file} for side in (split.odd, split.rest)
+    ]
+    if odd.purpose != rest.purpose or libraries[0] != libraries[1]:
+        return None  # two different calls, which happen to be the same op
 
     def gave(ours: object, theirs: object) -> str:
         return f"{who(split.odd.ranks)} gave {odd.op} {ours}, and {who(split.rest.ranks)} {theirs}."

@@ -71,7 +71,7 @@ def _reason(split: Split, longer: Side, shorter: Side, long: Pass, short: Pass) 
     if 0 < longer.count("optimizer") < longer.count("backward") - 1:
         why += " Gradients are accumulated, so equal numbers of optimizer steps can hide unequal numbers of batches."
     hint = "give every rank the same number of batches, as a DistributedSampler does"
-    if any(step.wrapper == "DDP" for step in longer.forwards):
+    if longer.purpose.startswith("DDP"):  # join() stands in only for DDP's own collectives
         hint += ", or wrap the loop in `with model.join():`"
     return Reason(
         "uneven-batches",

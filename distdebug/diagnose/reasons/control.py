@@ -34,9 +34,21 @@ def _branch(node: ast.AST, line: int) -> list[ast.stmt]:
     return [node] if isinstance(node, syntax.LOOPS) else []
 
 
+def _exits_before(split: Split, side: Side, other: Side) -> Iterator[ev.Frame]:
+    """The `if ...: return` and `if ...: continue` above `side`'s lines, by which `other` may have left."""
+    frames, theirs = fork(side.stack, other.stack)
+    for frame in reversed(frames):
+        # A rank that is still in this function has not returned from it.
+        jumps = (ast.Continue,) if frame is frames[0] and theirs else (ast.Continue, ast.Return)
+        for earlier in reversed(syntax.statements_before(split.source(frame), frame.line)):
+            if isinstance(earlier, ast.If) and isinstance(earlier.body[-1], jumps):
+                yield frame_at(split, frame, earlier)
+
+
 def guard_of(split: Split, side: Side, other: Side) -> ev.Frame | None:
-    """The `if` that let only `side` in. One that tests the rank is the likeliest."""
+    """The `if` that let only `side` through. One that tests the rank is the likeliest."""
     found = [frame_at(split, f, node) for f, node in _only_around(split, side, other) if isinstance(node, ast.If)]
+    found += _exits_before(split, side, other)
     on_rank = (at for at in found if any(word in at.code.lower() for word in ("rank", "main", "master")))
     return next(on_rank, found[0] if found else None)
 
@@ -53,12 +65,16 @@ def branches_taken(found: list[Place]) -> str:
 
 
 def _jumps(split: Split, frame: ev.Frame, loop: ast.AST, kinds: tuple[type[ast.stmt], ...]) -> list[ev.Frame]:
-    """The `if` lines, or else the jumps themselves, that leave or cut short this loop."""
+    """The `if` and `except` lines, or else the jumps themselves, that leave or cut short this loop."""
     found = []
     for node in syntax.within(loop, into_loops=False):
         if isinstance(node, kinds):
             around = syntax.enclosing(split.source(frame), node.lineno)
-            tests = [n for n in around if isinstance(n, ast.If) and n.lineno > getattr(loop, "lineno", 0)]
+            tests = [
+                n
+                for n in around
+                if isinstance(n, (ast.If, ast.ExceptHandler)) and n.lineno > getattr(loop, "lineno", 0)
+            ]
             found.append(frame_at(split, frame, tests[-1] if tests else node))
     return found
 
@@ -112,9 +128,10 @@ def loop(split: Split) -> Reason | None:
                 return Reason(
                     "early-break",
                     f"{who(left.ranks)} left the loop at {header.place} before {who(inside.ranks)}.",
-                    f"{gone}. `{exits[0].code}` at {exits[0].place} can end the loop, and each rank decides alone.",
-                    "all_reduce the value that the test reads, or the decision itself, so that all leave together.",
-                    [(left.ranks, exits[0])],
+                    f"{gone}. Either `{exits[0].code}` at {exits[0].place} ended the loop, which each rank decides "
+                    f"alone, or `{header.code}` is shorter there.",
+                    "all_reduce the value that the test reads, so that all leave together; and compare the lengths.",
+                    [(left.ranks, exits[0]), (left.ranks, header)],
                 )
         if skips := skips_around(split, inside.stack):
             return Reason(
@@ -124,14 +141,16 @@ def loop(split: Split) -> Reason | None:
                 "all_reduce the decision to skip, or take part with a value that counts for nothing.",
                 [(left.ranks, skips[0])],
             )
-        header = loops[0][0]
+        headers = [header for header, _ in loops[:2]]
+        within = ", within ".join(f"`{header.code}` at {header.place}" for header in headers)
+        joinable = inside.purpose.startswith("DDP") and len(headers) == 1
         return Reason(
             "uneven-loop",
             less_often,
-            f"{gone}, while {who(inside.ranks, 'is', 'are')} still in `{header.code}` at {header.place}.",
-            "give the loop the same length on every rank"
-            + (", or wrap it in `with model.join():`." if inside.purpose.startswith("DDP") else "."),
-            [(inside.ranks, header)],
+            f"{gone}, while {who(inside.ranks, 'is', 'are')} still in {within}.",
+            "make every rank start and end the loop at the same step, also after resuming from a checkpoint"
+            + (", or wrap it in `with model.join():`." if joinable else "."),
+            [(inside.ranks, header) for header in headers],
         )
     return None
 
@@ -147,13 +166,13 @@ def _line(side: Side) -> str:
 
 
 def branch(split: Split) -> Reason | None:
-    for side, other in split.pairs:
+    for side, other in sorted(split.pairs, key=lambda pair: bool(pair[0].purpose.startswith(("DDP", "FSDP")))):
         if side.op and (guard := guard_of(split, side, other)):
             return Reason(
                 "conditional-collective",
                 f"{who(side.ranks)} reached {side.op.call.op} at {_line(side)}, and {who(other.ranks)} did not.",
                 f"It depends on `{guard.code}` at {guard.place}. {capital(who(other.ranks))} {split.doing(other)}.",
-                "move the call out of the `if`, or make the test the same on every rank.",
+                "have every rank make the call, with zeros if it has nothing to add, or make the test the same on all.",
                 [(side.ranks, guard)],
             )
     return None

@@ -5,6 +5,7 @@ import ast
 from distdebug import syntax
 from distdebug.diagnose import describe
 from distdebug.diagnose.findings import Place
+from distdebug.diagnose.partings import fork
 from distdebug.diagnose.reasons import control
 from distdebug.diagnose.split import Reason, Side, Split
 from distdebug.recording import events as ev
@@ -57,16 +58,21 @@ def swallowed(split: Split) -> Reason | None:
 def probably_swallowed(split: Split) -> Reason | None:
     """Only exceptions that leave a model, a backward or a DataLoader are recorded. Others show in the counts."""
     for side, other in split.pairs:
-        if other.op is None or side.count("backward") >= other.count("backward"):
-            continue
         handler = _handler(split, other.stack)
-        loop = control.loop_left(split, other, side)
-        if handler and loop and syntax.covers(loop[1], handler.line):
-            return Reason(
-                "swallowed-exception",
-                f"{who(side.ranks)} ran fewer backwards than {who(other.ranks)}, perhaps after an exception.",
-                f"No exception was recorded, but `{handler.code}` at {handler.place} would hide one.",
-                "log what it catches. Then " + _HINT,
-                [(side.ranks, handler)],
-            )
+        # A `try` around both sides, such as one around all of main, would have ended this side.
+        if handler is None or handler == _handler(split, side.stack) or control.guard_of(split, other, side):
+            continue
+        # A side that is a step behind without having left its loop has not reached the `try` yet.
+        below = any(
+            frame.file == handler.file and frame.line > handler.line for frame in fork(side.stack, other.stack)[0][:1]
+        )
+        if len(side.forwards) < len(other.forwards) and not (below or control.loop_left(split, other, side)):
+            continue
+        return Reason(
+            "swallowed-exception",
+            f"{who(side.ranks)} passed by {describe.place(other.stack)}, perhaps because of an exception.",
+            f"None was recorded, but `{handler.code}` at {handler.place} would hide one.",
+            "log what it catches. Then " + _HINT,
+            [(side.ranks, handler)],
+        )
     return None

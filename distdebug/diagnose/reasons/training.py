@@ -1,16 +1,20 @@
 """The ranks used a DDP or FSDP model differently."""
 
+from itertools import pairwise
+
 from distdebug.diagnose import describe
 from distdebug.diagnose.findings import Place
-from distdebug.diagnose.partings import fork
+from distdebug.diagnose.partings import lines
 from distdebug.diagnose.reasons import control
 from distdebug.diagnose.split import Reason, Side, Split
 from distdebug.recording import events as ev
+from distdebug.recording.model import Op
 from distdebug.words import capital, count, listing, who
 
 
 def _in_model(side: Side) -> bool:
-    return side.purpose.startswith(("DDP", "FSDP", "SyncBatchNorm", "DTensor"))
+    in_forward = any(frame.function == "forward" for frame in side.stack)
+    return in_forward or side.purpose.startswith(("DDP", "FSDP", "SyncBatchNorm", "DTensor"))
 
 
 def _line_of(side: Side, step: ev.Step) -> list[Place]:
@@ -18,18 +22,25 @@ def _line_of(side: Side, step: ev.Step) -> list[Place]:
     return [(side.ranks, frame)] if frame else []
 
 
+# By purpose: what was asked for, why it needs every rank, and what may stay on one.
+_GATHERS = {
+    "state dict": ("a sharded model's state dict", "Each rank holds one shard", "the `torch.save`"),
+    "DTensor.full_tensor": ("a DTensor's full value", "Each rank holds one part", "the use of the result"),
+    "distributed checkpoint": ("a distributed checkpoint", "The ranks plan and write it together", "the logging"),
+}
+
+
 def state_dict(split: Split) -> Reason | None:
     for saver, other in split.pairs:
-        gathers = saver.purpose in ("state dict", "distributed checkpoint", "DTensor.full_tensor")
-        if gathers and other.purpose != saver.purpose:
-            what = {"state dict": "a sharded model's state dict", "DTensor.full_tensor": "a full tensor"}
+        if saver.purpose in _GATHERS and other.purpose != saver.purpose:
+            what, why, rest = _GATHERS[saver.purpose]
             guard = control.guard_of(split, saver, other)
             return Reason(
                 "lone-state-dict",
-                f"only {who(saver.ranks)} asked for {what.get(saver.purpose, 'a distributed checkpoint')}.",
-                "Each rank holds one shard, so this is a collective even if one rank keeps the result."
-                + (f" It runs only under `{guard.code}` at {guard.place}." if guard else ""),
-                "make the call on every rank, and keep only the `torch.save` under `if rank == 0`.",
+                f"only {who(saver.ranks)} asked for {what}.",
+                f"{why}, so this is a collective even if only one rank wants the result."
+                + (f" It depends on `{guard.code}` at {guard.place}." if guard else ""),
+                f"make the call on every rank, and keep only {rest} under `if rank == 0`.",
                 [(saver.ranks, guard)] if guard else [],
             )
     return None
@@ -57,10 +68,19 @@ def skipped_unit(split: Split) -> Reason | None:
 def unused_parameters(split: Split) -> Reason | None:
     for side, other in split.pairs:
         unreduced = side.first.now.unreduced
-        if unreduced and other.purpose == "DDP gradients" and unreduced.t >= side.forwards[-1].t:
+        if unreduced and side.forwards and other.purpose == "DDP gradients" and unreduced.t >= side.forwards[-1].t:
+            if not unreduced.parameters:
+                return Reason(
+                    "skipped-backward",
+                    f"on {who(side.ranks)}, backward reached none of the model's parameters.",
+                    "Its loss did not come from the model's output, so DDP did not reduce gradients there.",
+                    "where there is nothing to learn, use `output.sum() * 0` as the loss, not a new tensor.",
+                    _line_of(side, side.forwards[-1]),
+                    side.ranks,
+                )
             return Reason(
                 "unused-parameters",
-                f"on {who(side.ranks)}, {listing(unreduced.parameters) or 'some parameters'} got no gradient.",
+                f"on {who(side.ranks)}, {listing(unreduced.parameters)} got no gradient.",
                 f"DDP reduces gradients only when all are ready, so {who(side.ranks)} {split.doing(side)} without.",
                 "make the loss depend on every parameter, or pass find_unused_parameters=True to DDP.",
                 _line_of(side, side.forwards[-1]),
@@ -126,23 +146,50 @@ def lone_forward(split: Split) -> Reason | None:
             continue
         step = caller.forwards[-1]
         # The others must have passed by this line altogether, not merely have run it less often.
-        lines = fork(caller.stack_of(step), ())[0]
-        if any(fork(other.stack_of(theirs), ())[0] == lines for theirs in other.forwards):
+        called_at = ev.user_frames(caller.stack_of(step))
+        if any(ev.user_frames(other.stack_of(theirs)) == called_at for theirs in other.forwards):
             continue
         guard = control.guard_of(split, caller, other)
         sharded = step.wrapper == "FSDP"
-        cause = "gathers parameters from" if sharded else "exchanges buffers or gradients with"
+        cause = "gathers parameters from" if sharded else "exchanges data with"
         return Reason(
             "lone-forward",
             f"only {who(caller.ranks)} called `{step.name}`{describe.at(caller.stack_of(step))}.",
-            f"A call through {step.wrapper or 'this model'} {cause} every rank, also under no_grad."
-            + (f" It runs only under `{guard.code}` at {guard.place}." if guard else ""),
+            f"A call of this model {cause} every rank, also under no_grad."
+            + (f" It depends on `{guard.code}` at {guard.place}." if guard else ""),
             "run it on every rank."
-            if step.wrapper != "DDP"
+            if caller.purpose != "DDP buffer broadcast"
             else f"call the unwrapped model, `{step.name}.module`, when one rank evaluates, or run it on every rank.",
             [(caller.ranks, guard)] if guard else [],
         )
     return None
+
+
+def skipped_backward(split: Split) -> Reason | None:
+    for ran, skipped in split.pairs:
+        # A side at an op that all ranks issue before each backward has not skipped it, only not come to it yet.
+        usual = skipped.op and any(lines(op) == lines(skipped.op) for op in _before_backwards(ran))
+        behind = ran.count("backward") > skipped.count("backward") and len(ran.forwards) <= len(skipped.forwards)
+        if ran.purpose == "DDP gradients" and behind and not usual and not _in_model(skipped):
+            guard = control.guard_of(split, ran, skipped)
+            if guard is None and control.guard_of(split, skipped, ran):
+                continue
+            return Reason(
+                "skipped-backward",
+                f"{who(skipped.ranks)} skipped a backward that {who(ran.ranks)} ran.",
+                "DDP reduces gradients during backward, so every rank has to run each one."
+                + (f" It depends on `{guard.code}` at {guard.place}." if guard else ""),
+                "call backward on `loss * 0` instead of skipping it, or all_reduce the decision to skip.",
+                [(skipped.ranks, guard)] if guard else [],
+            )
+    return None
+
+
+def _before_backwards(side: Side) -> list[Op]:
+    """The ops between a forward and its backward."""
+    steps = [step for step in side.steps if step.kind in ("forward", "backward")]
+    spans = [(a.t, b.t) for a, b in pairwise(steps) if (a.kind, b.kind) == ("forward", "backward")][-3:]
+    return [op for op in side.first.now.ops if any(start < op.start < end for start, end in spans)]
 
 
 def extra_steps(split: Split) -> Reason | None:
@@ -151,21 +198,10 @@ def extra_steps(split: Split) -> Reason | None:
         if _in_model(longer) and ours > theirs:
             return Reason(
                 "uneven-steps",
-                f"{who(longer.ranks)} began another step after {who(shorter.ranks)} had {_stopped(shorter)}.",
+                f"{who(longer.ranks)} began another step, while {who(shorter.ranks)} {split.doing(shorter)}.",
                 f"{capital(who(longer.ranks))} ran {count(ours, 'forward')}, and {who(shorter.ranks)} {theirs}.",
-                "check that all ranks have as many batches, and start from the same step when they resume "
-                "from a checkpoint. For DDP, `with model.join():` allows a difference.",
+                "check that all ranks have as many batches, resume from the same checkpoint, and decide together "
+                "when to save, evaluate or stop.",
                 _line_of(longer, longer.forwards[-1]),
             )
-        if longer.purpose == "DDP gradients" and longer.count("backward") > shorter.count("backward"):
-            return Reason(
-                "skipped-backward",
-                f"{who(shorter.ranks)} skipped a backward that {who(longer.ranks)} ran.",
-                "DDP reduces gradients during backward, so every rank has to run each one.",
-                "call backward on `loss * 0` instead of skipping it, or all_reduce the decision to skip.",
-            )
     return None
-
-
-def _stopped(side: Side) -> str:
-    return "finished" if side.op is None else "left training"

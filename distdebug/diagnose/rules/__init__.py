@@ -7,8 +7,10 @@ from distdebug.diagnose.rules import (
     abandoned,
     cleanup,
     cycles,
+    devices,
     ends,
     exceptions,
+    gpu_sharing,
     groups,
     mismatch,
     models,
@@ -21,7 +23,7 @@ from distdebug.diagnose.situation import Situation
 Rule = Callable[[Situation], Iterable[Finding]]
 
 # Waits that follow from a crash are not findings of their own, and neither are those that follow from another hang.
-CRASHES: tuple[Rule, ...] = (exceptions.find, ends.find, cleanup.find)
+CRASHES: tuple[Rule, ...] = (devices.find, exceptions.find, ends.find, cleanup.find)
 HANGS: tuple[Rule, ...] = (
     groups.find,
     mismatch.find,
@@ -31,7 +33,7 @@ HANGS: tuple[Rule, ...] = (
     exceptions.lost_peers,
 )
 # These read the whole run, so they wait for its end.
-WARNINGS: tuple[Rule, ...] = (pairing.find, abandoned.never_matched)
+WARNINGS: tuple[Rule, ...] = (pairing.find, abandoned.never_matched, gpu_sharing.find)
 
 
 def apply(situation: Situation) -> list[Finding]:

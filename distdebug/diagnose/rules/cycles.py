@@ -9,8 +9,9 @@ from distdebug.diagnose.partings import lines
 from distdebug.diagnose.reasons import control, explain
 from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.split import Reason, Split
+from distdebug.recording.contracts import TRANSFERS
 from distdebug.recording.model import Op
-from distdebug.words import who
+from distdebug.words import fold, who
 
 _LONGEST_CYCLE = 8
 
@@ -30,11 +31,14 @@ def find(situation: Situation) -> Iterator[Finding]:
         arrows[_LONGEST_CYCLE - 2 : -2] = ["…"]
     split = Split.of(situation, dict(ops), lambda op: (id(op.slot), lines(op)))
     why, hint = _advice(list(ops.values()))
-    guards = control.guards(split)
+    # Between the ends of a transfer, the branches only give the ranks their roles.
+    guards = [] if any(op.call.op in TRANSFERS for op in ops.values()) else control.guards(split)
     fallback = Reason(
         "wait-cycle", f"{who(knot)} wait for each other.", why + control.branches_taken(guards), hint, guards
     )
     closing = f"Each waits for the next: {' → '.join(arrows)}."
+    for ranks, awaited in fold({rank: frozenset(edges[rank]) for rank in knot - set(cycle)})[:3]:
+        closing += f" In another cycle, {who(ranks, 'waits', 'wait')} for {who(awaited)}."
     finding = explain(split, "deadlock", fallback, closing)
     yield replace(finding, ranks=sorted(knot))
 
@@ -63,7 +67,7 @@ def _advice(ops: list[Op]) -> tuple[str, str]:
     if kinds & {"send", "recv"}:
         return (
             "One rank is in a transfer whose other end is in a different call.",
-            "check that every send has one recv, and that both ranks reach them before the next collective.",
+            "check that both ranks loop as often, so that every send has its recv before the next collective.",
         )
     names = dict.fromkeys(describe.group_name(op.group) for op in ops)
     return (

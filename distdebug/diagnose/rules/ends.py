@@ -54,6 +54,9 @@ def _end_of(rank: Rank, situation: Situation) -> End | None:
     outcome, exited, error = rank.now.outcome, rank.exited, rank.error
     if error and error.type == "SystemExit" and not waits.lost_its_peer(error):
         code = error.message if error.message.lstrip("-").isdigit() else repr(error.message)
+        if error.stack and error.stack[-1].file.endswith("argparse.py"):
+            why = "argparse rejected the script's arguments, and has said why in the log."
+            return End("exit", f"called sys.exit({code})", error.stack, why, "pass them after the script, or in args=.")
         return End("exit", f"called sys.exit({code})", error.stack, _locals(error), _EXIT_HINT, cause=error.cause)
     needed = any(rank.number in situation.missing(op) for op in situation.doomed.values())
     if isinstance(outcome, ev.Finished) and needed and _is_early(outcome.exit_stack):

@@ -25,7 +25,9 @@ def find(situation: Situation) -> Iterator[Finding]:
     odd, rest = split.odd, split.rest
     fallback = arguments.compare(split) or Reason(
         "different-op",
-        f"{who(odd.ranks)} {_called(odd.op)} where {who(rest.ranks)} {_called(rest.op)}.",
+        f"{who(odd.ranks)} {_called(odd.op)} where {who(rest.ranks)} {_called(rest.op)}."
+        if _called(odd.op) != _called(rest.op)
+        else f"{who(odd.ranks)} and {who(rest.ranks)} are in two different calls of {first.call.op}.",
         f"Collectives pair up by their order in {describe.group_name(first.group)}, not by name or line.",
         "make every rank issue the same collectives in the same order.",
     )

@@ -124,7 +124,12 @@ def _layouts(situation: Situation) -> Finding | None:
 
     for slot in situation.slots():
         first = next(iter(slot.values()))
-        if first.call.op == "all_to_all" or first.channel.any_source or first.call.purpose:
+        if (
+            len({op.call.dtype for op in slot.values()}) > 1
+            or first.call.op == "all_to_all"
+            or first.channel.any_source
+            or first.call.purpose
+        ):
             continue
         if len({layout(op) for op in slot.values() if len(layout(op)) > 1}) > 1 and len(set(first.call.sizes)) == 1:
             split = _split(situation, slot, layout)

@@ -1,0 +1,122 @@
+"""Lists the tensors of models, batches and optimizers, with where each one is."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from distdebug.probes.arguments import dtype_name
+from distdebug.probes.models import is_sharded, plain_path
+from distdebug.recording import events as ev
+
+_MOST_ITEMS = 256
+_DEEPEST = 4
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
+
+
+class Item(NamedTuple):
+    path: str
+    role: ev.Role
+    tensor: Any
+
+    def entry(self) -> ev.Entry:
+        tensor = self.tensor
+        shape = () if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
+        return ev.Entry(self.path, self.role, str(tensor.device), dtype_name(tensor.dtype), shape)
+
+
+def leaves(value: Any, path: str, kinds: tuple[type, ...], depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The values of some kinds inside containers, each with the expression that reaches it."""
+    parts: Iterable[tuple[str, Any]] = ()
+    if isinstance(value, kinds):
+        yield path, value
+    elif isinstance(value, Mapping):
+        parts = ((f"[{key!r}]", item) for key, item in list(value.items()) if isinstance(key, (str, int)))
+    elif isinstance(value, (list, tuple)):
+        parts = ((f"[{index}]", item) for index, item in enumerate(value))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
+    for _, (step, part) in zip(range(_MOST_ITEMS if depth < _DEEPEST else 0), parts, strict=False):
+        yield from leaves(part, path + step, kinds, depth + 1)
+
+
+def unwrapped(model: Any) -> Any:
+    model = getattr(model, "_modules", {}).get("_orig_mod", model)
+    while isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
+        model = model.module
+    return model
+
+
+def of_model(model: Any, optimizers: Iterable[Any] = ()) -> Iterator[Item]:
+    root = unwrapped(model)
+    states = {id(p): state for optimizer in optimizers for p, state in list(optimizer.state.items())}
+    registered = {id(module) for module in root.modules()}
+    for raw_path, module in root.named_modules():
+        prefix = plain_path(raw_path) + "." if plain_path(raw_path) else ""
+        for name, parameter in module.named_parameters(recurse=False):
+            yield Item(prefix + name, "parameter", parameter)
+            if parameter.is_leaf and parameter.grad is not None:
+                yield Item(prefix + name, "gradient", parameter.grad)
+            for key, value in states.get(id(parameter), {}).items():
+                if isinstance(value, torch.Tensor):
+                    yield Item(f"{prefix}{name}:{key}", "optimizer", value)
+        yield from (Item(prefix + name, "buffer", buffer) for name, buffer in module.named_buffers(recurse=False))
+        yield from _unregistered(module, prefix, registered)
+
+
+def _unregistered(module: Any, prefix: str, registered: set[int]) -> Iterator[Item]:
+    """What `.to(device)` does not reach."""
+    if type(module).__module__.startswith(("torch.", "fairscale.")) and not isinstance(module, nn.Sequential):
+        return  # such as an RNN's list of its own weights
+    known = {id(tensor) for tensor in (*module._parameters.values(), *module._buffers.values())}
+    for name, value in list(vars(module).items()):
+        if name in _MODULE_FIELDS:
+            continue
+        for path, found in leaves(value, prefix + name, (torch.Tensor, nn.Module)):
+            if isinstance(found, torch.Tensor):
+                if id(found) not in known:
+                    yield Item(path, "attribute", found)
+            elif id(found) not in registered:
+                tensors = (*found.named_parameters(), *found.named_buffers())
+                yield from (Item(f"{path}.{inner}", "unregistered", tensor) for inner, tensor in tensors)
+
+
+def of_inputs(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Item]:
+    """Under the names that the module's forward gives them."""
+    code = getattr(inspect.unwrap(type(unwrapped(module)).forward), "__code__", None)
+    names = code.co_varnames[1 : code.co_argcount] if code else ()
+    positional = {names[index] if index < len(names) else f"args[{index}]": arg for index, arg in enumerate(args)}
+    for name, value in {**positional, **kwargs}.items():
+        yield from (Item(path, "input", tensor) for path, tensor in leaves(value, name, (torch.Tensor,)))
+
+
+def layout(name: str, model: Any, inputs: Iterable[ev.Entry], optimizers: Iterable[Any]) -> ev.Layout:
+    modules = list(model.modules())
+    ddp = next((module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel)), None)
+    # FSDP, DataParallel and accelerate's hooks move inputs and parameters by themselves.
+    managed = any(is_sharded(m) or isinstance(m, nn.DataParallel) or "_hf_hook" in vars(m) for m in modules)
+    entries = (*(item.entry() for item in of_model(model, optimizers)), *inputs)
+    wrapped_on = "" if ddp is None or ddp.is_multi_device_module else str(ddp.device)
+    return ev.Layout(name, entries, wrapped_on, managed, moves_inputs=bool(ddp is not None and ddp.device_ids))
+
+
+def largest(models: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Those that are not part of another, each under its first name."""
+    by_id: dict[int, tuple[str, Any]] = {}
+    for name, model in models:
+        by_id.setdefault(id(model), (name, model))
+    inner = {id(part) for _, model in by_id.values() for part in model.modules() if part is not model}
+    return [(name, model) for key, (name, model) in by_id.items() if key not in inner and _holds_tensors(model)]
+
+
+def _holds_tensors(model: Any) -> bool:
+    return next(of_model(model), None) is not None
+
+
+def attribute_of(path: str) -> str:
+    """`encoder.blocks[2].weight` -> `blocks`, and `frontend.window` -> `window`."""
+    return re.split(r"\[", path)[0].rpartition(".")[2]

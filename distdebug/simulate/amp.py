@@ -1,0 +1,33 @@
+"""CUDA's autocast, carried out by the CPU's. GradScaler needs nothing more."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from distdebug.probes.patches import Patches
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch.autocast, "__init__", _autocast)
+    patches.wrap(torch, "is_autocast_enabled", lambda original, device_type="cuda": original(_real(device_type)))
+    patches.wrap(torch, "get_autocast_dtype", _dtype)
+    patches.replace(torch, "get_autocast_gpu_dtype", lambda: torch.get_autocast_dtype("cuda"))
+
+
+def _real(device_type: str) -> str:
+    return "cpu" if device_type == "cuda" else device_type
+
+
+def _dtype(original: Callable[[str], Any], device_type: str) -> Any:
+    if device_type == "cuda" and not torch.is_autocast_enabled("cpu"):
+        return torch.float16
+    return original(_real(device_type))
+
+
+def _autocast(
+    original: Callable[..., None], self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    if device_type == "cuda":
+        dtype = dtype or torch.get_autocast_dtype("cuda")
+    original(self, _real(device_type), dtype, *args, **kwargs)

@@ -1,0 +1,172 @@
+"""Takes the device out of torch's Python calls, so that C++ sees only the CPU."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils import _device as default_device
+
+from distdebug.probes import origins
+from distdebug.simulate.gpus import CPU, GPUS, REAL_CPU, as_device, device_of, tensors_in
+
+_Base = torch._C.TensorBase
+_FROM_DATA = ("tensor", "as_tensor", "asarray")
+
+
+class Calls(TorchFunctionMode):
+    def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        name = getattr(function, "__name__", "")
+        if name == "__get__":
+            return _attribute(function, args[0])
+        # A method such as Tensor.unflatten calls its C++ namesake, which would be handed back here for ever.
+        if isinstance(function, types.FunctionType) and not _overrides_cpp(function):
+            # Written in Python, so what it calls has to pass through here too. That includes backward's hooks.
+            with self, GPUS.calling(None, CPU, checking=False):
+                result = redispatch_function(function, kinds, args, kwargs)
+            if name == "__deepcopy__":
+                GPUS.place(origins.storage(result), device_of(args[0]), origins.origin_of(args[0]))
+            return result
+        if function is torch.device or name == "_parse_to":
+            return _with_named_index(function, args, kwargs)
+        if name in _METHODS and args and isinstance(args[0], torch.Tensor):
+            return _METHODS[name](*args, **kwargs)
+        return _call(function, name, args, kwargs)
+
+
+def _overrides_cpp(function: Any) -> bool:
+    return function.__module__ == "torch._tensor" and function.__name__ in vars(_Base)
+
+
+def _attribute(getter: Any, tensor: Any) -> Any:
+    value = getter(tensor)
+    if getter.__self__ is _Base.grad and value is not None:  # autograd may have made it from nothing
+        GPUS.place(origins.storage(value), device_of(tensor), None)
+    return value
+
+
+def _with_named_index(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A bare index means the accelerator, and C++ would find none."""
+    if args and type(args[0]) is int:
+        args = (f"cuda:{args[0]}", *args[1:])
+    if type(kwargs.get("device")) is int:
+        kwargs["device"] = f"cuda:{kwargs['device']}"
+    return function(*args, **kwargs)
+
+
+def _call(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    constructs = function in default_device._device_constructors()
+    asked = kwargs.get("device")
+    if asked is None and constructs:
+        asked = default_device.CURRENT_DEVICE  # set_default_device's own mode would run after this one
+    device = None if asked is None else GPUS.parse(asked)
+    inputs = tensors_in(args[:1])
+    ambient = device_of(inputs[0]) if inputs else CPU
+    if kwargs.get("pin_memory"):
+        kwargs["pin_memory"] = False
+    if device is not None:
+        kwargs["device"] = REAL_CPU
+    if name in _FROM_DATA or name in ("new_tensor", "new"):
+        if device is None and asked is None:
+            device = ambient if args and isinstance(args[0], torch.Tensor) else CPU
+        return _from_data(function, args, kwargs, device)
+    if device is None and constructs and asked is None and not inputs:
+        device = CPU
+    target = None if device is None else (device, GPUS.here("made"))
+    # Indexing turns a Python list or number into a CPU tensor, and `x[0] = cpu_tensor` is a copy.
+    with GPUS.calling(target, CPU if name in ("__getitem__", "__setitem__") else ambient, checking=True):
+        return function(*args, **kwargs)
+
+
+def _from_data(function: Any, args: Any, kwargs: dict[str, Any], device: int | None) -> Any:
+    """These fill their result without an operator, and may share the memory of what they are given."""
+    requires_grad = kwargs.pop("requires_grad", False)
+    with GPUS.calling(None, CPU, checking=True):
+        result = function(*args, **kwargs)
+    if device is not None:
+        result = _move(result, device, "made")
+        if origins.origin_of(result) is None:
+            origins.mark(origins.storage(result), GPUS.here("made"))
+    return result.requires_grad_() if requires_grad else result
+
+
+def _move(tensor: Any, device: int, how: origins.How = "moved", **options: Any) -> Any:
+    source = device_of(tensor)
+    options["device"] = REAL_CPU
+    if source == device or tensor.is_meta:
+        with GPUS.calling(None, source, checking=True):
+            return _Base.to(tensor, **options)
+    with GPUS.calling((device, GPUS.here(how)), CPU, checking=True):
+        moved = _Base.to(tensor, **{**options, "copy": True})
+    if moved.grad_fn is not None:
+        # To autograd the device never changed, so it would hand the gradient on where it is.
+        moved.grad_fn.register_hook(lambda grads, _: tuple(g if g is None else _move_back(g, source) for g in grads))
+    return moved
+
+
+def _move_back(gradient: Any, device: int) -> Any:
+    with torch._C.DisableTorchFunction():
+        return _move(gradient, device)
+
+
+def _to(tensor: Any, *args: Any, **options: Any) -> Any:
+    rest = list(args)
+    device, like = options.pop("device", None), options.pop("tensor", None)
+    if like is not None or (rest and isinstance(rest[0], torch.Tensor)):
+        like = rest.pop(0) if like is None else like
+        device, options["dtype"] = like.device, like.dtype
+    elif rest and not isinstance(rest[0], torch.dtype):
+        device = rest.pop(0)
+    if rest and (rest[0] is None or isinstance(rest[0], torch.dtype)):
+        options["dtype"] = rest.pop(0)
+    options.update(zip(("non_blocking", "copy"), rest, strict=False))
+    index = None if device is None else GPUS.parse(device)
+    return _Base.to(tensor, device=device, **options) if index is None else _move(tensor, index, **options)
+
+
+def _cuda(tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
+    return _move(tensor, GPUS.index(device), **options)
+
+
+def _type(tensor: Any, dtype: Any = None, *args: Any, **options: Any) -> Any:
+    if dtype is None:
+        name = _Base.type(tensor)
+        return name if device_of(tensor) == CPU else name.replace("torch.", "torch.cuda.", 1)
+    if isinstance(dtype, torch.dtype):
+        return _Base.type(tensor, dtype, *args, **options)
+    name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
+    source = device_of(tensor)
+    device = CPU if ".cuda." not in name else GPUS.index() if source == CPU else source
+    return _move(_Base.type(tensor, name.replace(".cuda.", ".")), device)
+
+
+def _numpy(tensor: Any, *, force: bool = False) -> Any:
+    if not force and (device := device_of(tensor)) != CPU:
+        raise TypeError(
+            f"can't convert {as_device(device)} device type tensor to numpy. "
+            "Use Tensor.cpu() to copy the tensor to host memory first."
+        )
+    return _Base.numpy(_move(tensor, CPU) if force else tensor, force=force)
+
+
+def _pin_memory(tensor: Any, device: Any = None) -> Any:
+    if device_of(tensor) != CPU:
+        raise RuntimeError(f"cannot pin '{_type(tensor)}' only dense CPU tensors can be pinned")
+    pinned = _Base.clone(tensor)
+    origins.storage(pinned)._distdebug_pinned = True
+    return pinned
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "to": _to,
+    "cuda": _cuda,
+    "cpu": lambda tensor, **options: _move(tensor, CPU, **options),
+    "type": _type,
+    "type_as": lambda tensor, other: _to(tensor, other),
+    "numpy": _numpy,
+    "get_device": device_of,
+    "pin_memory": _pin_memory,
+    "is_pinned": lambda tensor, device=None: hasattr(origins.storage(tensor), "_distdebug_pinned"),
+}

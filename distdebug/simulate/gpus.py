@@ -1,0 +1,177 @@
+"""The simulated machine: its devices, the current one, and the memory held on each."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from distdebug.probes import origins
+from distdebug.probes.origins import Origin
+from distdebug.recording.tracebacks import Files
+
+CPU = -1
+"""In place of a device index, as `Tensor.get_device` has it."""
+REAL_CPU = torch.device("cpu")
+_FORKED = (
+    "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
+    "you must use the 'spawn' start method"
+)
+
+
+class _ThreadState(threading.local):
+    current = 0
+    target: tuple[int, Origin] | None = None
+    """The device that the running call was told to put its result on."""
+    ambient = CPU
+    """The device of the running call's input, which the temporaries that C++ makes for it share."""
+    checking = False
+    """Off while C++ runs by itself, as in backward: its temporaries carry no device, and it makes no mistakes."""
+
+
+class Allocation:
+    """Sits on a storage, and gives its bytes back when the storage is freed."""
+
+    __slots__ = ("_held", "device", "nbytes")
+
+    def __init__(self, device: int, nbytes: int) -> None:
+        self.device, self.nbytes, self._held = device, 0, GPUS.held
+        self.resize(nbytes)
+
+    def resize(self, nbytes: int) -> None:
+        GPUS.reserve(self.device, nbytes - self.nbytes)
+        self.nbytes = nbytes
+
+    def __del__(self) -> None:
+        self._held[self.device] -= self.nbytes
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()
+
+
+class Gpus:
+    def configure(self, total: int, capacity: int | None, files: Files) -> None:
+        self.total = total
+        self.capacity = capacity
+        self.files = files
+        self.thread = _ThreadState()
+        self.held: Counter[int] = Counter()
+        self.peak: Counter[int] = Counter()
+        self.contexts: dict[int, Origin] = {}
+        """The devices that this process has used, each with its first use."""
+        self._visible: list[int] | None = None
+        self._pid: int | None = None
+
+    @property
+    def visible(self) -> list[int]:
+        """The machine's number for each device. Like CUDA, it stops following the variable once initialised."""
+        if self._visible is not None:
+            return self._visible
+        entries = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if entries is None:
+            return list(range(self.total))
+        numbers = [int(entry) if entry.strip().isdigit() else self.total for entry in entries.split(",")]
+        return numbers[: [*(number < self.total for number in numbers), False].index(False)]
+
+    @property
+    def initialized(self) -> bool:
+        return self._pid == os.getpid()
+
+    @property
+    def forked(self) -> bool:
+        return self._pid not in (None, os.getpid())
+
+    def initialize(self) -> None:
+        if self.forked:
+            raise RuntimeError(_FORKED)
+        if self._pid is None:
+            if not self.visible:
+                raise RuntimeError("No CUDA GPUs are available")
+            self._visible, self._pid = self.visible, os.getpid()
+
+    def touch(self, device: int, origin: Origin | None = None) -> None:
+        """Use a device, which on a real one costs a context of some hundred MB."""
+        self.initialize()
+        if device not in self.contexts:
+            self.contexts[device] = origin or self.here("made")
+
+    def here(self, how: origins.How) -> Origin:
+        return origins.here(how, self.files)
+
+    def parse(self, device: Any) -> int | None:
+        """The index of a GPU, CPU, or None for a device that is not simulated, such as meta."""
+        if not isinstance(device, int):
+            with torch._C.DisableTorchFunction():
+                device = torch.device(device)
+            if device.type != "cuda":
+                return CPU if device.type == "cpu" else None
+            device = self.thread.current if device.index is None else device.index
+        if not 0 <= device < len(self.visible):
+            raise RuntimeError(f"CUDA error: invalid device ordinal (cuda:{device}, with {len(self.visible)} visible)")
+        return device
+
+    def index(self, device: Any = None) -> int:
+        """For torch.cuda's functions, which take only GPUs."""
+        index = self.thread.current if device is None else self.parse(device)
+        if index is None or index == CPU:
+            raise ValueError(f"Expected a cuda device, but got: {device}")
+        return index
+
+    def reserve(self, device: int, nbytes: int) -> None:
+        held = self.held[device]
+        if self.capacity is not None and held + nbytes > self.capacity:
+            raise torch.OutOfMemoryError(
+                f"CUDA out of memory. Tried to allocate {nbytes / 2**20:.2f} MiB. Simulated GPU {device} has a total "
+                f"capacity of {self.capacity / 2**20:.2f} MiB, of which {held / 2**20:.2f} MiB is allocated by PyTorch."
+            )
+        self.held[device] += nbytes
+        self.peak[device] = max(self.peak[device], held + nbytes)
+
+    def place(self, storage: Any, device: int, origin: Origin | None) -> None:
+        """Put a new storage on a device. One that is on a GPU already stays there."""
+        if storage is None or hasattr(storage, "_distdebug_allocation") or storage.device != REAL_CPU:
+            return
+        if device != CPU:
+            self.touch(device, origin)
+            storage._distdebug_allocation = Allocation(device, storage.nbytes())
+        origins.mark(storage, origin)
+
+    @contextmanager
+    def calling(self, target: tuple[int, Origin] | None, ambient: int, checking: bool) -> Iterator[None]:
+        state = self.thread
+        before = state.target, state.ambient, state.checking
+        state.target, state.ambient, state.checking = target, ambient, checking
+        try:
+            yield
+        finally:
+            state.target, state.ambient, state.checking = before
+
+
+GPUS = Gpus()
+
+
+def allocation(storage: Any) -> Allocation | None:
+    return getattr(storage, "_distdebug_allocation", None)
+
+
+def device_of(tensor: Any) -> int:
+    held = allocation(origins.storage(tensor))
+    return CPU if held is None else held.device
+
+
+def as_device(index: int) -> Any:
+    with torch._C.DisableTorchFunction():
+        return REAL_CPU if index == CPU else torch.device("cuda", index)
+
+
+def tensors_in(*values: Any) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(*value)
+    return found

@@ -1,0 +1,132 @@
+"""CUDA's rules for operators: which devices may meet in one, and where its result lands."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from distdebug.probes import origins
+from distdebug.simulate.gpus import CPU, GPUS, REAL_CPU, allocation, as_device, device_of, tensors_in
+
+aten = torch.ops.aten
+
+# These take tensors on any devices, and their results belong with the first argument.
+_ACROSS_DEVICES = {
+    aten.copy_,
+    aten._foreach_copy_,
+    aten.set_,
+    aten.is_same_size,
+    aten._has_compatible_shallow_copy_type,
+    aten._ctc_loss,
+    aten._pack_padded_sequence,
+    aten.tensor_split,
+}
+_INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+# Elementwise operators take a 0-dim CPU tensor as a number. These do not.
+_NO_CPU_SCALARS = {aten.cat, aten.stack, aten.embedding, aten.index_select, aten.gather, aten.nll_loss_forward}
+
+
+class DeviceMismatch(RuntimeError):
+    operands: Sequence[Any] = ()
+    """The two tensors that disagree, which real CUDA's error does not give."""
+
+
+# Programs and findings see it under the name that CUDA's error has.
+DeviceMismatch.__name__ = DeviceMismatch.__qualname__ = "RuntimeError"
+
+
+class Operators(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled, so torch's guard against that would only cost time
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # a wrapper such as DTensor comes back with its plain tensors
+        with torch._C.DisableTorchFunction():
+            if not hasattr(op, "overloadpacket") or op.namespace in ("c10d", "profiler") or op.is_view:
+                return op(*args, **kwargs)
+            if op.overloadpacket in _ACROSS_DEVICES:
+                return _across_devices(op, args, kwargs)
+            if op._schema.name.startswith(("aten::_foreach_", "aten::_fused_")) and isinstance(args[0], list):
+                return _for_each(op, args, kwargs)
+            return _plain(op, args, kwargs)
+
+
+def _plain(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    state = GPUS.thread
+    operands = tensors_in(args, list(kwargs.values()))
+    if op.overloadpacket in _INDEXING:  # indices may stay on the CPU
+        operands = [args[0], *(i for i in tensors_in(args[1]) if device_of(i) != CPU), *tensors_in(args[2:])]
+    written = (tensors_in(kwargs.get("out")) or operands[:1]) if op._schema.is_mutable else []
+    leader = _leader(op, operands, written)
+    result = op(*args, **kwargs)
+    origin: origins.Origin | None
+    if state.target is not None:
+        device, origin = state.target
+    elif leader is not None:
+        device, origin = device_of(leader), origins.origin_of(leader)
+    else:
+        device, origin = (CPU, origins.origin_of(operands[0])) if operands else (state.ambient, None)
+    for tensor in tensors_in(result):
+        storage = origins.storage(tensor)
+        if held := allocation(storage):
+            held.resize(storage.nbytes())  # `out=` and `resize_` may have changed it
+        elif device != CPU or not written:
+            GPUS.place(storage, device, origin)
+    return result
+
+
+def _leader(op: Any, operands: Sequence[Any], written: Sequence[Any]) -> Any:
+    """The first operand on a GPU. Raises if another one is where CUDA would not accept it."""
+    devices = [device_of(tensor) for tensor in operands]
+    first = next((index for index, device in enumerate(devices) if device != CPU), None)
+    if first is None:
+        return None
+    GPUS.initialize()
+    if GPUS.thread.checking and op.namespace == "aten":
+        for tensor, device in zip(operands, devices, strict=True):
+            if device != devices[first] and not (device == CPU and _may_stay_on_cpu(op, tensor, written)):
+                error = DeviceMismatch(
+                    "Expected all tensors to be on the same device, but found at least two devices, "
+                    f"{as_device(devices[first])} and {as_device(device)}! (in {op.overloadpacket.__name__})"
+                )
+                error.operands = (operands[first], tensor)
+                raise error
+    return operands[first]
+
+
+def _may_stay_on_cpu(op: Any, tensor: Any, written: Sequence[Any]) -> bool:
+    storage = origins.storage(tensor)
+    if storage is None or storage.device != REAL_CPU:
+        return True
+    is_number = tensor.dim() == 0 and op.overloadpacket not in _NO_CPU_SCALARS
+    return is_number and not any(tensor is target for target in written)
+
+
+def _across_devices(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = op(*args, **kwargs)
+    if op.overloadpacket is aten.copy_:
+        # Backward builds a gradient by copying into zeros that it made without a device.
+        if not GPUS.thread.checking and (source := device_of(args[1])) != CPU:
+            GPUS.place(origins.storage(result), source, origins.origin_of(args[1]))
+    elif not op._schema.is_mutable:
+        outputs = tensors_in(result)
+        for tensor in outputs[:1] if op.overloadpacket is aten._pack_padded_sequence else outputs:
+            GPUS.place(origins.storage(tensor), device_of(args[0]), origins.origin_of(args[0]))
+    return result
+
+
+def _for_each(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The tensors at one index of the lists have to agree, but not the lists as a whole."""
+    lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], torch.Tensor)]
+    leaders = [_leader(op, row, ()) for row in zip(*lists, strict=False)]
+    result = op(*args, **kwargs)
+    for tensor, leader in zip(tensors_in(result), leaders, strict=False):
+        if leader is not None:
+            GPUS.place(origins.storage(tensor), device_of(leader), origins.origin_of(leader))
+    return result

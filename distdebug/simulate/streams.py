@@ -1,0 +1,124 @@
+"""Streams and events. All work is done by the time a call returns, so they only keep track of which is current."""
+
+import itertools
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from distdebug.probes.patches import Patches
+from distdebug.simulate.cuda_api import nothing, provide
+from distdebug.simulate.gpus import GPUS, as_device
+
+_ids = itertools.count(1)
+
+
+class Event:
+    def __init__(self, *_args: Any, **_options: Any) -> None:
+        self._recorded: float | None = None
+
+    def record(self, stream: Any = None) -> None:
+        self._recorded = time.perf_counter()
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        """Milliseconds of the CPU's work."""
+        if self._recorded is None or end_event._recorded is None:
+            raise RuntimeError("Both events must be recorded before calculating elapsed time.")
+        return (end_event._recorded - self._recorded) * 1e3
+
+    def query(self) -> bool:
+        return True
+
+    wait = synchronize = nothing
+
+
+class Stream:
+    def __init__(self, device: Any = None, priority: int = 0, *, default: bool = False, **_options: Any) -> None:
+        self.device_index = GPUS.index(device)
+        self.device = as_device(self.device_index)
+        self.priority = priority
+        self.stream_id = self.cuda_stream = 0 if default else next(_ids)
+        self._scopes: list[Any] = []
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+    wait_event = wait_stream = synchronize = nothing
+
+    def __enter__(self) -> "Stream":
+        self._scopes.append(_stream_scope(self))
+        self._scopes[-1].__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._scopes.pop().__exit__(None, None, None)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and (other.device, other.stream_id) == (self.device, self.stream_id)
+
+    def __hash__(self) -> int:
+        return hash((self.device_index, self.stream_id))
+
+    def __repr__(self) -> str:
+        return f"<simulated torch.cuda.Stream device={self.device} id={self.stream_id}>"
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.streams: dict[int, Stream] = {}
+
+
+_current = _Current()
+
+
+def _default_stream(device: Any = None) -> Stream:
+    return Stream(device, default=True)
+
+
+def _current_stream(device: Any = None) -> Stream:
+    return _current.streams.get(GPUS.index(device)) or _default_stream(device)
+
+
+def _set_stream(stream: Stream) -> None:
+    _current.streams[stream.device_index] = stream
+    GPUS.thread.current = stream.device_index
+
+
+@contextmanager
+def _stream_scope(stream: Stream | None) -> Iterator[None]:
+    stream = stream or _current_stream()
+    before = _current_stream(stream.device), _current_stream()
+    _set_stream(stream)
+    try:
+        yield
+    finally:
+        for earlier in before:
+            _set_stream(earlier)
+
+
+def install(patches: Patches) -> None:
+    functions = {
+        "Stream": Stream,
+        "Event": Event,
+        "stream": _stream_scope,
+        "StreamContext": _stream_scope,
+        "current_stream": _current_stream,
+        "default_stream": _default_stream,
+        "set_stream": _set_stream,
+        "is_current_stream_capturing": lambda: False,
+    }
+    provide(patches, functions)
+    patches.replace(torch.Tensor, "record_stream", nothing)
+    patches.replace(torch, "Stream", Stream)
+    patches.replace(torch, "Event", Event)

@@ -1,0 +1,37 @@
+"""Carries the simulation into every thread, and into spawned processes. Forked ones inherit it."""
+
+import threading
+from collections.abc import Callable
+from multiprocessing import spawn
+
+from distdebug.probes.patches import Patches
+from distdebug.simulate.calls import Calls
+from distdebug.simulate.gpus import GPUS
+from distdebug.simulate.operators import Operators
+
+_in_child = Patches()
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(threading.Thread, "_bootstrap_inner", _run_thread)
+    patches.wrap(spawn, "get_preparation_data", lambda original, name: {**original(name), "gpus": _Inheritance()})
+    patches.enter_context(Calls())
+    patches.enter_context(Operators())
+
+
+def _run_thread(original: Callable[..., None], thread: threading.Thread) -> None:
+    with Calls(), Operators():  # torch's modes belong to one thread
+        original(thread)
+
+
+class _Inheritance:
+    """A spawned child unpickles this before anything else."""
+
+    def __reduce__(self) -> tuple[Callable[..., None], tuple[int, int | None]]:
+        return _install_in_child, (GPUS.total, GPUS.capacity)
+
+
+def _install_in_child(count: int, capacity: int | None) -> None:
+    from distdebug import simulate
+
+    simulate.install(_in_child, count, capacity)
