@@ -21,6 +21,7 @@ from distdebug.recording.reader import Reader
 from distdebug.views import report, stacks, status
 from distdebug.views.collectives import Collectives
 from distdebug.views.display import AnyView
+from distdebug.views.fsdp import Fsdp
 from distdebug.views.placement import Placement
 from distdebug.views.report import Report
 from distdebug.views.stacks import Stacks
@@ -73,6 +74,11 @@ class RecordedJob:
         with self._view() as recording:
             return self._labelled(stacks.recorded(recording))
 
+    def fsdp(self) -> Fsdp:
+        """The state of every FSDP unit on every rank, and the history of their transitions."""
+        with self._view() as recording:
+            return self._labelled(Fsdp(recording, self._show_stepper))
+
     def placement(self) -> Placement:
         """The device and dtype of every model's tensors on each rank, as last recorded."""
         with self._view() as recording:
@@ -85,9 +91,14 @@ class RecordedJob:
             )
 
     def _ipython_display_(self) -> None:
-        from distdebug.widgets.dashboard import show
+        from distdebug.widgets.dashboard import Dashboard
 
-        show(self)
+        Dashboard(self).show()
+
+    def _show_stepper(self) -> None:
+        from distdebug.widgets.stepper import Stepper
+
+        Stepper(self).show()
 
     # For the dashboard and for `Job`.
 
@@ -122,5 +133,5 @@ class RecordedJob:
     def _returned(self, finished: dict[int, ev.Finished]) -> dict[int, Any]:
         return {rank: event.result for rank, event in finished.items()}
 
-    def _actions(self) -> dict[str, Callable[[], object]]:
+    def _actions(self) -> dict[str, Callable[..., object]]:
         return {}

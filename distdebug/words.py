@@ -47,6 +47,11 @@ def shorten(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
+def unit_name(path: str) -> str:
+    """An FSDP unit's path as it reads in a sentence. nn.Sequential gives bare numbers."""
+    return "the root" if path == "root" else f"layer {path}" if path.isdigit() else path
+
+
 def capital(text: str) -> str:
     return text[:1].upper() + text[1:]
 

@@ -16,8 +16,9 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 def workspace(tmp_path, monkeypatch):
     """Each test has a folder of its own, and leaves no job open."""
     monkeypatch.chdir(tmp_path)
+    shared = set(open_jobs)
     yield tmp_path
-    for job in list(open_jobs):
+    for job in set(open_jobs) - shared:
         job.close()
 
 

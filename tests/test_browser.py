@@ -67,3 +67,46 @@ def test_logs_arrive_while_the_job_runs_and_a_failure_is_explained(workspace):
         widget.get_by_role("button", name="Close").click()
         expect(widget.locator(".dd-actions")).to_have_text("Restart")
         assert lab.errors == []
+
+
+STEPPER = """
+import distdebug
+def train():
+    import torch
+    from torch.distributed.fsdp import fully_shard
+    model = fully_shard(torch.nn.Sequential(*[fully_shard(torch.nn.Linear(8, 8)) for _ in range(3)]))
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(2):
+        model(torch.ones(8)).sum().backward()
+        optimizer.step()
+job = distdebug.launch(train, 2, pause_on="fsdp", env={"CUDA_VISIBLE_DEVICES": ""})
+job.fsdp()
+"""
+
+
+@pytest.mark.timeout(240)
+def test_clicking_step_changes_the_grid_and_the_slider_goes_back(workspace):
+    with running_lab(workspace, [STEPPER]) as lab:
+        lab.run_cell(0)
+        widget = lab.page.locator(".distdebug")
+        first_layer = widget.locator(".dd-grid tr").nth(2).locator(".dd-cell")
+        step = widget.get_by_role("button", name="Step", exact=True)
+        expect(first_layer).to_have_text(["IDLE", "IDLE"])
+        for made in (1, 2):
+            step.click()
+            expect(widget.locator(".dd-place")).to_have_text(f"transition {made} of {made}")
+        expect(first_layer).to_have_text(["FORWARD ●", "FORWARD ●"])
+        expect(widget.locator(".dd-sentence")).to_contain_text("Layer 0 gathered its full 288 B")
+        expect(widget.locator(".dd-lit")).to_have_text("FORWARD")
+
+        widget.get_by_label("Unit to run to").select_option("0")
+        widget.get_by_label("State to run to").select_option("POST_BACKWARD")
+        widget.get_by_role("button", name="Run until").click()
+        expect(first_layer).to_have_text(["POST_BACKWARD", "POST_BACKWARD"])
+        widget.get_by_role("button", name="Next optimizer step").click()
+        expect(first_layer).to_have_text(["IDLE", "IDLE"])
+        widget.get_by_role("button", name="Resume").click()
+        expect(widget.locator(".dd-status")).to_have_text("ok")
+        widget.get_by_label("History").fill("2")
+        expect(first_layer).to_have_text(["FORWARD ●", "FORWARD ●"])
+        assert lab.errors == []

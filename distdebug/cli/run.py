@@ -92,8 +92,11 @@ def run(
 
 def _follow(job: Job, stream: "_Stream") -> None:
     reminded = 0.0
-    while not job._settle(0.1):
+    while not job._settle(0.1) or job.report().status == "paused":
         stream.copy()
+        if job.report().status == "paused":
+            click.echo("[distdebug] Going on past a breakpoint: only a notebook can stop at one.", err=True)
+            job.resume(timeout=0)
         with job._view() as recording:
             notes = job._brief(recording).notes
         if not notes:

@@ -36,7 +36,7 @@ def _status(situation: Situation, findings: list[Finding], now: float) -> Status
     if not errors:
         if all(map(recording.has_ended, recording.ranks)):
             return "ok"
-        return "interrupted" if recording.closed else "paused" if situation.paused else "running"
+        return "interrupted" if recording.closed else "paused" if situation.is_paused(now - GRACE) else "running"
     over = recording.closed or recording.timed_out or situation.settled
     if not over and now - situation.onset < GRACE:
         return "running"

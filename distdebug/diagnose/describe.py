@@ -94,8 +94,10 @@ def traceback(stack: ev.Stack, indent: str = "  ") -> str:
             rows += [[frame.place, f"in {frame.function}", frame.code] for frame in lines]
         else:
             package = frames[-1].file.partition("/")[0] or frames[-1].file.rpartition("/")[2]
-            named = [frame.function for frame in frames if frame.function not in _PLUMBING] or ["a call"]
-            rows.append(["…", f"in {named[-1]}", f"({count(len(frames), 'frame')}, ending in {package})"])
+            named = [frame.function for frame in frames if frame.function not in _PLUMBING]
+            rows.append(
+                ["…", f"in {named[-1]}" if named else "", f"({count(len(frames), 'frame')}, ending in {package})"]
+            )
     if len(rows) > _MOST_FRAMES:
         half = _MOST_FRAMES // 2
         rows[half:-half] = [["…", "", f"({len(rows) - 2 * half} more)"]]

@@ -19,12 +19,16 @@ class Situation:
         """No rank can do anything more."""
         return all(self.recording.has_ended(rank) or rank.number in self.doomed for rank in self.ranks)
 
-    @property
-    def paused(self) -> bool:
-        """Some ranks are paused, and the rest have ended or need one of those."""
-        paused = {rank.number for rank in self.ranks if rank.now.paused}
-        if not paused:
-            return False
+    def is_paused(self, since: float) -> bool:
+        """Some ranks are paused, and the rest have ended or need one of those.
+
+        A breakpoint may be meant for one rank, so it does not wait for the others if it was reached by `since`.
+        """
+        pauses = {rank.number: rank.now.paused for rank in self.ranks if rank.now.paused}
+        paused = set(pauses)
+        latest = max([*(pause.t for pause in pauses.values()), *(rank.now.unpaused for rank in self.ranks)])
+        if not paused or (latest <= since and all(pause.kind == "breakpoint" for pause in pauses.values())):
+            return bool(paused)
         stopped = paused | waits.doomed(self.recording, frozen=paused).keys()
         return all(self.recording.has_ended(rank) or rank.number in stopped for rank in self.ranks)
 

@@ -40,7 +40,7 @@ def launch(
         backend: of the group made for a function. By default NCCL if each rank has a GPU, else gloo.
         simulate_gpus: run CUDA and NCCL code on this many simulated GPUs, with real values on the CPU.
         simulate_gpu_memory: the capacity of each, such as "16MiB". By default there is no limit.
-        pause_on: "placement" pauses where a model changes device. `job.step()` goes on from there.
+        pause_on: "fsdp", "placement" or "collective". `job.step()` goes from one such pause to the next.
         hang_timeout: seconds that ranks may wait for a silent peer before the job counts as hung.
         start_method: "forkserver" (the default, fast) or "spawn" (a new interpreter for each rank).
         out: an empty folder for the recording. By default, a new one in `distdebug-runs/`.

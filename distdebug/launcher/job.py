@@ -14,15 +14,16 @@ from distdebug.launcher import interrupting
 from distdebug.launcher import options as check
 from distdebug.launcher.crew import Crew, gather
 from distdebug.launcher.stacks import StackTaker
+from distdebug.launcher.stepping import Stepping
 from distdebug.launcher.watch import Journal, Watch
 from distdebug.rank import protocol as p
 from distdebug.rank import shipping
-from distdebug.recorded import RecordedJob
 from distdebug.recording import events as ev
 from distdebug.recording.folder import Folder
 from distdebug.recording.model import Recording
 from distdebug.views.placement import Placement
 from distdebug.views.report import Report
+from distdebug.views.shards import Shard, Shards
 from distdebug.views.stacks import Stacks
 from distdebug.views.values import NoValue, Values
 
@@ -30,7 +31,7 @@ _EXIT_GRACE = 2.0
 open_jobs: list["Job"] = []
 
 
-class Job(RecordedJob):
+class Job(Stepping):
     """Ranks on this machine. `distdebug.launch` and `distdebug.start` make one."""
 
     def __init__(self, folder: Folder, options: check.Options, target: p.Target | None) -> None:
@@ -66,19 +67,12 @@ class Job(RecordedJob):
             self._submit(self._cell(code_or_function), ranks, pause_on)
         return self.wait(timeout)
 
-    def step(self, count: int = 1, *, ranks: int | Iterable[int] | None = None, timeout: float | None = None) -> Report:
-        """Let paused ranks go on to their next pause point, or `count` of them further."""
-        return self._go(p.Go(check.positive("count", count)), ranks, timeout)
-
-    def resume(self, *, timeout: float | None = None) -> Report:
-        """Let the ranks run to the end, without the pauses of `pause_on`."""
-        return self._go(p.Go(resume=True), None, timeout)
-
     def _go(self, order: p.Go, ranks: Any, timeout: float | None) -> Report:
         chosen = check.chosen_ranks(ranks, self.nproc)
         if self.wait(timeout).status != "paused":
             return self.report()
         self._require_ranks()
+        self._depth = 0
         self._crew.ask(order, chosen, timeout=5)
         return self.wait(timeout)
 
@@ -93,7 +87,7 @@ class Job(RecordedJob):
         """Evaluate on each rank, in the user's frame where it is running, waiting or has failed."""
         chosen = check.chosen_ranks(ranks, self.nproc)
         seconds = check.seconds("timeout", timeout, zero=False) or threading.TIMEOUT_MAX - 1
-        request = p.Evaluate(check.checked_code(expression, "eval"), seconds)
+        request = p.Evaluate(check.checked_code(expression, "eval"), seconds, self._depth)
         self._require_ranks()
         replies = self._crew.ask(request, chosen, seconds + 0.5)
         parcels = {}
@@ -106,6 +100,35 @@ class Job(RecordedJob):
         return self._labelled(
             Values(expression, values, {rank: (it.text, it.checksum) for rank, it in parcels.items()})
         )
+
+    def up(self, count: int = 1) -> Stacks:
+        """Have `eval` use a calling frame. Returns the stacks from that frame outwards."""
+        return self._move_frames(check.positive("count", count))
+
+    def down(self, count: int = 1) -> Stacks:
+        """Undo `up`."""
+        return self._move_frames(-check.positive("count", count))
+
+    def _move_frames(self, change: int) -> Stacks:
+        stacks = self.stacks()
+        deepest = max((len(ev.user_frames(thread.stack)) for thread in stacks.threads), default=0)
+        self._depth = max(min(self._depth + change, deepest - 1), 0)
+        return self._labelled(stacks._from_frame(self._depth))
+
+    def shards(self, name: str = "", ranks: int | Iterable[int] | None = None) -> Shards:
+        """Each rank's shard of the FSDP parameters whose path contains `name`. It issues no collective."""
+        chosen = check.chosen_ranks(ranks, self.nproc)
+        self._require_ranks()
+        shards = []
+        for rank, reply in self._crew.ask(p.ListShards(str(name)), chosen, timeout=30).items():
+            if isinstance(reply, p.Refusal):
+                raise UsageError(f"Rank {rank} could not list its shards: {reply.reason}.")
+            for s in reply:
+                local = s.copy and shipping.unwrap(s.copy)
+                shards.append(
+                    Shard(rank, s.name, s.full_shape, s.local_shape, s.dtype, s.has_gradient, s.first_values, local)
+                )
+        return self._labelled(Shards(shards))
 
     def push(self, /, **values: Any) -> None:
         """Define names on every rank: values, functions and classes."""
@@ -126,7 +149,7 @@ class Job(RecordedJob):
         with self._view() as recording:
             running = [rank.number for rank in recording.ranks if not recording.has_ended(rank)]
             running = running if not self._recovered else []
-        return self._labelled(recorded.updated(self._stack_taker().take(running, native=native), running))
+        return self._labelled(recorded._updated(self._stack_taker().take(running, native=native), running))
 
     def interrupt(self) -> Report:
         """Stop the running code, free blocked collectives and rebuild the groups. Cell variables survive."""
@@ -206,6 +229,7 @@ class Job(RecordedJob):
             number = self._reader.recording.run.run + 1
             self._journal.write(ev.RunStarted(number, ranks, cell=not last, fresh=fresh))
             self._recovered = False
+            self._depth = 0
             self._results: dict[int, Any] = {}
             for rank, process in enumerate(self._crew.ranks):
                 process.outcome = process.ask(p.Run(number, target, last, pauses)) if rank in ranks else None
@@ -287,10 +311,9 @@ class Job(RecordedJob):
         """A rank records its end just before it replies, so these replies are on their way."""
         return self._crew.outcomes(finished, timeout=60)
 
-    def _actions(self) -> dict[str, Callable[[], object]]:
+    def _actions(self) -> dict[str, Callable[..., object]]:
         running = {} if self._closed else {"Interrupt": self.interrupt, "Close": self.close}
-        paused = {"Step": lambda: self.step(timeout=0), "Resume": lambda: self.resume(timeout=0)}
-        paused = paused if self._journal.verdict.status == "paused" else {}
+        paused = self._step_actions() if self._journal.verdict.status == "paused" else {}
         return {**paused, **running, "Restart": self.restart}
 
 

@@ -24,7 +24,7 @@ from distdebug.words import count
 
 MOST_RANKS = 64
 _BACKENDS = ("gloo", "nccl", "cpu:gloo,cuda:nccl")
-_PAUSE_KINDS = ("placement",)
+_PAUSE_KINDS = ("fsdp", "placement", "collective")
 _START_METHODS = ("forkserver", "spawn")
 
 

@@ -21,10 +21,12 @@ from distdebug.probes.frames import variables
 from distdebug.probes.groups import Groups, LiveGroup
 from distdebug.probes.models import Models
 from distdebug.probes.patches import Patches, uncompiled
+from distdebug.probes.pauses import Pauses
 from distdebug.probes.purposes import Origin, origin_of
 from distdebug.probes.recorder import CallSite, Recorder
 from distdebug.recording import contracts
 from distdebug.recording import events as ev
+from distdebug.words import unit_name
 
 BELOW_PROBE = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 _MOST_CACHED_CALLS = 10_000  # shapes may differ at every step
@@ -37,11 +39,12 @@ class _Plan(NamedTuple):
 
 
 class Collectives:
-    def __init__(self, recorder: Recorder, flights: Flights, groups: Groups, models: Models) -> None:
+    def __init__(self, recorder: Recorder, flights: Flights, groups: Groups, models: Models, pauses: Pauses) -> None:
         self._recorder = recorder
         self._flights = flights
         self._groups = groups
         self._models = models
+        self._pauses = pauses
         self._origins: dict[CallSite, Origin] = {}
         self._plans: dict[tuple[CallSite, str, Details, str], _Plan] = {}
         self.issued: Counter[str] = Counter()
@@ -94,14 +97,19 @@ class Collectives:
 
     def _begin(self, group: LiveGroup, details: Details, frames: list[FrameType]) -> Flight:
         site = self._recorder.site(frames)
+        if self._recorder.saw_breakpoint:
+            self._groups.wait_for_ever(True)
         origin = self._origins.get(site)
         if origin is None:
             origin = self._origins[site] = origin_of(frames, self._recorder.files)
         if origin.ddp_at is not None:
             self._record_model(variables(frames[origin.ddp_at])["self"], site, group)
         module = origin.unit(frames)
-        unit = "" if module is None else self._models.path(module)
+        unit = "" if module is None else unit_name(self._models.place_of(module)[1])
         call, channel, claims = self._plan(site, group.event, details, origin.purpose, unit)
+        if self._pauses.wanted("collective"):
+            purpose = f" ({call.purpose})" if call.purpose else ""
+            self._pauses.reach("collective", f"about to issue {call.op} #{group.counts[channel] + 1}{purpose}")
         if call.op == "recv":
             if call.peer is None:
                 group.any_source_tags.add(call.tag)
@@ -117,8 +125,8 @@ class Collectives:
         key = (site, group.id, details, unit)
         plan = self._plans.get(key)
         if plan is None:
-            if unit and purpose in ("", "FSDP"):
-                purpose = f"FSDP {details.op.replace('_', '-')} of {unit}"
+            if unit and purpose in ("", "FSDP", "FSDP prefetch"):
+                purpose = f"{purpose or 'FSDP'} {details.op.replace('_', '-')} of {unit}"
             rank, fields = self._recorder.rank, details._asdict()
             call = ev.Call(self._recorder.new_id(), site.id, group.id, purpose=purpose, unit=unit, **fields)
             self._recorder.write(call)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes import inventory, origins
-from distdebug.probes.models import Models
+from distdebug.probes.models import Known, Models
 from distdebug.probes.patches import Patches
 from distdebug.probes.pauses import Pauses
 from distdebug.probes.recorder import Recorder
@@ -55,6 +55,11 @@ class Devices:
         if not torch.cuda.is_initialized():
             return ""
         return f"cuda:{self._chosen or self._recorder.rank % torch.cuda.device_count()}"
+
+    def share_current_device(self) -> None:
+        """Each thread has a current device of its own, which begins as cuda:0."""
+        if self._chosen:
+            torch.cuda.set_device(self._chosen)
 
     def _set_device(self, original: Callable[..., Any], device: Any) -> None:
         original(device)
@@ -103,14 +108,14 @@ class Devices:
                         self._loads.setdefault(tensor.device.index, origin)
         return result
 
-    def before_forward(self, model: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    def before_forward(self, model: Any, known: Known, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         first = model not in self._inputs
         self._inputs[model] = tuple(item.entry() for item in inventory.of_inputs(model, args, kwargs))
         if first:
             self._survey_unasked()
-        if self._pauses.wanted("placement") and (found := problems(self._layout(name, model))):
+        if self._pauses.wanted("placement") and (found := problems(self._layout(known.name, model))):
             self.survey()
-            self._pauses.reach("placement", f"`{name}` is about to run, but {next(iter(found.values()))}")
+            self._pauses.reach("placement", f"`{known.name}` is about to run, but {next(iter(found.values()))}")
 
     def after_optimizer(self, optimizer: Any) -> None:
         steps = self.optimizers[optimizer] = self.optimizers.get(optimizer, 0) + 1

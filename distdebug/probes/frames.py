@@ -27,9 +27,11 @@ def variables(frame: FrameType) -> dict[str, Any]:
     snapshot = frame.f_locals
     copy = dict(snapshot)
     # Before Python 3.13 the frame keeps the snapshot, which would keep the user's tensors alive after
-    # their `del`. A fourth reference means that the program holds `locals()` itself.
+    # their `del`. A fourth reference means that the program holds `locals()` itself, and a traced frame
+    # copies the snapshot back.
     code = frame.f_code
-    if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
+    is_snapshot = type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED
+    if is_snapshot and frame.f_trace is None and sys.getrefcount(snapshot) <= 3:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)
     return copy

@@ -132,7 +132,7 @@ class Groups:
         # NCCL connects on first use, and so does gloo when asked to.
         lazy = ("gloo" not in group.backend and not self.simulated) or os.environ.get("TORCH_GLOO_LAZY_INIT") == "1"
         timeout = given["timeout"]
-        if self._patient:
+        if self._patient or recorder.saw_breakpoint:
             given["timeout"] = _FOR_EVER
             given["store"].set_timeout(_FOR_EVER)
         with self._flights.blocked([flight], "blocked" if meets and not lazy else "soft"):

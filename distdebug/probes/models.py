@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes.frames import variables
+from distdebug.recording.events import ROOT_UNIT
 from distdebug.recording.tracebacks import Files
 
 _WRAPPER_ATTRIBUTES = r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_fpw_module|_orig_mod)(\.|$)"
@@ -45,18 +46,21 @@ class Models:
     def roots(self) -> list[tuple[Any, Known]]:
         return [(module, known) for module, (_, known) in list(self._roots.items())]
 
-    def path(self, unit: Any) -> str:
-        return self._paths.get(unit) or type(unit).__name__
+    def place_of(self, module: Any) -> tuple[str, str]:
+        """The name of the sharded model that a module is in, and its path there."""
+        if module not in self._paths:
+            for root, known in self.roots():
+                self._note_paths(root, known.name)
+        return self._paths.get(module) or ("", type(module).__name__)
+
+    def _note_paths(self, root: Any, name: str) -> None:
+        for path, module in root.named_modules():
+            self._paths.setdefault(module, (name, plain_path(path) or ROOT_UNIT))
 
     def _describe(self, root: Any, frames: list[FrameType]) -> Known:
-        modules = dict(root.named_modules())
-        ddp = next((m for m in modules.values() if isinstance(m, DistributedDataParallel)), None)
-        sharded = any(map(is_sharded, modules.values()))
-        if sharded:
-            for path, module in modules.items():
-                plain = plain_path(path)
-                # A bare index, as nn.Sequential gives, would not read as a name.
-                self._paths.setdefault(module, f"layer {plain}" if plain.isdigit() else plain or "the root")
+        modules = list(root.modules())
+        ddp = next((m for m in modules if isinstance(m, DistributedDataParallel)), None)
+        sharded = any(map(is_sharded, modules))
         wrapper: Literal["", "DDP", "FSDP"] = "DDP" if ddp is not None else "FSDP" if sharded else ""
         return Known(self.variable(root, frames), wrapper, None if ddp is None else weakref.ref(ddp))
 

@@ -14,10 +14,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from distdebug.probes.collectives import Collectives
-from distdebug.probes.devices import Devices
 from distdebug.probes.flights import Flights
 from distdebug.probes.frames import variables
-from distdebug.probes.models import Models, parameters_named_in
+from distdebug.probes.models import Known, Models, parameters_named_in
 from distdebug.probes.patches import Patches, uncompiled
 from distdebug.probes.purposes import DDP_GRADIENTS
 from distdebug.probes.recorder import Recorder
@@ -32,14 +31,15 @@ class _Nesting(threading.local):
 
 
 class Progress:
-    def __init__(
-        self, recorder: Recorder, flights: Flights, collectives: Collectives, models: Models, devices: Devices
-    ) -> None:
+    def __init__(self, recorder: Recorder, flights: Flights, collectives: Collectives, models: Models) -> None:
         self._recorder = recorder
         self._flights = flights
         self._collectives = collectives
         self._models = models
-        self._devices = devices
+        # For other probes, which share these hooks.
+        self.on_forward: list[Callable[[Any, Known, tuple[Any, ...], dict[str, Any]], None]] = []
+        self.on_recompute: list[Callable[[Any], None]] = []
+        self.on_optimizer: list[Callable[[Any], None]] = []
         self._nesting = _Nesting()
         self._passes = itertools.count(1)
         self._joined = False
@@ -77,7 +77,9 @@ class Progress:
     def _before_forward(self, module: Any, args: Any) -> None:
         if torch.compiler.is_compiling() or self._nesting.outermost is not None:
             return
-        recomputing = torch._C._current_graph_task_id() != -1
+        if recomputing := torch._C._current_graph_task_id() != -1:
+            for recomputed in self.on_recompute:
+                recomputed(module)
         is_model = module._modules or module._parameters  # unlike a loss or an activation
         if recomputing or not is_model or not self._recorder.active:
             return
@@ -94,7 +96,9 @@ class Progress:
         site = self._recorder.site(frames).id
         self._recorder.write(ev.Step("forward", site, known.name, known.wrapper, grad, no_sync, self._joined))
         # A global hook is not given the keyword arguments, but its caller has them.
-        self._devices.before_forward(module, known.name, args, variables(frames[1]).get("kwargs", {}))
+        kwargs = variables(frames[1]).get("kwargs", {})
+        for listener in self.on_forward:
+            listener(module, known, args, kwargs)
 
     def _after_forward(self, module: Any, _inputs: Any, _output: Any) -> None:
         if torch.compiler.is_compiling() or self._nesting.outermost != id(module):
@@ -142,7 +146,8 @@ class Progress:
     def _after_optimizer(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self._recorder.active:
             self._step("optimizer")
-            self._devices.after_optimizer(optimizer)
+            for listener in self.on_optimizer:
+                listener(optimizer)
 
     def _next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
         if not self._recorder.active:

@@ -27,12 +27,14 @@ _PURPOSES = {
     r"nn/parallel/distributed\.py:_pre_forward": "DDP bucket rebuild",
     r"ddp_comm_hooks/": DDP_GRADIENTS,
     r"nn/modules/_functions\.py": "SyncBatchNorm",
+    r"fsdp/.*:_prefetch_(handle|unshard)$": "FSDP prefetch",
     r"fsdp/_exec_order_utils\.py": "FSDP order check",
     r"distributed/tensor/_api\.py:full_tensor": "DTensor.full_tensor",
     r"distributed/tensor/": "DTensor",
     r"distributed/fsdp/|fully_sharded_data_parallel\.py": "FSDP",
     r"distributed/pipelining/": "pipeline stage",
 }
+_DISPATCH = ("torch/_ops.py", "torch/_compile.py", "_dynamo/eval_frame.py")  # on the way through a dispatch mode
 _OBJECT_COLLECTIVE = r"distributed_c10d\.py:([a-z]\w+_object(_list)?)$"
 
 # For each FSDP library, the frames that know the unit, and how to get its module from their variables.
@@ -77,7 +79,7 @@ def origin_of(frames: list[FrameType], files: Files) -> Origin:
     library = {
         depth: f"{names[depth]}:{frames[depth].f_code.co_name}"
         for depth in range(users[0] if users else len(frames))
-        if not names[depth].startswith(OWN_CODE)
+        if not names[depth].startswith(OWN_CODE) and not names[depth].endswith(_DISPATCH)
     }
 
     def depth_of(pattern: str) -> int | None:

@@ -3,6 +3,7 @@
 import itertools
 import linecache
 import os
+import re
 import threading
 import traceback
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from distdebug.recording.tracebacks import Files
 from distdebug.recording.writer import EventWriter
 from distdebug.words import printable, shorten
 
+_BREAKPOINT = re.compile(r"^[^#\n]*\b(breakpoint|set_trace)\(", re.MULTILINE)
 _LARGEST_SOURCE = 500_000
 _LONGEST_MESSAGE = 8_000
 
@@ -40,6 +42,8 @@ class Recorder:
         """False in the rank's forked children, which inherit the probes."""
         self.unwinding = threading.Event()
         """Set from an interrupt until the groups are rebuilt."""
+        self.saw_breakpoint = False
+        """In any of the user's source that has been on a stack."""
         self._writer = writer
         self._ids = itertools.count(1)
         self._sites: dict[tuple[int, ...], CallSite] = {}
@@ -80,6 +84,7 @@ class Recorder:
         for filename in {filename for filename, _, _ in listed} - self._sources:
             if self.files.is_users(filename) and len(text := source_of(filename)) <= _LARGEST_SOURCE:
                 self.write(ev.Source(self.files.label(filename), printable(text)))
+                self.saw_breakpoint |= bool(_BREAKPOINT.search(text))
             self._sources.add(filename)
         return self.files.stack(listed)
 

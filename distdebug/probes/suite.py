@@ -5,6 +5,7 @@ from distdebug.probes.collectives import Collectives
 from distdebug.probes.deaths import Deaths
 from distdebug.probes.devices import Devices
 from distdebug.probes.flights import Flights
+from distdebug.probes.fsdp import Fsdp
 from distdebug.probes.groups import Groups
 from distdebug.probes.models import Models
 from distdebug.probes.patches import Patches
@@ -21,18 +22,31 @@ class Probes:
         self.recorder = recorder
         self.flights = Flights(recorder, board)
         self.models = Models(recorder.files)
-        self.groups = Groups(recorder, self.flights, nproc, epoch)
-        self.collectives = Collectives(recorder, self.flights, self.groups, self.models)
-        self.waits = Waits(recorder, self.flights)
         self.pauses = Pauses(recorder)
+        self.groups = Groups(recorder, self.flights, nproc, epoch)
+        self.collectives = Collectives(recorder, self.flights, self.groups, self.models, self.pauses)
+        self.waits = Waits(recorder, self.flights)
         self.devices = Devices(recorder, self.models, self.pauses)
-        self.progress = Progress(recorder, self.flights, self.collectives, self.models, self.devices)
+        self.fsdp = Fsdp(recorder, self.models, self.pauses, board)
+        self.progress = Progress(recorder, self.flights, self.collectives, self.models)
+        self.progress.on_forward += [self.fsdp.before_forward, self.devices.before_forward]
+        self.progress.on_recompute.append(self.fsdp.recomputing)
+        self.progress.on_optimizer += [self.devices.after_optimizer, self.pauses.after_optimizer]
         self.deaths = Deaths(recorder, folder)
 
     def install(self) -> Patches:
         """Closing the result uninstalls them."""
         installed = Patches()
-        for probe in (self.deaths, self.groups, self.collectives, self.waits, self.devices, self.progress):
+        for probe in (
+            self.deaths,
+            self.groups,
+            self.collectives,
+            self.waits,
+            self.pauses,
+            self.devices,
+            self.fsdp,
+            self.progress,
+        ):
             try:
                 with Patches() as patches:
                     probe.install(patches)

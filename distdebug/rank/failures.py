@@ -13,6 +13,7 @@ from distdebug.probes.models import parameters_named_in
 from distdebug.probes.suite import Probes
 from distdebug.rank.misplacement import find_misplacement
 from distdebug.rank.pickling import find_unpicklable
+from distdebug.rank.sharding import find_sharded_use
 from distdebug.rank.shipping import safe_repr
 from distdebug.recording import events as ev
 from distdebug.recording.tracebacks import Files
@@ -44,6 +45,7 @@ def describe(error: BaseException, probes: Probes, depth: int = 0) -> ev.Error:
     ddp = probes.models.latest_ddp() if probes.models.latest_ddp else None
     described.parameters = parameters_named_in(described.message, ddp)
     described.misplacement = find_misplacement(error, probes) if depth == 0 else None
+    described.sharded_use = find_sharded_use(error, probes) if depth == 0 else None
     if "in DataLoader worker process" in described.message:
         described.worker_stack = recorder.files.parse_traceback(described.message)
     elif depth == 0 and "DataLoader worker (pid" in described.message:

@@ -3,12 +3,12 @@
 import ctypes
 import sys
 import threading
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from distdebug.probes.frames import main_frame, outwards, position, variables
 from distdebug.probes.recorder import Recorder
+from distdebug.probes.suite import Probes
 from distdebug.rank import shipping
 from distdebug.rank.failures import user_frames_of
 from distdebug.rank.protocol import THREAD_PREFIX, Evaluate, Parcel, ThreadStack
@@ -23,13 +23,14 @@ def thread_stacks(recorder: Recorder) -> list[ThreadStack]:
     ]
 
 
-def scope(recorder: Recorder, failure: BaseException | None) -> dict[str, Any]:
+def scope(recorder: Recorder, failure: BaseException | None, depth: int = 0) -> dict[str, Any]:
     """The names that the user's innermost line sees, and behind them those of its callers."""
     frames: list[FrameType]
     if failure is not None:
         frames = user_frames_of(failure, recorder.files)
     else:
         frames = [f for f in outwards(main_frame()) if recorder.files.is_users(f.f_code.co_filename)]
+    frames = frames[min(depth, max(len(frames) - 1, 0)) :]
     names = dict(shipping.namespace())
     for frame in reversed(frames):
         if frame is frames[0]:
@@ -38,13 +39,15 @@ def scope(recorder: Recorder, failure: BaseException | None) -> dict[str, Any]:
     return names
 
 
-def evaluate(request: Evaluate, recorder: Recorder, names: Callable[[], dict[str, Any]]) -> Parcel:
+def evaluate(request: Evaluate, probes: Probes, failure: BaseException | None) -> Parcel:
+    recorder = probes.recorder
     answers: list[Parcel] = []
 
     def answer() -> None:
         recorder.thread.inspecting = True
         try:
-            answers.append(shipping.wrap(eval(request.expression, names())))
+            probes.devices.share_current_device()
+            answers.append(shipping.wrap(eval(request.expression, scope(recorder, failure, request.depth))))
         except BaseException as error:
             described = recorder.error(error)
             answers.append(Parcel(f"{described.type}: {described.message}", failed=True))

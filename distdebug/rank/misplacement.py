@@ -7,10 +7,8 @@ import ast
 import re
 import traceback
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
-import torch
 from torch import nn
 
 from distdebug import syntax
@@ -20,7 +18,9 @@ from distdebug.probes.inventory import Item
 from distdebug.probes.models import plain_path
 from distdebug.probes.recorder import source_of
 from distdebug.probes.suite import Probes
+from distdebug.rank.mentions import Mentions
 from distdebug.recording import events as ev
+from distdebug.recording.tracebacks import OWN_CODE
 
 _DEVICE_ERROR = re.compile(
     r"to be on the same device|must be on the same device|and weight type .* should be the same|"
@@ -42,7 +42,7 @@ def find_misplacement(error: BaseException, probes: Probes) -> ev.Misplacement |
     # The CPU is the odd one out if it is there; then whatever is not this rank's GPU; then data, before weights.
     ranked = sorted(operands, key=lambda t: (not t.is_cpu, str(t.device) == expected, isinstance(t, nn.Parameter)))
     odd = ranked[0]
-    other = next(tensor for tensor in reversed(ranked) if tensor.device != odd.device)
+    other = next(tensor for tensor in operands if tensor.device != odd.device)
     return ev.Misplacement(scene.describe(odd), scene.describe(other), expected, *scene.module_names())
 
 
@@ -51,7 +51,7 @@ class _Scene:
         self._probes = probes
         self._recorder = probes.recorder
         passed = list(traceback.walk_tb(error.__traceback__))
-        self._frames = [(frame, line) for frame, line in passed if "distdebug" not in frame.f_globals["__name__"]]
+        self._frames = [(frame, line) for frame, line in passed if not frame.f_code.co_filename.startswith(OWN_CODE)]
         self._users = [(f, line) for f, line in self._frames if self._recorder.files.is_users(f.f_code.co_filename)]
         calls = (variables(frame) for frame, _ in self._frames if frame.f_code.co_name == "_call_impl")
         self._calls = [(names["self"], names.get("args", ()), names.get("kwargs", {})) for names in calls]
@@ -70,7 +70,7 @@ class _Scene:
     def suspects(self) -> list[Any]:
         """The tensors that the failing statement mentions, or else the arguments of the library call."""
         for frame, line in reversed(self._frames[-2:]):
-            mentioned = [tensor for _, tensor in _mentioned(frame, line)]
+            mentioned = [tensor for _, tensor in Mentions(frame, line).tensors()]
             tensors = [tensor for tensor in mentioned if not tensor.is_meta and (tensor.dim() or not tensor.is_cpu)]
             if len({tensor.device for tensor in tensors}) > 1:
                 return tensors
@@ -83,8 +83,7 @@ class _Scene:
         if not self._users or not operands or operands[0].is_cpu:
             return None
         frame, line = self._users[-1]
-        statement = syntax.statement_at(source_of(frame.f_code.co_filename), line)
-        for node in ast.walk(statement) if statement else ():
+        for node in Mentions(frame, line).nodes:
             is_factory = isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _FACTORIES
             if is_factory and "device" not in ast.unparse(node):
                 stack = self._stack(frame.f_code.co_filename, line, frame.f_code.co_name)
@@ -101,7 +100,7 @@ class _Scene:
         for module, _, _ in self._calls[-1:]:  # a layer that belongs to no model
             yield from (Item(f"{type(module).__name__}.{name}", "stray", p) for name, p in module.named_parameters())
         for frame, line in reversed(self._users):
-            yield from (Item(name, "value", tensor) for name, tensor in _mentioned(frame, line))
+            yield from (Item(name, "value", tensor) for name, tensor in Mentions(frame, line).tensors())
 
     def describe(self, tensor: Any) -> ev.Suspect:
         storage = origins.storage(tensor)
@@ -133,7 +132,7 @@ class _Scene:
             return ()
         for frame, failing in reversed(self._users):
             code, source = frame.f_code, source_of(frame.f_code.co_filename)
-            for name, tensor in _mentioned(frame, failing):
+            for name, tensor in Mentions(frame, failing).tensors():
                 variable = re.split(r"[.\[]", name)[0]
                 if tensor is item.tensor and (line := syntax.assignment(source, variable, failing, before=True)):
                     return self._stack(code.co_filename, line, code.co_name)
@@ -141,23 +140,3 @@ class _Scene:
 
     def _stack(self, filename: str, line: int, function: str) -> ev.Stack:
         return ev.user_frames(self._recorder.stack([(filename, line, function)]))
-
-
-def _mentioned(frame: FrameType, line: int) -> Iterator[tuple[str, Any]]:
-    """The tensors in the variables and attributes that a statement names. Nothing is called to find them."""
-    statement = syntax.statement_at(source_of(frame.f_code.co_filename), line)
-    names = {**frame.f_globals, **variables(frame)}
-
-    def value_of(node: ast.AST) -> Any:
-        if isinstance(node, ast.Name):
-            return names.get(node.id)
-        owner = value_of(node.value) if isinstance(node, ast.Attribute) else None
-        fields = getattr(owner, "__dict__", {})
-        tables = (fields, *(fields.get(table, {}) for table in ("_parameters", "_buffers", "_modules")))
-        return next(
-            (table[node.attr] for table in tables if isinstance(node, ast.Attribute) and node.attr in table), None
-        )
-
-    for node in ast.walk(statement) if statement else ():
-        if isinstance(node, (ast.Name, ast.Attribute)) and isinstance(node.ctx, ast.Load):
-            yield from inventory.leaves(value_of(node), ast.unparse(node), (torch.Tensor,))

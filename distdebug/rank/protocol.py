@@ -98,6 +98,8 @@ class Push:
 class Evaluate:
     expression: str
     seconds: float
+    depth: int
+    """How many of the user's frames to go up."""
 
 
 @dataclass(frozen=True)
@@ -112,10 +114,28 @@ class Survey:
 
 @dataclass(frozen=True)
 class Go:
-    """How far a paused rank should run: past `count` pause points, or with `resume` past all of them."""
+    """How far a paused rank should run. The fields are those of `probes.pauses.Order`."""
 
     count: int = 1
-    resume: bool = False
+    goal: str = ""
+    unit: str | None = None
+    state: str | None = None
+
+
+@dataclass(frozen=True)
+class ListShards:
+    pattern: str
+
+
+@dataclass(frozen=True)
+class LocalShard:
+    name: str
+    full_shape: tuple[int, ...]
+    local_shape: tuple[int, ...]
+    dtype: str
+    has_gradient: bool
+    first_values: list[float]
+    copy: Parcel | None
 
 
 @dataclass(frozen=True)
@@ -170,4 +190,4 @@ class Refusal:
     reason: str
 
 
-Command = Run | Push | Evaluate | Look | Survey | Go | SendNothing | Signal | Unwind | Rebuild | Exit
+Command = Run | Push | Evaluate | Look | Survey | Go | ListShards | SendNothing | Signal | Unwind | Rebuild | Exit

@@ -40,6 +40,7 @@ class Runner:
     def run(self, command: Run) -> Outcome:
         self.failure = None
         self._probes.pauses.begin(command.pause_on)
+        self._probes.fsdp.begin(command.run)
         self._probes.groups.wait_for_ever(bool(command.pause_on))
         displays = Displays(command.target.source if isinstance(command.target, Cell) else "")
         signal.signal(signal.SIGINT, self._on_interrupt)
@@ -55,6 +56,7 @@ class Runner:
                 shown = displays.finish() if isinstance(command.target, Cell) else []
             finally:
                 self._interruptible = False
+                self._probes.pauses.begin(frozenset())
             self._probes.flights.sweep(devices=False)
             ending = ev.Finished(command.run, shorten(result.text, _LONGEST_RECORDED_RESULT), exit_stack)
         except BaseException as error:

@@ -23,7 +23,7 @@ from distdebug.probes.pauses import Order
 from distdebug.probes.recorder import Recorder
 from distdebug.probes.rendezvous import Rendezvous
 from distdebug.probes.suite import Probes
-from distdebug.rank import inspection, shipping, targets
+from distdebug.rank import inspection, sharding, shipping, targets
 from distdebug.rank import protocol as p
 from distdebug.rank.output import LogClock
 from distdebug.rank.runner import Runner
@@ -127,11 +127,13 @@ class Server:
             case p.Push():
                 return shipping.define(targets.receive(command.names, recorder.files))
             case p.Evaluate():
-                return inspection.evaluate(command, recorder, lambda: inspection.scope(recorder, runner.failure))
+                return inspection.evaluate(command, self._probes, runner.failure)
             case p.Look():
                 return inspection.thread_stacks(recorder)
             case p.Survey():
                 return self._probes.devices.survey(inspection.scope(recorder, runner.failure))
+            case p.ListShards():
+                return sharding.local_shards(self._probes, command.pattern)
             case p.Go():
                 return self._probes.pauses.go(Order(**vars(command)))
             case p.SendNothing():

@@ -83,6 +83,15 @@ class Misplacement(Struct, frozen=True, omit_defaults=True):
     module: str
 
 
+class ShardedUse(Struct, frozen=True):
+    """An FSDP parameter that was read while its unit was sharded."""
+
+    name: str
+    unit: str
+    full_shape: Shape
+    local_shape: Shape
+
+
 class GpuUse(Struct, frozen=True, omit_defaults=True):
     device: str
     peak: int
@@ -104,6 +113,7 @@ class Error(Struct, omit_defaults=True):
     worker_stack: Stack = ()
     unpicklable: Unpicklable | None = None
     misplacement: Misplacement | None = None
+    sharded_use: ShardedUse | None = None
 
 
 class Memory(Struct, frozen=True, omit_defaults=True):
@@ -261,7 +271,41 @@ class UsedGpus(Event):
     """The rank called set_device."""
 
 
-PauseKind = Literal["placement"]
+ROOT_UNIT = "root"
+
+
+class Unit(Event):
+    """An FSDP unit. Sizes are those of its parameters, in the dtype that they are kept in."""
+
+    id: int
+    model: str
+    path: str
+    library: Literal["FSDP2", "FSDP1", "fairscale"]
+    shard_bytes: int
+    full_bytes: int
+
+
+class Transition(Event):
+    unit: int
+    before: str
+    after: str
+    recomputing: bool = False
+
+
+class UnitAction(Event):
+    unit: int
+    what: Literal["gather", "free", "prefetch", "recompute"]
+
+
+class StateRefused(Event):
+    """One of FSDP's assertions about a unit's state failed."""
+
+    unit: int
+    expected: tuple[str, ...]
+    actual: str
+
+
+PauseKind = Literal["placement", "fsdp", "collective", "optimizer", "breakpoint"]
 
 
 class Paused(Event):

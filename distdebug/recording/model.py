@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from distdebug.recording import contracts
 from distdebug.recording import events as ev
 from distdebug.recording.folder import Manifest
+from distdebug.recording.units import History
 
 
 @dataclass(slots=True, eq=False)
@@ -69,6 +70,10 @@ class Activity:
     seen: ev.Seen | None = None
     unfreed: ev.Unfreed | None = None
     paused: ev.Paused | None = None
+    unpaused: float = 0.0
+    refused: ev.StateRefused | None = None
+    first_moment: int = 0
+    """Where this run begins in the rank's FSDP history."""
     gpus: ev.UsedGpus | None = None
     """If the run used a GPU that earlier ones had not."""
     last_progress: float = 0.0
@@ -90,6 +95,7 @@ class Rank:
     creations: list[Op] = field(default_factory=list)
     """Its new_group calls since the default group was made."""
     moves: list[ev.Moved] = field(default_factory=list)
+    fsdp: History = field(default_factory=History)
     gpus: ev.UsedGpus | None = None
     placed: ev.Placed | None = None
     placed_before: ev.Placed | None = None
@@ -167,7 +173,7 @@ class Recording:
         if run.fresh:
             self.ranks = [Rank(rank.number) for rank in self.ranks]
         for rank in self.ranks:
-            rank.now = Activity(last_progress=run.t)
+            rank.now = Activity(first_moment=len(rank.fsdp.moments), last_progress=run.t)
             if self.interrupted:
                 rank.unfinished.clear()
                 rank.creations.clear()
@@ -178,7 +184,7 @@ class Recording:
         self.interrupted = self.closed = False
 
     def _define(self, rank: Rank, event: ev.Event) -> bool:
-        """Take in an event that later ones refer to."""
+        """Take in an event that later ones build on, whatever becomes of the run."""
         match event:
             case ev.Started():
                 rank.started = event
@@ -190,6 +196,12 @@ class Recording:
                 rank.groups[event.id] = event
             case ev.Call():
                 rank.calls[event.id] = event
+            case ev.Unit():
+                rank.fsdp.units[event.id] = event
+            case ev.Transition():
+                rank.fsdp.add_transition(event)
+            case ev.UnitAction():
+                rank.fsdp.add_action(event)
             case ev.Placed():
                 rank.placed = event
             case _:
@@ -200,6 +212,8 @@ class Recording:
         now = rank.now
         if hasattr(event, "site") and event.site not in rank.sites:
             raise LookupError("its site's record was lost")
+        if hasattr(event, "unit") and event.unit not in rank.fsdp.units:
+            raise LookupError("its unit's record was lost")
         match event:
             case ev.Issued():
                 self._issue(rank, event)
@@ -219,6 +233,8 @@ class Recording:
                 now.models.append(event)
             case ev.Unreduced():
                 now.unreduced = event
+            case ev.StateRefused():
+                now.refused = event
             case ev.Moved():
                 rank.moves.append(event)
             case ev.UsedGpus():
@@ -226,7 +242,8 @@ class Recording:
             case ev.Paused():
                 now.paused = event
             case ev.Unpaused():
-                now.paused, now.last_progress, rank.placed_before = None, event.t, rank.placed
+                now.paused, rank.placed_before = None, rank.placed
+                now.unpaused = now.last_progress = event.t
             case ev.Raised():
                 now.raised.append(event)
             case ev.Exiting():
@@ -247,7 +264,9 @@ class Recording:
         rank.unfinished[event.id] = op
         rank.now.ops.append(op)
         rank.now.last_progress = event.t
-        if call.op == "init_process_group":
+        if call.unit:
+            rank.fsdp.add_call(call)
+        elif call.op == "init_process_group":
             rank.creations.clear()
         elif call.op == "new_group":
             rank.creations.append(op)

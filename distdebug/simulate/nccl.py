@@ -1,6 +1,7 @@
 """NCCL's groups, carried by gloo, and what each of the two refuses."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from inspect import signature
 from typing import Any
 
@@ -20,6 +21,7 @@ _claimed: set[str] = set()
 
 def install(patches: Patches) -> None:
     patches.replace(dist, "is_nccl_available", lambda: True)
+    patches.replace(c10d, "default_pg_nccl_timeout", timedelta(minutes=10))
     patches.replace(torch.cuda.nccl, "version", lambda: (2, 27, 0))
     patches.wrap(c10d, "_new_process_group_helper", _create)
     patches.wrap(c10d, "_get_object_coll_device", _device_for_objects)

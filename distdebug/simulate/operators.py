@@ -29,7 +29,7 @@ _NO_CPU_SCALARS = {aten.cat, aten.stack, aten.embedding, aten.index_select, aten
 
 class DeviceMismatch(RuntimeError):
     operands: Sequence[Any] = ()
-    """The two tensors that disagree, which real CUDA's error does not give."""
+    """The operator's tensors, which real CUDA's error does not give."""
 
 
 # Programs and findings see it under the name that CUDA's error has.
@@ -95,7 +95,8 @@ def _leader(op: Any, operands: Sequence[Any], written: Sequence[Any]) -> Any:
                     "Expected all tensors to be on the same device, but found at least two devices, "
                     f"{as_device(devices[first])} and {as_device(device)}! (in {op.overloadpacket.__name__})"
                 )
-                error.operands = (operands[first], tensor)
+                involved = (t for t in operands if t is tensor or t.dim() or device_of(t) != CPU)
+                error.operands = sorted(involved, key=lambda t: -t.dim())
                 raise error
     return operands[first]
 

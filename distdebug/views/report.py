@@ -8,6 +8,7 @@ from distdebug.diagnose.findings import Finding, paragraphs
 from distdebug.diagnose.rules.stuck import STATES
 from distdebug.recording.model import Recording
 from distdebug.views.display import View
+from distdebug.views.fsdp import paused_scene
 from distdebug.views.placement import Placement
 from distdebug.words import capital, count, fold, shorten, who
 
@@ -64,18 +65,30 @@ def scene(recording: Recording, status: Status) -> str:
 
 def _pauses(recording: Recording) -> str:
     pauses = {
-        rank.number: (rank.now.paused, rank.sites[rank.now.paused.site]) for rank in recording.ranks if rank.now.paused
+        rank.number: (pause, describe.innermost(rank.sites[pause.site]))
+        for rank in recording.ranks
+        if (pause := rank.now.paused)
     }
     lines = []
-    for ranks, (pause, stack) in fold(pauses, lambda pair: (pair[0].text, describe.innermost(pair[1]))):
-        frame = describe.innermost(stack)
-        lines.append(f"Paused on {who(ranks)}: {pause.text}." + (f"\n  {frame.place}  {frame.code}" if frame else ""))
+    for ranks, (pause, frame) in fold(pauses, lambda pair: (pair[0].text, pair[1])):
+        lines.append(f"Paused on {who(ranks)}{f': {pause.text}' if pause.text else ''}.")
+        lines += [f"  {frame.place}  {frame.code}"] if frame else []
+    kinds = {pause.kind for pause, _ in pauses.values()}
+    sharded = kinds - {"placement", "breakpoint"} and any(rank.fsdp.units for rank in recording.ranks)
+    return paragraphs(
+        "\n".join([*lines, *blocked_by_pauses(recording)]),
+        str(Placement.of(recording)) if "placement" in kinds else "",
+        paused_scene(recording) if sharded else "",
+    )
+
+
+def blocked_by_pauses(recording: Recording) -> list[str]:
+    lines = []
     for stall in waits.stalls(recording):
         op = recording.ranks[stall.waiting[0]].waits_for[0]
         waiting = f"{capital(who(stall.waiting, 'waits', 'wait'))} in {op.call.op}{describe.at(op.stack)}"
         lines.append(f"{waiting}, and cannot go on until you step {who(stall.awaited)}.")
-    kinds = {pause.kind for pause, _ in pauses.values()}
-    return paragraphs("\n".join(lines), str(Placement.of(recording)) if "placement" in kinds else "")
+    return lines
 
 
 def live_waits(recording: Recording, now: float) -> list[str]:

@@ -1,7 +1,7 @@
 """Where each rank is."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from distdebug.diagnose import describe
 from distdebug.diagnose.findings import paragraphs
@@ -27,7 +27,12 @@ class Stacks(View):
     threads: list[Thread]
     notes: list[str] = field(default_factory=list)
 
-    def updated(self, live: "Stacks", ranks: Iterable[int]) -> "Stacks":
+    def _from_frame(self, depth: int) -> "Stacks":
+        """The main threads, with only the user's frames, less the `depth` innermost."""
+        mains = ((thread, user_frames(thread.stack)) for thread in self.threads if thread.name == MAIN)
+        return Stacks([replace(thread, stack=frames[: max(len(frames) - depth, 1)]) for thread, frames in mains])
+
+    def _updated(self, live: "Stacks", ranks: Iterable[int]) -> "Stacks":
         replaced = set(ranks)
         kept = [thread for thread in self.threads if thread.rank not in replaced]
         return Stacks(sorted(kept + live.threads, key=lambda thread: thread.rank), live.notes)

@@ -1,26 +1,5 @@
-// Everything that a job wrote reaches the page through textContent, never as HTML.
-
-const PALETTE_SIZE = 8;
 const ESCAPE = /\x1b\[([0-9;]*)m/;
 const ANSI_NAMES = ["black", "red", "green", "yellow", "blue", "magenta", "cyan", "white"];
-
-function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  node.className = className;
-  node.append(...children);
-  return node;
-}
-
-function button(label, onClick) {
-  const node = element("button", "dd-button", label);
-  node.addEventListener("click", onClick);
-  return node;
-}
-
-function rankColour(node, rank) {
-  node.style.setProperty("--rank", `var(--dd-rank-${rank % PALETTE_SIZE})`);
-  return node;
-}
 
 function indexedColour(index) {
   if (index < 16) return `var(--dd-ansi-${ANSI_NAMES[index % 8]})`;
@@ -171,9 +150,7 @@ export default {
   render({ model, el }) {
     const summary = summaryPanel(model);
     const logs = logPanel(model);
-    const root = element("div", "distdebug", summary.node, logs.node);
-    root.dataset.lmSuppressShortcuts = "true"; // keys typed here are not notebook commands
-    el.append(root);
+    el.append(panel(summary.node, logs.node));
     model.on("change:summary", summary.update);
     model.on("change:page", logs.update);
     model.on("change:query", logs.update);

@@ -1,32 +1,25 @@
 """The widget that a job displays as: its ranks, its findings and its logs."""
 
-import threading
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import anywidget
 import traitlets
-from IPython import get_ipython
-from IPython.display import display
 
 from distdebug.diagnose.findings import paragraphs
-from distdebug.errors import UsageError
 from distdebug.views import logs, status
+from distdebug.widgets.live import LivePanel, source
 from distdebug.words import spans
 
 if TYPE_CHECKING:
     from distdebug.recorded import RecordedJob
 
-_HERE = Path(__file__).parent
-_UPDATE_EVERY = 0.3  # well under Jupyter's message limits
 _PAGE_ROWS = 300
 _PAGE_CHARACTERS = 100_000
 _SAVED_ROWS = 20
 
 
-class Dashboard(anywidget.AnyWidget):
-    _esm = _HERE / "dashboard.js"
-    _css = _HERE / "dashboard.css"
+class Dashboard(LivePanel):
+    _esm = source("dashboard.js")
+    _css = source("dashboard.css")
 
     summary = traitlets.Dict().tag(sync=True)
     page = traitlets.Dict().tag(sync=True)
@@ -34,46 +27,13 @@ class Dashboard(anywidget.AnyWidget):
     """Set by the page. No ranks means all of them; `end` gives log offsets, or None to follow."""
 
     def __init__(self, job: "RecordedJob") -> None:
-        super().__init__()
-        self._job = job
+        super().__init__(job)
         self._shown: object = None
-        self._problem = ""
-        self._handle: Any = None
-        self._saved: object = None
-        self._wake = threading.Event()
-        self._lock = threading.Lock()
-        self._updating = False
-        self.observe(lambda _: self.keep_updated(), "query")
-        self.on_msg(self._on_click)
-        self._update()
+        self.observe(self.keep_updated, "query")
 
-    def show(self) -> None:
-        self._handle = display(self._bundle(), raw=True, display_id=True)
-        self._job._on_restart.append(self.keep_updated)
-        self.keep_updated()
-
-    def keep_updated(self) -> None:
-        """All updates come from one thread, because traits have no lock. It runs while there can be news."""
-        with self._lock:
-            self._wake.set()
-            if not self._updating:
-                self._updating = True
-                threading.Thread(target=self._follow, daemon=True).start()
-
-    def _follow(self) -> None:
-        while True:
-            self._wake.wait(_UPDATE_EVERY)
-            self._wake.clear()
-            closed = self.comm is None or self._update()
-            with self._lock:
-                if closed and not self._wake.is_set():
-                    self._updating = False
-                    return
-
-    def _update(self) -> bool:
-        """Returns whether the job is closed."""
+    def _update(self) -> None:
         with self._job._view() as recording:
-            report, closed = self._job._brief(recording), recording.closed
+            report = self._job._brief(recording)
             self.summary = {
                 "title": status.title(recording),
                 "status": report.status,
@@ -81,14 +41,9 @@ class Dashboard(anywidget.AnyWidget):
                 "findings": [[finding.severity, str(finding)] for finding in report.findings],
                 "scene": report._scene,
                 "notes": [*report.notes, *filter(None, [self._problem])],
-                "actions": list(self._job._actions()),
+                "actions": [label for label in self._job._actions() if label != "Until"],
             }
         self._update_page()
-        # The text beside the widget is what a saved notebook shows, so it is renewed when a run ends.
-        if self._handle and report.status != "running" and self._saved != (report.status, report.findings):
-            self._saved = (report.status, report.findings)
-            self._handle.update(self._bundle(), raw=True)
-        return closed
 
     def _update_page(self) -> None:
         query = self.query
@@ -109,26 +64,6 @@ class Dashboard(anywidget.AnyWidget):
             "earlier": page.earlier and {str(rank): offset for rank, offset in page.earlier.items()},
         }
 
-    def _bundle(self) -> dict[str, Any]:
+    def _as_text(self) -> str:
         tail = "\n".join(row.labelled() for row in logs.page(self._job._logs(), _SAVED_ROWS).rows)
-        view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
-        return {
-            "text/plain": paragraphs(repr(self._job), tail),
-            "application/vnd.jupyter.widget-view+json": view,
-        }
-
-    def _on_click(self, _widget: object, message: dict[str, str], _buffers: object) -> None:
-        self._problem = ""
-        try:
-            if action := self._job._actions().get(message["action"]):
-                action()
-        except UsageError as error:
-            self._problem = str(error)
-        self.keep_updated()
-
-
-def show(job: "RecordedJob") -> None:
-    if getattr(get_ipython(), "kernel", None) is None:  # IPython in a terminal
-        print(repr(job))
-    else:
-        Dashboard(job).show()
+        return paragraphs(repr(self._job), tail)

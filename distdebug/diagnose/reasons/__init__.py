@@ -7,6 +7,7 @@ from distdebug.diagnose.findings import Family, Finding, Place, locate, paragrap
 from distdebug.diagnose.partings import fork, lines, partings
 from distdebug.diagnose.reasons import arguments, batches, control, exceptions, training
 from distdebug.diagnose.split import Reason, Side, Split
+from distdebug.diagnose.units import first_difference
 from distdebug.recording.contracts import TRANSFERS
 from distdebug.words import count, ordinal
 
@@ -52,6 +53,12 @@ def explain(split: Split, family: Family, fallback: Reason, closing: str = "") -
     reason = next(filter(None, (explainer(where) for explainer, where in attempts)), fallback)
     rows = [_row(split, side) for side in split.sides[:_MOST_SIDES]]
     earlier, earlier_places = _describe_parting(parted) if parted else ("", [])
+    in_fsdp = any(op.call.unit for op in ops)
+    units = (
+        first_difference([split.situation.ranks[rank] for side in split.sides for rank in side.ranks])
+        if in_fsdp
+        else ""
+    )
     shown = [rank for side in split.sides for rank in side.ranks]
     return Finding(
         family,
@@ -59,7 +66,7 @@ def explain(split: Split, family: Family, fallback: Reason, closing: str = "") -
         "error",
         reason.culprits or split.culprits,
         reason.summary,
-        paragraphs(describe.table(rows), closing, reason.why, earlier, split.situation.victims(shown)),
+        paragraphs(describe.table(rows), closing, reason.why, units, earlier, split.situation.victims(shown)),
         reason.hint,
         locate([(side.ranks, side.stack) for side in split.sides], [*reason.telling, *earlier_places]),
     )

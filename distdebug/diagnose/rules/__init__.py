@@ -10,6 +10,7 @@ from distdebug.diagnose.rules import (
     devices,
     ends,
     exceptions,
+    fsdp,
     gpu_sharing,
     groups,
     mismatch,
@@ -23,7 +24,7 @@ from distdebug.diagnose.situation import Situation
 Rule = Callable[[Situation], Iterable[Finding]]
 
 # Waits that follow from a crash are not findings of their own, and neither are those that follow from another hang.
-CRASHES: tuple[Rule, ...] = (devices.find, exceptions.find, ends.find, cleanup.find)
+CRASHES: tuple[Rule, ...] = (devices.find, fsdp.find, exceptions.find, ends.find, cleanup.find)
 HANGS: tuple[Rule, ...] = (
     groups.find,
     mismatch.find,

@@ -12,7 +12,8 @@ from distdebug.words import columns, fold, who
 _NO_CUDA = re.compile(
     r"not compiled with CUDA|doesn't have NCCL built in|no NVIDIA driver|No CUDA GPUs|no attribute '_cuda_|"
     r"only supported with GPUs|deserialize object on a CUDA device|Cannot access accelerator device|"
-    r"not linked with support for cuda|without ATen_cuda|from the 'CUDA' backend|no accelerator support is found"
+    r"not linked with support for cuda|without ATen_cuda|from the 'CUDA' backend|no accelerator support is found|"
+    r"instantiate dummy base class"
 )
 _ROLES = {
     "input": "the input",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from distdebug.diagnose import describe, waits
 from distdebug.diagnose.findings import Finding, locate, paragraphs
-from distdebug.diagnose.rules import devices
+from distdebug.diagnose.rules import devices, fsdp
 from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.translations import Translation, translate
 from distdebug.recording import events as ev
@@ -16,7 +16,7 @@ _MOST_VARIANTS = 3
 def find(situation: Situation) -> Iterator[Finding]:
     errors = {rank.number: rank.error for rank in situation.ranks if rank.error}
     own = {n: e for n, e in errors.items() if e.type != "SystemExit" and not waits.lost_its_peer(e)}
-    plain = {number: error for number, error in own.items() if not devices.explains(error)}
+    plain = {n: e for n, e in own.items() if not (devices.explains(e) or fsdp.explains(situation.ranks[n]))}
     for ranks, error in fold(plain, lambda error: (error.type, describe.innermost(error.stack))):
         translation = translate(error, ranks) or Translation(
             "exception", f"{who(ranks)} raised {describe.headline(error)}", "", _hint(situation, ranks, error)

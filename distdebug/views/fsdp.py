@@ -1,0 +1,228 @@
+"""FSDP's state machine on every rank: now, or after any number of transitions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import groupby
+
+from distdebug.diagnose.findings import paragraphs
+from distdebug.diagnose.units import first_difference
+from distdebug.recording import events as ev
+from distdebug.recording.model import Recording
+from distdebug.recording.units import Moment
+from distdebug.views.display import View, text_table
+from distdebug.words import capital, fold, size, unit_name, who
+
+# The states of a healthy step, in order, under each library's own names.
+CYCLES = {
+    "FSDP2": ("IDLE", "FORWARD", "PRE_BACKWARD", "POST_BACKWARD"),
+    "FSDP1": ("IDLE", "FORWARD", "BACKWARD_PRE", "BACKWARD_POST"),
+    "fairscale": ("IDLE", "FORWARD", "BACKWARD_PRE", "BACKWARD_POST"),
+}
+STATES = {*(state for cycle in CYCLES.values() for state in cycle), "FORWARD_BACKWARD", "SUMMON_FULL_PARAMS"}
+
+
+@dataclass(frozen=True)
+class Transition:
+    rank: int
+    model: str
+    unit: str
+    before: str
+    after: str
+    time: float
+    sharded: bool
+    bytes: int
+    """Of parameters that the unit holds afterwards: its shard, and its full parameters if it is unsharded."""
+    collectives: tuple[str, ...]
+    """What FSDP issued between this transition and the next, such as "FSDP all-gather of layers.1"."""
+    prefetched: tuple[str, ...]
+    recomputed: tuple[str, ...]
+    """The units that were prefetched, and those that checkpointing ran again, in the same time."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    state: str = "IDLE"
+    unsharded: bool = False
+    bytes: int = 0
+    changed: bool = False
+    prefetched: bool = False
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The grid after each rank's nth transition."""
+
+    units: list[ev.Unit]
+    cells: list[list[Cell | None]]
+    """By unit, then rank. None where a rank does not have the unit."""
+    sentences: list[str]
+    latest: Moment | None
+
+
+class Fsdp(View):
+    """In a notebook it shows as a stepper. `transitions` has every rank's history."""
+
+    def __init__(self, recording: Recording, show: Callable[[], None] | None = None) -> None:
+        self._show = show
+        self._ranks = [(rank.fsdp.moments, len(rank.fsdp.moments), dict(rank.fsdp.units)) for rank in recording.ranks]
+        self._length = max(length for _, length, _ in self._ranks)
+
+    @property
+    def transitions(self) -> list[Transition]:
+        found = []
+        for rank, (moments, length, units) in enumerate(self._ranks):
+            unsharded: set[int] = set()
+            for moment in moments[:length]:
+                for action in moment.actions:
+                    unsharded |= {action.unit} if action.what == "gather" else set()
+                    unsharded -= {action.unit} if action.what == "free" else set()
+                unit, whole = moment.unit, moment.unit.id in unsharded
+                did = {what: tuple(units[a.unit].path for a in moment.actions if a.what == what) for what in _ASIDES}
+                found.append(
+                    Transition(
+                        *(rank, unit.model, unit.path, moment.before, moment.after, moment.t),
+                        *(not whole, _bytes(unit, whole), tuple(call.purpose for call in moment.calls)),
+                        *(did["prefetch"], did["recompute"]),
+                    )
+                )
+        return sorted(found, key=lambda transition: transition.time)
+
+    def _frame(self, position: int | None = None) -> Frame:
+        columns, sentences, latest = [], {}, None
+        units: dict[tuple[str, str], ev.Unit] = {}
+        for rank, (moments, length, known) in enumerate(self._ranks):
+            end = length if position is None else min(position, length)
+            cells = _cells(moments, end, known)
+            columns.append({(unit.model, unit.path): cells[unit.id] for unit in known.values()})
+            units.update({(unit.model, unit.path): unit for unit in known.values()})
+            if end:
+                latest = latest or moments[end - 1]
+                sentences[rank] = _sentence(moments[max(end - 2, 0) : end], cells[moments[end - 1].unit.id], known)
+        sides = fold(sentences)
+        alike = len(sides) == 1 and len(sentences) == len(columns)
+        told = [text if alike else f"{capital(who(ranks))}: {text}" for ranks, text in sides]
+        grid = [[column.get(key) for column in columns] for key in units]
+        return Frame(list(units.values()), grid, told or ["No unit has changed state yet."], latest)
+
+    def _text(self) -> str:
+        frame = self._frame()
+        if not frame.units:
+            return "No FSDP unit has run yet."
+        sides = fold({rank: tuple(_word(row[rank]) for row in frame.cells) for rank in range(len(self._ranks))})
+        rows: list[list[str]] = []
+        marked: list[int] = []
+        lines = zip(labels(frame.units), frame.cells, zip(*(words for _, words in sides), strict=True), strict=True)
+        for (words, changed, held), run in groupby(lines, key=lambda line: (line[2], *_summary(line[1]))):
+            names = [name for name, _, _ in run]
+            marked += [len(rows)] * changed
+            rows.append(
+                [" to ".join(dict.fromkeys((names[0], names[-1]))), *words, size(held) + " each" * (len(names) > 1)]
+            )
+        header = [f"{frame.units[0].library} unit", *(who(ranks) for ranks, _ in sides), "holds"]
+        return paragraphs("\n".join(frame.sentences), text_table(header, rows, marked))
+
+    def _ipython_display_(self) -> None:
+        if self._show is None:
+            print(self)
+        else:
+            self._show()
+
+
+def labels(units: list[ev.Unit]) -> list[str]:
+    several = len({unit.model for unit in units}) > 1
+    return [f"{unit.model}: {unit.path}" if several else unit.path for unit in units]
+
+
+def paused_scene(recording: Recording) -> str:
+    ranks = recording.ranks
+    shortest = min(len(rank.fsdp.moments) - rank.now.first_moment for rank in ranks)
+    # A rank that is only behind, because it was not stepped, has not diverged.
+    return paragraphs(str(Fsdp(recording)), first_difference(ranks, within=shortest))
+
+
+def _summary(cells: list[Cell | None]) -> tuple[bool, int]:
+    present = [cell for cell in cells if cell]
+    return any(cell.changed for cell in present), max(cell.bytes for cell in present)
+
+
+def _word(cell: Cell | None) -> str:
+    return "" if cell is None else cell.state + (", unsharded" if cell.unsharded else "")
+
+
+def _bytes(unit: ev.Unit, unsharded: bool) -> int:
+    return unit.shard_bytes + unit.full_bytes * (unsharded and unit.full_bytes > unit.shard_bytes)
+
+
+def _cells(moments: list[Moment], end: int, units: dict[int, ev.Unit]) -> dict[int, Cell]:
+    """Read backwards only as far as needed, so that a long history costs nothing."""
+    states: dict[int, str] = {}
+    unsharded: dict[int, bool] = {}
+    prefetched: dict[int, bool] = {}
+    for index in range(end - 1, max(end - 1 - 50 * len(units), -1), -1):
+        states.setdefault(moments[index].unit.id, moments[index].after)
+        for action in reversed(moments[index].actions):
+            if action.what in ("gather", "free"):
+                unsharded.setdefault(action.unit, action.what == "gather")
+            if action.what in ("prefetch", "free"):
+                prefetched.setdefault(action.unit, action.what == "prefetch")
+    last = moments[end - 1].unit.id if end else None
+    cells = {}
+    for id, unit in units.items():
+        whole = unsharded.get(id, False)
+        cells[id] = Cell(states.get(id, "IDLE"), whole, _bytes(unit, whole), id == last, prefetched.get(id, False))
+    return cells
+
+
+_ASIDES = {"prefetch": "FSDP prefetched {}", "recompute": "activation checkpointing recomputed the forward of {}"}
+
+
+def _asides(moment: Moment, units: dict[int, ev.Unit]) -> tuple[list[str], list[str]]:
+    """What else happened up to the unit's own gather, where a step pauses, and what happened after it."""
+    told: tuple[list[str], list[str]] = ([], [])
+    gathered = False
+    for action in moment.actions:
+        gathered |= (action.what, action.unit) == ("gather", moment.unit.id) and action.t > moment.t
+        if action.what in _ASIDES:
+            told[gathered].append(_ASIDES[action.what].format(unit_name(units[action.unit].path)))
+    return told
+
+
+def _sentence(last_two: list[Moment], cell: Cell, units: dict[int, ev.Unit]) -> str:
+    moment = last_two[-1]
+    before = _asides(last_two[0], units)[1] if len(last_two) == 2 else []
+    after = _asides(moment, units)[0]
+    name = unit_name(moment.unit.path)
+    text = f"{name if name == moment.unit.path else capital(name)} {_what_happened(moment, cell)}."
+    text += f" Just before, {' and '.join(before)}." if before else ""
+    return text + (f" Then {' and '.join(after)}." if after else "")
+
+
+def _what_happened(moment: Moment, cell: Cell) -> str:
+    unit, after = moment.unit, moment.after
+    did = {action.what for action in moment.actions if action.unit == unit.id}
+    issued = {call.op for call in moment.calls if call.unit == unit_name(unit.path)}
+    full = f"its full {size(unit.full_bytes)} of parameters"
+    if not unit.full_bytes:
+        return f"has no parameters of its own, and went from {moment.before} to {after}"
+    if after == "IDLE":
+        done = (
+            "finished its forward"
+            if moment.before == "FORWARD"
+            else "is done with this step"
+            if "POST" in moment.before
+            else "is idle again"
+        )
+        if cell.unsharded:
+            return f"{done}, and keeps {full} for now"
+        return f"{done}, and freed all but its {size(unit.shard_bytes)} shard" if "free" in did else done
+    if "POST" in after:
+        if "reduce_scatter" in issued or "all_reduce" in issued:
+            return "reduced its gradients across the ranks, each of which keeps its own shard of them"
+        return "has its gradients, and has not reduced them yet"
+    goal = "backward" if "BACKWARD" in after else "summon_full_params" if "SUMMON" in after else "forward"
+    goal = "recomputation" if moment.recomputing else goal
+    if "all_gather" in issued:
+        return f"{'gathered' if cell.unsharded else 'is gathering'} {full} for {goal}"
+    if not cell.unsharded:
+        return f"began {goal}"
+    return f"began {goal} with {full}, {'prefetched earlier' if cell.prefetched else 'which it had kept'}"

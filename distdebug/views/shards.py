@@ -1,0 +1,50 @@
+"""Each rank's part of the FSDP parameters."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from distdebug.views.display import View, html_table, text_table
+
+_MOST_ROWS = 60
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int
+    name: str
+    full_shape: tuple[int, ...]
+    local_shape: tuple[int, ...]
+    dtype: str
+    has_gradient: bool
+    first_values: list[float]
+    local: Any
+    """A copy of the shard, if it was asked for by name and has at most 2**20 elements."""
+
+
+class Shards(View):
+    def __init__(self, shards: list[Shard]) -> None:
+        order = {name: index for index, name in enumerate(dict.fromkeys(shard.name for shard in shards))}
+        self._shards = sorted(shards, key=lambda shard: (order[shard.name], shard.rank))
+
+    def __iter__(self) -> Iterator[Shard]:
+        return iter(self._shards)
+
+    def _table(self) -> tuple[list[str], list[list[str]]]:
+        rows = []
+        for index, shard in enumerate(self._shards[:_MOST_ROWS]):
+            again = index > 0 and self._shards[index - 1].name == shard.name
+            whole = ["", ""] if again else [shard.name, f"{shard.dtype}{list(shard.full_shape)}"]
+            values = ", ".join(f"{value:.4g}" for value in shard.first_values)
+            rows.append(
+                [*whole, str(shard.rank), str(list(shard.local_shape)), "yes" if shard.has_gradient else "no", values]
+            )
+        if len(self._shards) > _MOST_ROWS:
+            rows.append([f"… {len(self._shards) - _MOST_ROWS} more: give part of a name", *[""] * 5])
+        return ["parameter", "full", "rank", "shard", "gradient", "first values"], rows
+
+    def _text(self) -> str:
+        return text_table(*self._table()) if self._shards else "No FSDP parameter of that name has been seen."
+
+    def _html(self) -> str | None:
+        return html_table(*self._table()) if self._shards else None

@@ -1,0 +1,160 @@
+const SVG = "http://www.w3.org/2000/svg";
+
+// The libraries' names for a phase differ, and its colour does not.
+function phase(state) {
+  if (state.includes("POST")) return "post";
+  if (state.includes("PRE")) return "pre";
+  return state.startsWith("FORWARD") ? "forward" : state === "IDLE" ? "idle" : "other";
+}
+
+function shape(tag, attributes, ...children) {
+  const node = document.createElementNS(SVG, tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
+}
+
+function diagram(cycle, latest) {
+  const [unit, before, after] = latest ?? ["", "", "IDLE"];
+  const centres = [[170, 78], [170, 20], [68, 140], [272, 140]];
+  const arrows = [
+    [0, 1, "M158 64 V38"],
+    [1, 0, "M182 34 V60"],
+    [0, 2, "M135 92 L92 123"],
+    [2, 3, "M132 140 H204"],
+    [3, 0, "M250 126 L208 95"],
+  ];
+  const head = (name) =>
+    shape(
+      "marker",
+      { id: `dd-head-${name}`, viewBox: "0 0 6 6", refX: 4, refY: 3, markerWidth: 5, markerHeight: 5, orient: "auto" },
+      shape("path", { d: "M0 0 L6 3 L0 6z", class: `dd-head-${name}` }),
+    );
+  const edges = arrows.map(([from, to, d]) => {
+    const name = cycle[from] === before && cycle[to] === after ? "lit" : "plain";
+    return shape("path", { d, class: `dd-edge dd-edge-${name}`, "marker-end": `url(#dd-head-${name})` });
+  });
+  const nodes = cycle.map((state, index) => {
+    const [x, y] = centres[index];
+    return shape(
+      "g",
+      { class: `dd-node dd-${phase(state)}${state === after ? " dd-lit" : ""}` },
+      shape("rect", { x: x - 64, y: y - 14, width: 128, height: 28, rx: 14 }),
+      shape("text", { x, y: y + 4 }, state),
+    );
+  });
+  const picture = shape("svg", { viewBox: "0 0 340 160", role: "img" }, head("lit"), head("plain"), ...edges, ...nodes);
+  const caption = latest ? `${unit}: ${before} → ${after}` : "Every unit starts in IDLE";
+  picture.setAttribute("aria-label", caption);
+  return [picture, element("p", "dd-caption", caption), element("p", "dd-caption", "● holds its full parameters")];
+}
+
+function gridRows({ units, ranks }) {
+  const compact = ranks > 4;
+  const cell = (data, unit, rank) => {
+    if (!data) return element("td", "");
+    const [state, unsharded, , changed] = data;
+    const word = compact ? { idle: "", forward: "fwd", pre: "pre", post: "post", other: "…" }[phase(state)] : state;
+    const node = element("td", `dd-cell dd-${phase(state)}${changed ? " dd-changed" : ""}`, word, unsharded ? " ●" : "");
+    node.title = `${unit.label} on rank ${rank}: ${state}, ${unsharded ? "unsharded" : "sharded"}`;
+    return node;
+  };
+  const memory = (unit) => {
+    const node = element("td", "dd-memory", unit.held);
+    node.style.setProperty("--share", `${100 * unit.share}%`);
+    return node;
+  };
+  const heads = Array.from({ length: ranks }, (_, rank) =>
+    rankColour(element("th", "dd-rank-head", compact ? `${rank}` : `rank ${rank}`), rank),
+  );
+  return [
+    element("tr", "dd-heads", element("th", "", "unit"), ...heads, element("th", "", "parameters held")),
+    ...units.map((unit) =>
+      element("tr", "", element("th", "", unit.label), ...unit.cells.map((c, rank) => cell(c, unit, rank)), memory(unit)),
+    ),
+  ];
+}
+
+function select(label) {
+  const node = element("select", "dd-button");
+  node.setAttribute("aria-label", label);
+  return node;
+}
+
+function fill(node, choices) {
+  const key = JSON.stringify(choices);
+  if (node.dataset.choices !== key) node.replaceChildren(...choices.map(([value, text]) => new Option(text, value)));
+  node.dataset.choices = key;
+}
+
+function controls(model) {
+  const send = (action, options) => {
+    model.set("position", null);
+    model.save_changes();
+    model.send({ action, options });
+  };
+  const count = Object.assign(element("input", "dd-button dd-count"), { type: "number", min: 1, value: 1 });
+  count.setAttribute("aria-label", "Transitions to step");
+  const [who, unit, state] = ["Ranks to step", "Unit to run to", "State to run to"].map(select);
+  const step = () => send("Step", { count: Number(count.value), ranks: who.value ? Number(who.value) : null });
+  const until = (label, event) => button(label, () => send("Until", { event }));
+  const node = element(
+    "fieldset",
+    "dd-controls",
+    element("div", "dd-bar", button("Step", step), count, who, button("Resume", () => send("Resume"))),
+    element(
+      "div",
+      "dd-bar",
+      button("Run until", () => send("Until", { unit: unit.value || null, state: state.value || null })),
+      unit,
+      state,
+      until("Next collective", "collective"),
+      until("Next optimizer step", "optimizer"),
+      until("First divergence", "divergence"),
+    ),
+  );
+  const update = (frame) => {
+    node.disabled = frame.status !== "paused";
+    node.hidden = !["paused", "running"].includes(frame.status);
+    fill(who, [["", "all ranks"], ...Array.from({ length: frame.ranks }, (_, rank) => [`${rank}`, `rank ${rank}`])]);
+    fill(unit, [["", "any unit"], ...frame.units.map(({ path, label }) => [path, label])]);
+    fill(state, [["", "any state"], ...[...frame.cycle, "UNSHARDED"].map((name) => [name, name])]);
+  };
+  return { node, update };
+}
+
+export default {
+  render({ model, el }) {
+    const [title, sentence, notes, picture, place] = ["title", "sentence", "notes", "diagram", "place"].map((name) =>
+      element("div", `dd-${name}`),
+    );
+    sentence.setAttribute("role", "status");
+    const table = element("table", "dd-grid");
+    const scroller = element("div", "dd-scroller", table);
+    const slider = Object.assign(element("input", "dd-slider"), { type: "range", min: 0 });
+    slider.setAttribute("aria-label", "History");
+    slider.addEventListener("input", () => {
+      model.set("position", slider.value === slider.max ? null : Number(slider.value));
+      model.save_changes();
+    });
+    const buttons = controls(model);
+    const update = () => {
+      const frame = model.get("frame");
+      const position = Math.min(model.get("position") ?? frame.length, frame.length);
+      title.replaceChildren(element("span", `dd-status dd-${frame.status}`, frame.status), frame.title);
+      sentence.replaceChildren(...frame.sentences.map((text) => element("p", "", text)));
+      notes.replaceChildren(...frame.notes.map((text) => element("p", "", text)));
+      table.replaceChildren(...gridRows(frame));
+      picture.replaceChildren(...(frame.cycle.length ? diagram(frame.cycle, frame.latest) : []));
+      Object.assign(slider, { max: frame.length, value: position });
+      place.textContent = `transition ${position} of ${frame.length}`;
+      buttons.update(frame);
+      const changed = table.querySelector(".dd-changed");
+      if (changed) scroller.scrollTop = changed.offsetTop - scroller.clientHeight / 2;
+    };
+    const body = element("div", "dd-machine", scroller, picture);
+    el.append(panel(title, sentence, notes, body, element("div", "dd-bar", slider, place), buttons.node));
+    model.on("change:frame", update);
+    update();
+  },
+};

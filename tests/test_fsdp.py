@@ -1,0 +1,179 @@
+"""Recording and stepping FSDP's state machine, in all three libraries."""
+
+import itertools
+
+import pytest
+from helpers import CUDA, FSDP, PRELUDE, check, ok
+
+import distdebug
+
+CPU = PRELUDE + "device = 'cpu'; dist.init_process_group('gloo')\n"
+LIBRARIES = {
+    "FSDP2": (CPU + "from torch.distributed.fsdp import fully_shard as shard\n", None),
+    "FSDP1": (CPU + "from torch.distributed.fsdp import FullyShardedDataParallel as shard\n", None),
+    "fairscale": (CUDA + "from fairscale.nn import FullyShardedDataParallel as shard\n", 2),
+}
+MODEL = """
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+wrap = checkpoint_wrapper if "checkpoint" in sys.argv else lambda block: block
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Linear(8, 8).to(device)
+        self.layers = nn.ModuleList(shard(wrap(nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to(device))) for _ in range(3))
+    def forward(self, x, order=(0, 1, 2)):
+        x = self.embed(x)
+        for index in order:
+            x = self.layers[index](x)
+        return x
+torch.manual_seed(0)
+model = shard(Net())
+optimizer = torch.optim.Adam(model.parameters())
+torch.manual_seed(1 + rank)
+x = torch.randn(4, 8).to(device)
+"""
+TRAIN = """
+for step in range(2):
+    model(x).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print([(p.to_local() if hasattr(p, "to_local") else p).tolist() for p in model.parameters()])
+"""
+
+
+@pytest.fixture(params=LIBRARIES)
+def library(request):
+    return request.param
+
+
+@pytest.fixture
+def sharded(script, library):
+    prelude, gpus = LIBRARIES[library]
+    return lambda body=TRAIN, **options: script(MODEL + body, prelude=prelude, simulate_gpus=gpus, **options)
+
+
+def history(job, rank=0):
+    return [transition for transition in job.fsdp().transitions if transition.rank == rank]
+
+
+@pytest.mark.parametrize("args", [[], ["checkpoint"]])
+def test_stepping_makes_one_transition_at_a_time_and_changes_no_weight(sharded, library, args):
+    plain = sharded(args=args)
+    ok(plain.wait())
+    job = sharded(args=args, pause_on="fsdp")
+    assert (job.wait().status, history(job)) == ("paused", [])
+    for made in itertools.count(1):
+        report = job.step()
+        if report.status != "paused":
+            break
+        assert (len(history(job, 0)), len(history(job, 1)), report.findings) == (made, made, [])
+    ok(report)
+    assert job.logs(1).splitlines()[-1] == plain.logs(1).splitlines()[-1]
+
+    transitions = history(distdebug.load(job.path))
+    assert [(t.unit, t.before, t.after) for t in transitions] == [(t.unit, t.before, t.after) for t in history(plain)]
+    own = [t for t in transitions if t.unit == "layers.1"]
+    backward = ["PRE_BACKWARD", "POST_BACKWARD"] if library == "FSDP2" else ["BACKWARD_PRE", "BACKWARD_POST"]
+    assert [t.after for t in own] == ["FORWARD", "IDLE", *backward, "IDLE"] * 2
+    assert [t.before for t in own[1:]] == [t.after for t in own[:-1]]
+    assert [(t.sharded, t.bytes) for t in own[:2]] == [(False, 144 + 288), (True, 144)]
+    assert own[0].collectives == ("FSDP all-gather of layers.1",)
+    assert any("layers.1" in t.prefetched for t in transitions) == (library != "fairscale")
+    assert any("layers.1" in t.recomputed for t in transitions) == bool(args)
+
+
+def test_running_until_and_looking_while_paused(sharded):
+    job = sharded(pause_on="fsdp")
+    assert "layers.1 gathered its full 288 B of parameters for forward" in str(job.until(unit="layers.1"))
+    assert job.eval("index") == {0: 1, 1: 1}
+    assert {tensor.model for tensor in job.placement()} == {"model"}
+    issued = len(job.collectives())
+    shards = list(job.shards("layers.1.0.weight"))
+    assert [(s.rank, s.full_shape, s.has_gradient) for s in shards] == [(0, (8, 8), False), (1, (8, 8), False)]
+    assert sum(shard.local.numel() for shard in shards) == 64
+    assert len(job.collectives()) == issued
+
+    job.step(2)
+    assert (history(job)[-1].unit, history(job)[-1].after) == ("layers.2", "FORWARD")
+    job.until(unit="root", state="IDLE")
+    assert "about to issue" in str(job.until("collective"))
+    assert "the optimizer has stepped" in str(job.until("optimizer"))
+    assert all(shard.has_gradient for shard in job.shards())
+    assert "gathered" in str(job.until(unit="layers.0", state="UNSHARDED"))
+    for goal in ({"unit": "layers.9"}, {"state": "ASLEEP"}, {"event": "lunch"}, {}):
+        with pytest.raises(distdebug.UsageError):
+            job.until(**goal)
+    ok(job.resume())
+
+
+def test_a_step_that_needs_a_paused_peer_says_so_and_no_timeout_trips(script):
+    prelude = LIBRARIES["FSDP2"][0].replace("'gloo'", "'gloo', timeout=__import__('datetime').timedelta(seconds=1)")
+    job = script(MODEL + TRAIN, prelude=prelude, pause_on="fsdp", hang_timeout=0.3)
+    assert "Rank 0 waits in all_gather" in str(job.step(ranks=0))
+    job.eval("time.sleep(2)", 1)  # longer than both timeouts
+    assert "until you step rank 1" in str(job.report())
+    assert job.step().status == "paused"
+    assert (len(history(job, 0)), len(history(job, 1))) == (1, 1)
+    ok(job.resume())
+
+
+def test_until_the_first_divergence(sharded):
+    job = sharded("model(x, (0, 2, 1) if rank else (0, 1, 2))", pause_on="fsdp")
+    report = job.until("divergence")
+    assert report.status == "paused"
+    assert "first differ at transition 4" in str(report)
+    check(job.resume(), "hung", "skipped-layer", [0, 1], "layers.2: IDLE → FORWARD")
+
+
+def test_a_cell_can_pause_and_be_interrupted(cells):
+    job = cells()
+    ok(job.run(FSDP + "model = fsdp2(nn.Linear(2, 2))"))
+    assert job.run("model(torch.ones(2));", pause_on="fsdp").status == "paused"
+    with pytest.raises(distdebug.UsageError, match="paused"):
+        job.run("1")
+    assert job.step().status == "paused"
+    assert job.interrupt().status == "interrupted"
+    ok(job.run("dist.barrier()"))
+
+
+def test_the_grid_stays_short_with_a_hundred_units(script):
+    body = "model = fsdp2(nn.Sequential(*[fsdp2(nn.Linear(2, 2)) for _ in range(100)]))\nmodel(torch.ones(2))"
+    report = script(FSDP + body, pause_on="fsdp").until(unit="50")
+    assert "51 to 99" in str(report)
+    assert len(str(report).splitlines()) < 15
+
+
+@pytest.mark.parametrize("library", ["FSDP2", "FSDP1"])
+@pytest.mark.parametrize("use", ["nn.functional.linear(x, model.embed.weight)", "model.embed(x)"])
+def test_sharded_parameter_used_outside_its_forward(sharded, use):
+    report = sharded(f"model(x).sum().backward()\n{use}  # here").wait()
+    check(report, "failed", "sharded-parameter", [0, 1], "`embed.weight`", "the root", "of [8, 8]")
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_the_transition_that_never_came(script, hidden):
+    body = """
+        from fairscale.nn import checkpoint_wrapper
+        def unit(module): return shard(module.cuda(), mixed_precision=True, flatten_parameters=False)
+        layers = unit(checkpoint_wrapper(nn.Sequential(nn.Linear(8, 8)))), unit(nn.Linear(8, 8))
+        model = unit(nn.Sequential(nn.Embedding(4, 8), *layers))
+        try:
+            model(torch.tensor([1]).cuda()).float().sum().backward()
+        except ValueError:
+            if "hidden" not in sys.argv: raise
+            raise SystemError("<method 'run_backward'> returned NULL without setting an error") from None
+    """
+    report = script(body, prelude=LIBRARIES["fairscale"][0], simulate_gpus=2, args=["hidden"] * hidden).wait()
+    words = (
+        "unit layer 1 is in BACKWARD_PRE",
+        "BACKWARD_PRE → BACKWARD_POST never came",
+        "which is healthy",
+        "recomputed",
+    )
+    check(report, "failed", "fsdp-state", [0, 1], *words, *["SystemError hides"] * hidden)
+
+
+@pytest.mark.parametrize("library", ["FSDP1"])
+def test_a_state_assertion_of_fsdp1(sharded):
+    report = sharded("model.embed.register_forward_hook(lambda *_: model.clip_grad_norm_(1.0))\nmodel(x)").wait()
+    check(report, "failed", "fsdp-state", [0, 1], "the root is in FORWARD_BACKWARD", "expects IDLE")

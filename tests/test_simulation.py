@@ -1,0 +1,164 @@
+import re
+from pathlib import Path
+
+import pytest
+from helpers import PRELUDE, check, ok
+from placement_rules import ONE_GPU, TWO_GPUS
+
+import distdebug
+
+
+@pytest.fixture(scope="module", params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpus(request, tmp_path_factory):
+    count = 2 if request.param == "simulated" else None
+    with distdebug.start(2, simulate_gpus=count, backend="gloo", out=tmp_path_factory.mktemp("run")) as job:
+        ok(job.run("import torch, placement_rules"))
+        yield job
+
+
+@pytest.mark.parametrize(("expression", "expected"), [*ONE_GPU.items(), *TWO_GPUS.items()])
+def test_placement_rule(gpus, expression, expected):
+    if gpus.eval("torch.cuda.device_count()", 0)[0] < 1 + (expression in TWO_GPUS):
+        pytest.skip("too few GPUs")
+    assert re.match(expected, gpus.run(f"placement_rules.outcome({expression!r})", ranks=0).results[0], re.DOTALL)
+
+
+def test_every_view_says_simulated(cells):
+    job = cells(simulate_gpus=2)
+    report = job.run("t = torch.ones(1, device='cuda'); dist.all_reduce(t); t")
+    assert report.results[1].tolist() == [2]
+    assert job.eval("(dist.get_backend(), str(t.device))") == {0: ("nccl", "cuda:0"), 1: ("nccl", "cuda:1")}
+    assert report.to_dict()["simulated_gpus"] == 2
+    loaded = distdebug.load(job.path)
+    views = [job, report, job.eval("1"), job.stacks(), job.collectives(), job.placement(), job.fsdp(), job.shards()]
+    for view in (*views, loaded, loaded.report()):
+        assert "simulated" in repr(view)
+    assert "simulated" in job.eval("1")._repr_html_()
+
+
+def test_hangs_and_recovery_work_on_simulated_nccl(cells):
+    job = cells(3, simulate_gpus=3)
+    ok(job.run("model = DDP(nn.Linear(2, 2).cuda(), find_unused_parameters=True); x = torch.ones(2).cuda()"))
+    report = job.run("for _ in DataLoader(range(2 + (rank == 1))): model(x).sum().backward()")
+    check(report, "hung", "uneven-batches", [1])
+    ok(job.run("with model.join():\n    for _ in range(1 + rank): model(x).sum().backward()"))
+    ok(job.run("dist.all_gather_object([None] * 3, rank); dist.barrier(device_ids=[rank])"))
+
+
+def test_capacity(cells):
+    job = cells(simulate_gpus=2, simulate_gpu_memory="1MiB")
+    ok(job.run("kept = torch.ones(200_000, device='cuda')"))
+    assert job.eval("torch.cuda.mem_get_info()")[1] == (2**20 - 800_000, 2**20)
+    check(job.run("kept + 1"), "failed", "exception", [0, 1], "OutOfMemoryError", "Simulated GPU 0")
+    ok(job.run("del kept; torch.ones(200_000, device='cuda');"))
+
+
+WORKERS = """
+class Data(Dataset):
+    def __len__(self): return 2
+    def __getitem__(self, index): return torch.ones(2).cuda()
+torch.ones(1).cuda()
+"""
+
+
+def test_cuda_is_refused_in_a_forked_worker_and_works_in_a_spawned_one(cells):
+    job = cells(simulate_gpus=2)
+    ok(job.run(WORKERS + "[b for b in DataLoader(range(4), num_workers=1, pin_memory=True)];"))
+    check(job.run("next(iter(DataLoader(Data(), num_workers=1)))", 0), "failed", "worker-exception", [0], "forked")
+    spawned = "str(next(iter(DataLoader(Data(), 2, num_workers=1, multiprocessing_context='spawn'))).device)"
+    assert ok(job.run(spawned, 0)) == {0: "cuda:0"}
+
+
+@pytest.mark.parametrize("call", ["torch.cuda.utilization()", "torch.cuda.CUDAGraph()", "torch.cuda.MemPool()"])
+def test_what_cannot_be_simulated_says_so(script, call):
+    check(script(f"{call}  # here", simulate_gpus=2).wait(), "failed", "not-simulated", [0, 1])
+
+
+@pytest.mark.parametrize(
+    "call", ["torch.ones(1).cuda()", "torch.cuda.set_device(rank)", "dist.init_process_group('nccl')"]
+)
+def test_cuda_on_a_machine_without_it_suggests_simulation(script, call):
+    report = script(f"{call}  # here", prelude=PRELUDE, env={"CUDA_VISIBLE_DEVICES": ""}).wait()
+    check(report, "failed", "no-gpu", [0, 1], "--simulate-gpus 2")
+
+
+def test_gloo_refuses_to_send_cuda_tensors(script):
+    report = script("(dist.send if rank else dist.recv)(torch.ones(1).to(rank), 1 - rank)", simulate_gpus=2).wait()
+    assert "CUDA tensors" in report.findings[0].summary
+
+
+def test_an_old_torch_is_named(monkeypatch):
+    monkeypatch.setattr("distdebug.launcher.options.torch_can_simulate", lambda: False)
+    with pytest.raises(distdebug.UsageError, match="or later"):
+        distdebug.start(2, simulate_gpus=2)
+
+
+BEGIN = """
+device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
+if torch.cuda.is_available(): torch.cuda.set_device(device)
+dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+torch.manual_seed(0)
+losses = []
+"""
+LOOP = """
+net = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1), nn.LayerNorm(8), nn.Linear(8, 8)).to(device)
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+{wrap}
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+torch.manual_seed(1 + rank)
+for _ in range(4):
+    loss = model(torch.randn(4, 8).to(device)).square().mean()
+    loss.backward()
+    optimizer.step(); optimizer.zero_grad()
+    losses.append(loss.item())
+"""
+PROGRAMS = {
+    "DDP": LOOP.format(wrap="model = DDP(net)"),
+    "FSDP1": LOOP.format(wrap="net[0] = FullyShardedDataParallel(net[0]); model = FullyShardedDataParallel(net)"),
+    "FSDP2": LOOP.format(wrap="fully_shard(net[0]); model = fully_shard(net)"),
+    # It needs CUDA, so DDP is its reference on the CPU.
+    "fairscale": LOOP.format(
+        wrap="import fairscale.nn as fs\nmodel = (DDP if device.index is None else fs.FullyShardedDataParallel)(net)"
+    ),
+    "accelerate": """
+from accelerate import Accelerator
+accelerator = Accelerator(cpu=not torch.cuda.is_available())
+net = nn.Linear(8, 8)
+loader = DataLoader(torch.randn(32, 8), 4)
+model, optimizer, loader = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 0.1), loader)
+for batch in loader:
+    assert batch.device.type == device.type
+    loss = model(batch).square().mean()
+    accelerator.backward(loss); optimizer.step(); optimizer.zero_grad()
+    losses.append(accelerator.gather(loss).mean().item())
+""",
+    "Trainer": """
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0))
+data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50, (32, 12))]
+options = dict(max_steps=4, save_steps=4, logging_steps=1, per_device_train_batch_size=2, report_to="none")
+trainer = Trainer(model, TrainingArguments("out", use_cpu=not torch.cuda.is_available(), **options), train_dataset=data)
+trainer.train()
+assert model.device.type == device.type
+losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+""",
+}
+SLOW = ("accelerate", "Trainer")
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in PROGRAMS])
+def test_losses_are_those_of_the_plain_cpu(script, name):
+    losses = []
+    for options in ({"env": {"CUDA_VISIBLE_DEVICES": ""}}, {"simulate_gpus": 2}):
+        body = BEGIN + PROGRAMS[name] + "if rank: open('losses', 'w').write(' '.join(map(str, losses)))"
+        ok(script(body, prelude=PRELUDE, **options).wait())
+        losses.append(Path("losses").read_text().split())
+    assert len(losses[0]) == 4
+    assert losses[0] == losses[1]
+
+
+def test_a_script_that_gives_each_rank_one_visible_gpu(script):
+    body = (
+        "os.environ['CUDA_VISIBLE_DEVICES'] = str(rank)\ndist.init_process_group('nccl')\nDDP(nn.Linear(1, 1).cuda())"
+    )
+    ok(script(body, prelude=PRELUDE, simulate_gpus=2).wait())
