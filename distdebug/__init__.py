@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from distdebug.launcher.job import Job
     from distdebug.placement import check_placement
     from distdebug.recorded import load
+    from distdebug.spans import span
     from distdebug.views.report import Report
 
 __version__ = "0.1.0"
@@ -27,6 +28,7 @@ __all__ = [
     "current",
     "launch",
     "load",
+    "span",
     "start",
 ]
 
@@ -42,6 +44,7 @@ _HOMES = {
     "current": "launcher.api",
     "launch": "launcher.api",
     "load": "recorded",
+    "span": "spans",
     "start": "launcher.api",
 }
 

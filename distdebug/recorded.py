@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from distdebug.diagnose import Verdict, assess
 from distdebug.diagnose.findings import paragraphs
@@ -20,11 +20,13 @@ from distdebug.recording.model import Recording
 from distdebug.recording.reader import Reader
 from distdebug.views import report, stacks, status
 from distdebug.views.collectives import Collectives
-from distdebug.views.display import AnyView
+from distdebug.views.display import AnyView, Panel
 from distdebug.views.fsdp import Fsdp
+from distdebug.views.logs import Logs
 from distdebug.views.placement import Placement
 from distdebug.views.report import Report
 from distdebug.views.stacks import Stacks
+from distdebug.views.timeline import Timeline, window
 from distdebug.words import count
 
 
@@ -39,6 +41,7 @@ class RecordedJob:
     def __init__(self, path: Path) -> None:
         self._reader = Reader(Folder(path.absolute()))
         self._reading = threading.RLock()
+        self._judged: tuple[object, Verdict] | None = None
         self._on_restart: list[Callable[[], None]] = []
 
     @property
@@ -58,8 +61,16 @@ class RecordedJob:
         finished = {rank: outcome for rank, outcome in outcomes.items() if isinstance(outcome, ev.Finished)}
         return self._labelled(replace(brief, results=self._returned(finished)))
 
-    def logs(self, rank: int) -> str:
-        """Everything that a rank and its children have written to stdout and stderr."""
+    @overload
+    def logs(self) -> Logs: ...
+    @overload
+    def logs(self, rank: int) -> str: ...
+    def logs(self, rank: int | None = None) -> Logs | str:
+        """Everything that a rank and its children have written, or with no rank, the panel that shows all logs."""
+        if rank is None:
+            panel = Logs(self._logs())
+            panel._show = self._show
+            return panel
         if not isinstance(rank, Integral) or not 0 <= rank < self.nproc:
             raise UsageError(f"There is no rank {rank!r}: the job has {count(self.nproc, 'rank')}, numbered from 0.")
         return self._logs()[rank].read().decode(errors="replace")
@@ -74,10 +85,15 @@ class RecordedJob:
         with self._view() as recording:
             return self._labelled(stacks.recorded(recording))
 
+    def timeline(self) -> Timeline:
+        """What each rank was doing and when, with its CPU, memory and GPU."""
+        with self._view() as recording:
+            return self._labelled(Timeline(window(recording, self._verdict().findings)))
+
     def fsdp(self) -> Fsdp:
         """The state of every FSDP unit on every rank, and the history of their transitions."""
         with self._view() as recording:
-            return self._labelled(Fsdp(recording, self._show_stepper))
+            return self._labelled(Fsdp(recording))
 
     def placement(self) -> Placement:
         """The device and dtype of every model's tensors on each rank, as last recorded."""
@@ -91,16 +107,14 @@ class RecordedJob:
             )
 
     def _ipython_display_(self) -> None:
-        from distdebug.widgets.dashboard import Dashboard
-
-        Dashboard(self).show()
-
-    def _show_stepper(self) -> None:
-        from distdebug.widgets.stepper import Stepper
-
-        Stepper(self).show()
+        self._show(None)
 
     # For the dashboard and for `Job`.
+
+    def _show(self, only: str | None) -> None:
+        from distdebug.widgets.dashboard import Dashboard
+
+        Dashboard(self, only).show()
 
     def _short_path(self) -> str:
         return os.path.relpath(self.path) if self.path.is_relative_to(Path.cwd()) else str(self.path)
@@ -116,6 +130,8 @@ class RecordedJob:
         return Report(verdict.status, verdict.findings, {}, notes, recording.manifest.simulated_gpus, scene)
 
     def _labelled(self, view: AnyView) -> AnyView:
+        if isinstance(view, Panel):
+            view._show = self._show
         return view._labelled(simulated=bool(self._reader.recording.manifest.simulated_gpus))
 
     @contextmanager
@@ -128,7 +144,11 @@ class RecordedJob:
             yield recording
 
     def _verdict(self) -> Verdict:
-        return assess(self._reader.recording, time.time())
+        recording = self._reader.recording
+        state = (recording.version, recording.closed)
+        if self._judged is None or self._judged[0] != state or self._judged[1].status == "running":
+            self._judged = (state, assess(recording, time.time()))
+        return self._judged[1]
 
     def _returned(self, finished: dict[int, ev.Finished]) -> dict[int, Any]:
         return {rank: event.result for rank, event in finished.items()}

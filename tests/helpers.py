@@ -55,5 +55,5 @@ def check(report, status, rule, ranks, *mentions):
 
 
 def ok(report):
-    assert (report.status, report.findings) == ("ok", []), report
+    assert (report.status, [f for f in report.findings if f.severity != "info"]) == ("ok", []), report
     return report.results

@@ -57,7 +57,7 @@ def test_logs_arrive_while_the_job_runs_and_a_failure_is_explained(workspace):
         expect(lines).to_have_text(["filler 123456"])
 
         Path("go").touch()
-        expect(widget.locator(".dd-headline")).to_contain_text("rank 2 raised AssertionError: <b>bad</b> shard")
+        expect(widget.locator(".dd-headline").first).to_contain_text("rank 2 raised AssertionError: <b>bad</b> shard")
         expect(widget.locator(".dd-status")).to_have_text("failed")
         widget.get_by_role("button", name="Interrupt").click()
         expect(widget.locator(".dd-status")).to_have_text("interrupted")

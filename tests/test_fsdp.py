@@ -143,10 +143,10 @@ def test_the_grid_stays_short_with_a_hundred_units(script):
     assert len(str(report).splitlines()) < 15
 
 
-@pytest.mark.parametrize("library", ["FSDP2", "FSDP1"])
+@pytest.mark.parametrize("before", ["", "model(x).sum().backward()"])
 @pytest.mark.parametrize("use", ["nn.functional.linear(x, model.embed.weight)", "model.embed(x)"])
-def test_sharded_parameter_used_outside_its_forward(sharded, use):
-    report = sharded(f"model(x).sum().backward()\n{use}  # here").wait()
+def test_sharded_parameter_used_outside_its_forward(sharded, before, use):
+    report = sharded(f"{before}\n{use}  # here").wait()
     check(report, "failed", "sharded-parameter", [0, 1], "`embed.weight`", "the root", "of [8, 8]")
 
 

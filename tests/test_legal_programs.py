@@ -100,6 +100,19 @@ LEGAL = {
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         dist.all_reduce(torch.ones(1 + rank))
     """,
+    "TorchScript": """
+        net = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+        for model in (torch.jit.script(net), torch.jit.trace(net, torch.rand(3, 2)), DDP(torch.jit.script(net))):
+            model(torch.rand(3, 2)).sum().backward()
+    """,
+    "a timer that sends later": """
+        import threading
+        threading.Timer(0.6, dist.send, (torch.ones(1), (rank + 1) % world)).start()
+        dist.recv(torch.ones(1), (rank - 1) % world)
+    """,
+    "data moved as bytes": """
+        dist.broadcast(torch.empty(8, dtype=torch.uint8) if rank else torch.ones(2), 0)
+    """,
     "a fork and a pool": """
         import multiprocessing
         with multiprocessing.Pool(1) as pool: assert pool.map(abs, [-1]) == [1]
@@ -112,7 +125,9 @@ LEGAL = {
 
 @pytest.mark.parametrize("name", LEGAL)
 def test_quiet(script, name):
-    ok(script(LEGAL[name], 3).wait())
+    report = script(LEGAL[name], 3).wait()
+    ok(report)
+    assert not any("probe" in note for note in report.notes)
 
 
 TRAIN = """

@@ -71,6 +71,16 @@ FAULTS = {
         [0, 1],
         ["optimizer's state"],
     ),
+    "input-on-wrong-device by DDP": (
+        net() + "model = DDP(Net().to(device), device_ids=[0])  # here\nmodel(x)",
+        [1],
+        ["device_ids=[local_rank]"],
+    ),
+    "model-on-wrong-device in part": (
+        net() + "model = Net().to(device)\nmodel.head = nn.Linear(2, 2)\nDDP(model)  # here",
+        [0, 1],
+        ["head.weight"],
+    ),
     "cpu-tensor-to-nccl": ("dist.all_reduce(torch.ones(1))  # here", [0, 1], ["all_reduce", "NCCL"]),
     "cpu-tensor-to-nccl model": ("DDP(nn.Linear(1, 1))  # here", [0, 1], ["gave DDP a model"]),
 }

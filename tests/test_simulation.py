@@ -49,7 +49,7 @@ def test_capacity(cells):
     job = cells(simulate_gpus=2, simulate_gpu_memory="1MiB")
     ok(job.run("kept = torch.ones(200_000, device='cuda')"))
     assert job.eval("torch.cuda.mem_get_info()")[1] == (2**20 - 800_000, 2**20)
-    check(job.run("kept + 1"), "failed", "exception", [0, 1], "OutOfMemoryError", "Simulated GPU 0")
+    check(job.run("kept + 1"), "failed", "out-of-memory", [0, 1], "Simulated GPU 0", "781 KiB  `kept`")
     ok(job.run("del kept; torch.ones(200_000, device='cuda');"))
 
 
@@ -162,3 +162,32 @@ def test_a_script_that_gives_each_rank_one_visible_gpu(script):
         "os.environ['CUDA_VISIBLE_DEVICES'] = str(rank)\ndist.init_process_group('nccl')\nDDP(nn.Linear(1, 1).cuda())"
     )
     ok(script(body, prelude=PRELUDE, simulate_gpus=2).wait())
+
+
+def test_collectives_that_only_nccl_or_dtensor_would_issue(cells):
+    job = cells(simulate_gpus=2)
+    code = """
+        from torch.distributed.fsdp import fully_shard
+        model = fully_shard(nn.Linear(4, 4).cuda())
+        model(torch.ones(4).cuda()).sum().backward()
+        flat = torch.empty(12).cuda()
+        dist.all_gather_into_tensor(flat, torch.full((2, 3), rank + 1.0).cuda())
+        round(nn.utils.clip_grad_norm_(model.parameters(), 1.0).full_tensor().item() ** 2), flat.sum().item()
+    """
+    assert ok(job.run(code))[0] == (20, 18)
+
+
+def test_sync_batch_norm_equals_batch_norm_on_the_whole_batch(cells):
+    code = """
+        torch.manual_seed(0)
+        data, weights = torch.randn(2, 8, 3, 5).cuda()
+        data.requires_grad_()
+        own, whole = nn.SyncBatchNorm(3).cuda(), nn.BatchNorm1d(3).cuda()
+        rows = slice(0, 3) if rank else slice(3, 8)
+        ours, theirs = own(data[rows]), whole(data)
+        losses = (ours * weights[rows]).sum(), (theirs * weights).sum()
+        gradients = [torch.autograd.grad(loss, data)[0][rows] for loss in losses]
+        pairs = (ours, theirs[rows]), gradients, (own.running_var, whole.running_var)
+        [torch.allclose(a, b, atol=1e-5) for a, b in pairs]
+    """
+    assert ok(cells(simulate_gpus=2).run(code))[1] == [True] * 3

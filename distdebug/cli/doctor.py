@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import click
 
-from distdebug.launcher import api, machine
+from distdebug.launcher import api, nvml
 from distdebug.recording.folder import DEFAULT_PARENT
 from distdebug.words import count, size
 
@@ -51,7 +51,7 @@ def _packages() -> Iterator[Check]:
 
 
 def _resources() -> Iterator[Check]:
-    if gpus := machine.gpu_count():
+    if gpus := nvml.visible_count():
         yield Check("ok", "GPUs", f"{count(gpus, 'GPU')}: NCCL for up to {count(gpus, 'rank')}, gloo for more")
     else:
         yield Check("note", "GPUs", "none found: ranks run on the CPU, with gloo")

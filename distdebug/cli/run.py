@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from distdebug.cli.report import conclude, json_option, strict_option
-from distdebug.launcher import api, machine
+from distdebug.launcher import api, nvml
 from distdebug.launcher import options as check
 from distdebug.launcher.job import Job
 from distdebug.recording.logs import Log
@@ -24,7 +24,7 @@ _REMIND_EVERY = 10.0
 
 def _nproc(_context: click.Context, _parameter: click.Parameter, value: str) -> int:
     if value in ("auto", "gpu", "cpu"):
-        gpus = machine.gpu_count() if value != "cpu" else 0
+        gpus = nvml.visible_count() if value != "cpu" else 0
         return gpus if gpus or value == "gpu" else min(os.cpu_count() or 1, check.MOST_RANKS)
     try:
         return int(value)

@@ -19,6 +19,10 @@ class Situation:
         """No rank can do anything more."""
         return all(self.recording.has_ended(rank) or rank.number in self.doomed for rank in self.ranks)
 
+    @property
+    def over(self) -> bool:
+        return self.settled or self.recording.interrupted or self.recording.closed
+
     def is_paused(self, since: float) -> bool:
         """Some ranks are paused, and the rest have ended or need one of those.
 

@@ -7,7 +7,7 @@ from distdebug.diagnose import describe
 from distdebug.diagnose.findings import paragraphs
 from distdebug.diagnose.signals import SIGNALS
 from distdebug.recording import events as ev
-from distdebug.words import listing, who
+from distdebug.words import columns, listing, size, who
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Translation:
 
 
 def translate(error: ev.Error, ranks: list[int]) -> Translation | None:
-    rules = (_unpicklable, _worker_killed, _worker_raised, _unused_parameters, _ready_twice)
+    rules = (_unpicklable, _worker_killed, _worker_raised, _unused_parameters, _ready_twice, _out_of_memory)
     return next(filter(None, (rule(error, ranks) for rule in rules)), None)
 
 
@@ -55,6 +55,23 @@ def _ready_twice(error: ev.Error, ranks: list[int]) -> Translation | None:
         "checkpoint with use_reentrant=False, move the other use into forward, or pass static_graph=True to DDP.",
         _brief(error),
     )
+
+
+def _out_of_memory(error: ev.Error, ranks: list[int]) -> Translation | None:
+    if error.holders is None:
+        return None
+    largest = next(iter(error.holders), "")
+    if largest.startswith("`") and "tensors" in largest:
+        hint = (
+            f"keep less in {largest.partition(' ')[0]}: store .item() or .detach().cpu(), not the tensors themselves."
+        )
+    elif " of `" in largest:
+        hint = "shard the model with FSDP, or use a smaller dtype."
+    else:
+        hint = "use a smaller batch or activation checkpointing, and torch.no_grad() for evaluation."
+    rows = [[size(nbytes), holder] for holder, nbytes in error.holders.items()]
+    why = f"What rank {ranks[0]} held:\n{columns(rows)}" if rows else ""
+    return Translation("out-of-memory", f"{who(ranks)} ran out of memory{describe.at(error.stack)}.", why, hint)
 
 
 def _unpicklable(error: ev.Error, ranks: list[int]) -> Translation | None:

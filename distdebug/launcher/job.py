@@ -1,6 +1,7 @@
 """A running job, as the user holds it."""
 
 import atexit
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 from distdebug.diagnose import Verdict
 from distdebug.errors import UsageError
-from distdebug.launcher import interrupting
+from distdebug.launcher import interrupting, profiling
 from distdebug.launcher import options as check
 from distdebug.launcher.crew import Crew, gather
 from distdebug.launcher.stacks import StackTaker
@@ -22,6 +23,7 @@ from distdebug.recording import events as ev
 from distdebug.recording.folder import Folder
 from distdebug.recording.model import Recording
 from distdebug.views.placement import Placement
+from distdebug.views.profile import Profile
 from distdebug.views.report import Report
 from distdebug.views.shards import Shard, Shards
 from distdebug.views.stacks import Stacks
@@ -126,7 +128,17 @@ class Job(Stepping):
             for s in reply:
                 local = s.copy and shipping.unwrap(s.copy)
                 shards.append(
-                    Shard(rank, s.name, s.full_shape, s.local_shape, s.dtype, s.has_gradient, s.first_values, local)
+                    Shard(
+                        rank,
+                        s.model,
+                        s.name,
+                        s.full_shape,
+                        s.local_shape,
+                        s.dtype,
+                        s.has_gradient,
+                        s.first_values,
+                        local,
+                    )
                 )
         return self._labelled(Shards(shards))
 
@@ -150,6 +162,14 @@ class Job(Stepping):
             running = [rank.number for rank in recording.ranks if not recording.has_ended(rank)]
             running = running if not self._recovered else []
         return self._labelled(recorded._updated(self._stack_taker().take(running, native=native), running))
+
+    def profile(self, seconds: float = 3, ranks: int | Iterable[int] | None = None) -> Profile:
+        """Watch the ranks with py-spy for some whole seconds, and give a flame graph for each."""
+        duration = math.ceil(check.seconds("seconds", seconds, zero=False) or 3)
+        chosen = {rank: self._crew.ranks[rank] for rank in check.chosen_ranks(ranks, self.nproc)}
+        self._require_ranks()
+        pids = {rank: process.ps.pid for rank, process in chosen.items() if process.ps and process.poll() is None}
+        return self._labelled(Profile(profiling.profile(pids, duration, self._stack_taker().files)))
 
     def interrupt(self) -> Report:
         """Stop the running code, free blocked collectives and rebuild the groups. Cell variables survive."""
@@ -312,9 +332,9 @@ class Job(Stepping):
         return self._crew.outcomes(finished, timeout=60)
 
     def _actions(self) -> dict[str, Callable[..., object]]:
-        running = {} if self._closed else {"Interrupt": self.interrupt, "Close": self.close}
+        running = {} if self._closed else {"Interrupt": self.interrupt, "Restart": self.restart, "Close": self.close}
         paused = self._step_actions() if self._journal.verdict.status == "paused" else {}
-        return {**paused, **running, "Restart": self.restart}
+        return {**paused, **running} or {"Restart": self.restart}
 
 
 @atexit.register

@@ -1,6 +1,5 @@
-"""What this machine has: GPUs, and memory."""
+"""What this machine has, apart from its GPUs."""
 
-import os
 import re
 from contextlib import suppress
 from importlib.util import find_spec
@@ -9,24 +8,6 @@ from pathlib import Path
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
-
-
-def gpu_count() -> int:
-    """The GPUs that CUDA would see, found without starting CUDA."""
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        total = pynvml.nvmlDeviceGetCount()
-        pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return 0
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return total
-    entries = [entry.strip() for entry in visible.split(",")]
-    valid = [entry.startswith(("GPU-", "MIG-")) or (entry.isdigit() and int(entry) < total) for entry in entries]
-    return [*valid, False].index(False)  # CUDA stops reading at the first entry that it does not know
 
 
 def torch_can_simulate() -> bool:

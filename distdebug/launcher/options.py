@@ -17,7 +17,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from distdebug.errors import UsageError
-from distdebug.launcher.machine import gpu_count, torch_can_simulate
+from distdebug.launcher import nvml
+from distdebug.launcher.machine import torch_can_simulate
 from distdebug.rank import protocol as p
 from distdebug.rank import shipping
 from distdebug.words import count
@@ -80,7 +81,7 @@ def options(
     if backend is not None and backend not in _BACKENDS:
         raise UsageError(f"backend must be one of {', '.join(map(repr, _BACKENDS))}, not {backend!r}.")
     simulated = _simulated_gpus(simulate_gpus, simulate_gpu_memory)
-    if backend and "nccl" in backend and (gpus := simulated or gpu_count()) < nproc:
+    if backend and "nccl" in backend and (gpus := simulated or nvml.visible_count()) < nproc:
         raise UsageError(
             f"NCCL needs a GPU for each of {nproc} ranks and there are {gpus}: use gloo, or simulate_gpus."
         )

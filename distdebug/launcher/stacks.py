@@ -25,20 +25,23 @@ class SpyError(Exception):
     pass
 
 
-def dump(pid: int, *, native: bool = False) -> list[dict[str, Any]]:
-    """py-spy's account of each thread."""
+def py_spy(arguments: list[str], timeout: float = 30) -> str:
     search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     program = shutil.which("py-spy", path=search)
     if program is None:
         raise SpyError("py-spy is not installed")
-    command = [program, "dump", "--json", "--pid", str(pid), *(["--native"] if native else [])]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30, check=True)
-        return json.loads(done.stdout)
+        done = subprocess.run([program, *arguments], capture_output=True, errors="replace", timeout=timeout, check=True)
     except subprocess.CalledProcessError as error:
         raise SpyError(error.stderr.strip().partition("\n")[0].rstrip(".")) from None
-    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+    except (OSError, subprocess.TimeoutExpired) as error:
         raise SpyError(str(error)) from None
+    return done.stdout
+
+
+def dump(pid: int, *, native: bool = False) -> list[dict[str, Any]]:
+    """py-spy's account of each thread."""
+    return json.loads(py_spy(["dump", "--json", f"--pid={pid}", *(["--native"] if native else [])]))
 
 
 class StackTaker:

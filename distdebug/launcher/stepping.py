@@ -8,7 +8,7 @@ from distdebug.errors import UsageError
 from distdebug.launcher import options as check
 from distdebug.rank import protocol as p
 from distdebug.recorded import RecordedJob
-from distdebug.views.fsdp import CYCLES, STATES
+from distdebug.views.fsdp import CYCLES, STATES, labels
 from distdebug.views.report import Report
 from distdebug.words import listing
 
@@ -59,7 +59,7 @@ class Stepping(RecordedJob):
         with self._view() as recording:
             units = [each for rank in recording.ranks for each in rank.fsdp.units.values()]
         paths = list(dict.fromkeys(each.path for each in units))
-        if unit is not None and paths and unit not in paths:
+        if unit is not None and paths and unit not in (*paths, *labels(units)):
             raise UsageError(f"There is no FSDP unit {unit!r}: the units are {listing(paths)}.")
         foreign = {s for cycle in CYCLES.values() for s in cycle} - {s for each in units for s in CYCLES[each.library]}
         states = sorted({"UNSHARDED", *STATES} - (foreign if units else set()))

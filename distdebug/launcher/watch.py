@@ -11,7 +11,7 @@ import psutil
 
 from distdebug.diagnose import Verdict, assess
 from distdebug.diagnose.waits import Stall, stalls
-from distdebug.launcher import machine
+from distdebug.launcher import machine, sampling
 from distdebug.launcher.crew import Crew
 from distdebug.launcher.stacks import StackTaker
 from distdebug.rank.protocol import Outcome
@@ -34,10 +34,11 @@ class Journal:
 
     def write(self, event: ev.Event) -> None:
         with self.changed:
-            self.reader.poll()
+            self.refresh()
             event.t = time.time()  # after all that has been read
             self.reader.append(event)
-            self.refresh(force=True)
+            # A sample changes no verdict, and judging a long hung run again is not cheap.
+            self.refresh(force=not isinstance(event, ev.Sampled))
 
     def refresh(self, *, force: bool = False) -> None:
         with self.changed:
@@ -64,13 +65,22 @@ class Watch:
 
     def start(self, wake: threading.Event, on_verdict: Callable[[], None]) -> None:
         self._wake = wake
+        simulated = bool(self._recording.manifest.simulated_gpus)
+        sampler = (self._crew, simulated, self._is_worth_sampling, self._write, self._stopping)
         self._threads = [
             threading.Thread(target=self._follow, args=(on_verdict,), daemon=True),
             # Apart, because taking a stack can be slow and must not delay a finding.
             threading.Thread(target=self._look_at_stalls, daemon=True),
+            threading.Thread(target=sampling.sample, args=sampler, daemon=True),
         ]
         for thread in self._threads:
             thread.start()
+
+    def _is_worth_sampling(self) -> bool:
+        """While it runs, and for the first seconds of a hang, which show what the waiting ranks' GPUs read."""
+        status, samples = self._journal.verdict.status, self._recording.samples[-1:]
+        waits = [rank.now.wait.since for rank in self._recording.ranks if rank.now.wait]
+        return status == "running" or (status == "hung" and all(s.t < max(waits, default=0) + 2 for s in samples))
 
     def stop(self) -> None:
         with self._journal.changed:

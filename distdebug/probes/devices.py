@@ -32,13 +32,14 @@ class Devices:
         self._pauses = pauses
         self._nesting = _Nesting()
         self._moved: Any = WeakIdKeyDictionary()
+        self._stepped: Any = WeakIdKeyDictionary()
         self._inputs: Any = WeakIdKeyDictionary()
         self._loads: dict[int, origins.Origin] = {}
         self._reported: set[int] = set()
         self._chosen: int | None = None
         self._surveys = 0
         self.optimizers: Any = WeakIdKeyDictionary()
-        """With the number of steps that each has made."""
+        """Each with where it was made."""
         self.first_uses: Mapping[int, origins.Origin] = {}
         """By device. Only the simulator knows these."""
 
@@ -68,7 +69,7 @@ class Devices:
 
     def _new_optimizer(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
-        self.optimizers[optimizer] = 0
+        self.optimizers[optimizer] = origins.here("made", self._recorder.files)
 
     def _apply(self, original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         """`to`, `cuda` and `cpu` all end here. Two passes over the module's tensors are little beside their copies."""
@@ -82,14 +83,14 @@ class Devices:
             self._nesting.moving = False
         after = (*module.parameters(), *module.buffers())
         if moved := [(old, new) for old, new in zip(before, after, strict=False) if old != new.device]:
-            self._record_move(module, moved)
+            self._recorder.harmless(self._record_move, module, moved)
         return result
 
     def _record_move(self, module: Any, moved: list[tuple[Any, Any]]) -> None:
         origin = origins.here("moved", self._recorder.files)
         for _, tensor in moved:
             origins.mark(origins.storage(tensor), origin)
-        frames = self._recorder.frames(sys._getframe())
+        frames = self._recorder.frames(sys._getframe(1))
         name = self._moved[module] = self._moved.get(module) or self._models.variable(module, frames)
         source, destination = str(moved[0][0]), str(moved[0][1].device)
         self._recorder.write(ev.Moved(self._recorder.site(frames).id, name, source, destination))
@@ -118,8 +119,8 @@ class Devices:
             self._pauses.reach("placement", f"`{known.name}` is about to run, but {next(iter(found.values()))}")
 
     def after_optimizer(self, optimizer: Any) -> None:
-        steps = self.optimizers[optimizer] = self.optimizers.get(optimizer, 0) + 1
-        if steps == 1:
+        if optimizer not in self._stepped:
+            self._stepped[optimizer] = True
             self._survey_unasked()
 
     def _survey_unasked(self) -> None:
@@ -146,6 +147,14 @@ class Devices:
         layouts = tuple(self._layout(name, model) for name, model in self.models(names))
         if layouts:
             self._recorder.write(ev.Placed(layouts, self.expected))
+
+    def record_memory(self) -> None:
+        """The allocator's own counters, which need no word with the GPU."""
+        for index in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+            if torch._C._cuda_hasPrimaryContext(index):
+                uuid = str(torch.cuda.get_device_properties(index).uuid)
+                held = torch.cuda.memory_allocated(index), torch.cuda.memory_reserved(index)
+                self._recorder.write(ev.GpuMemory(f"cuda:{index}", uuid, *held))
 
     def record_use(self) -> None:
         """Which GPUs this rank has a context on, if that has changed."""

@@ -76,10 +76,10 @@ class Flights:
         finally:
             self.blocks.pop(thread, None)
 
-    def complete(self, flight: Flight) -> None:
+    def complete(self, flight: Flight, since: float | None = None) -> None:
         if self.pending.pop(flight.id, None):
             source = flight.find_source() if flight.find_source else None
-            self._recorder.write(ev.Completed(flight.id, source))
+            self._recorder.write(ev.Completed(flight.id, source, since))
 
     def sweep(self, *, devices: bool = True) -> None:
         """Notice the ops that have completed with nobody waiting in Python, as DDP's do.

@@ -128,7 +128,7 @@ class Fsdp:
         if self._pauses.wanted("fsdp"):
             posted = self._board.post([(self._subject, digest((unit.event.path, state.name)))], self._transitions)
             diverges = self._board.contradicted(posted)
-            self._pauses.pass_transition(unit.event.path, state.name, diverges=diverges)
+            self._pauses.pass_transition(unit.event, state.name, diverges=diverges)
             # Nothing follows from IDLE, and the gather that follows a divergence would never end.
             if state.name == "IDLE" or diverges:
                 self._pauses.stop_if_due()
@@ -142,7 +142,7 @@ class Fsdp:
             unit.unsharded = not unit.unsharded
             self._recorder.write(ev.UnitAction(unit.event.id, "gather" if unit.unsharded else "free"))
             if unit.unsharded and not unit.prefetching:
-                self._pauses.pass_gather(unit.event.path)
+                self._pauses.pass_gather(unit.event)
                 self._pauses.stop_if_due()
         return result
 

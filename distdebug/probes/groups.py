@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -131,13 +132,13 @@ class Groups:
         flight = self._flights.begin(call, 1, claims)
         # NCCL connects on first use, and so does gloo when asked to.
         lazy = ("gloo" not in group.backend and not self.simulated) or os.environ.get("TORCH_GLOO_LAZY_INIT") == "1"
-        timeout = given["timeout"]
+        began, timeout = time.time(), given["timeout"]
         if self._patient or recorder.saw_breakpoint:
             given["timeout"] = _FOR_EVER
             given["store"].set_timeout(_FOR_EVER)
         with self._flights.blocked([flight], "blocked" if meets and not lazy else "soft"):
             handle, store = create()
-        self._flights.complete(flight)
+        self._flights.complete(flight, began)
         self.live = {key: live for key, live in self.live.items() if not live.destroyed}
         if isinstance(handle, dist.ProcessGroup) and id(handle) not in self.live:
             self.live[id(handle)] = LiveGroup(group, handle, timeout)

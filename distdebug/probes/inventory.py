@@ -29,7 +29,9 @@ class Item(NamedTuple):
         return ev.Entry(self.path, self.role, str(tensor.device), dtype_name(tensor.dtype), shape)
 
 
-def leaves(value: Any, path: str, kinds: tuple[type, ...], depth: int = 0) -> Iterator[tuple[str, Any]]:
+def leaves(
+    value: Any, path: str, kinds: tuple[type, ...], depth: int = 0, most: int = _MOST_ITEMS
+) -> Iterator[tuple[str, Any]]:
     """The values of some kinds inside containers, each with the expression that reaches it."""
     parts: Iterable[tuple[str, Any]] = ()
     if isinstance(value, kinds):
@@ -40,12 +42,12 @@ def leaves(value: Any, path: str, kinds: tuple[type, ...], depth: int = 0) -> It
         parts = ((f"[{index}]", item) for index, item in enumerate(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
-    for _, (step, part) in zip(range(_MOST_ITEMS if depth < _DEEPEST else 0), parts, strict=False):
-        yield from leaves(part, path + step, kinds, depth + 1)
+    for _, (step, part) in zip(range(most if depth < _DEEPEST else 0), parts, strict=False):
+        yield from leaves(part, path + step, kinds, depth + 1, most)
 
 
 def unwrapped(model: Any) -> Any:
-    model = getattr(model, "_modules", {}).get("_orig_mod", model)
+    model = model._orig_mod if type(model).__name__ == "OptimizedModule" else model
     while isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
         model = model.module
     return model
@@ -87,7 +89,8 @@ def _unregistered(module: Any, prefix: str, registered: set[int]) -> Iterator[It
 
 def of_inputs(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Item]:
     """Under the names that the module's forward gives them."""
-    code = getattr(inspect.unwrap(type(unwrapped(module)).forward), "__code__", None)
+    forward = inspect.getattr_static(type(unwrapped(module)), "forward")
+    code = inspect.unwrap(forward).__code__ if inspect.isfunction(forward) else None
     names = code.co_varnames[1 : code.co_argcount] if code else ()
     positional = {names[index] if index < len(names) else f"args[{index}]": arg for index, arg in enumerate(args)}
     for name, value in {**positional, **kwargs}.items():

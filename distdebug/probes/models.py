@@ -49,7 +49,8 @@ class Models:
     def place_of(self, module: Any) -> tuple[str, str]:
         """The name of the sharded model that a module is in, and its path there."""
         if module not in self._paths:
-            for root, known in self.roots():
+            # The largest first, since part of a model may have been called by itself.
+            for root, known in sorted(self.roots(), key=lambda pair: -sum(1 for _ in pair[0].modules())):
                 self._note_paths(root, known.name)
         return self._paths.get(module) or ("", type(module).__name__)
 

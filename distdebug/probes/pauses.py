@@ -33,7 +33,7 @@ class Pauses:
         self._kinds: frozenset[str] = frozenset()
         self._order = Order()
         self._due = False
-        self._paused = False
+        self.paused = False
         self._earlier_tracer: Any = None
 
     def install(self, patches: Patches) -> None:
@@ -42,7 +42,7 @@ class Pauses:
         patches.replace(pdb, "set_trace", self._breakpoint)
 
     def begin(self, kinds: frozenset[str]) -> None:
-        self._kinds, self._order, self._paused = kinds, Order(), False
+        self._kinds, self._order, self.paused = kinds, Order(), False
         self._due = "fsdp" in kinds  # before the first transition
 
     def wanted(self, kind: ev.PauseKind) -> bool:
@@ -60,15 +60,19 @@ class Pauses:
     def after_optimizer(self, _optimizer: Any) -> None:
         self.reach("optimizer", "the optimizer has stepped")
 
-    def pass_transition(self, unit: str, state: str, *, diverges: bool) -> None:
+    def pass_transition(self, unit: ev.Unit, state: str, *, diverges: bool) -> None:
         """A transition is counted at once, but stopped at once it has had its effect."""
         order = self._order
-        counts = diverges if order.goal == "divergence" else order.unit in (None, unit) and order.state in (None, state)
+        counts = (
+            diverges
+            if order.goal == "divergence"
+            else order.unit in (None, unit.path, f"{unit.model}: {unit.path}") and order.state in (None, state)
+        )
         if counts and self.wanted("fsdp"):
             self._order = replace(order, count=order.count - 1)
             self._due = self._order.count <= 0
 
-    def pass_gather(self, unit: str) -> None:
+    def pass_gather(self, unit: ev.Unit) -> None:
         if self._order.state == "UNSHARDED":
             self.pass_transition(unit, "UNSHARDED", diverges=False)
 
@@ -80,21 +84,21 @@ class Pauses:
         """From the control thread. A rank that is not paused follows the order from where it is."""
         with self._changed:
             # One that was held up by a peer has yet to stop for the transition that it has made.
-            catching_up = self._due and not self._paused and order == Order()
+            catching_up = self._due and not self.paused and order == Order()
             self._order, self._due = order, catching_up
-            if self._paused:
-                self._paused = False
+            if self.paused:
+                self.paused = False
                 self._recorder.write(ev.Unpaused())
                 self._changed.notify_all()
 
     def _pause(self, kind: ev.PauseKind, text: str) -> None:
         recorder = self._recorder
-        frames = recorder.frames(sys._getframe())
+        frames = recorder.frames(sys._getframe(1))
         with self._changed:
-            self._paused = True
+            self.paused = True
             recorder.write(ev.Paused(kind, text, recorder.site(frames).id))
             # In slices, because an interrupt's signal reaches only the main thread.
-            while self._paused and not recorder.unwinding.is_set():
+            while self.paused and not recorder.unwinding.is_set():
                 self._changed.wait(0.1)
         if recorder.unwinding.is_set():
             raise KeyboardInterrupt

@@ -3,16 +3,19 @@
 import itertools
 import sys
 import threading
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
 from torch.distributed.algorithms.join import Join
 from torch.nn.modules import module as nn_module
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from distdebug import spans
 from distdebug.probes.collectives import Collectives
 from distdebug.probes.flights import Flights
 from distdebug.probes.frames import variables
@@ -21,6 +24,7 @@ from distdebug.probes.patches import Patches, uncompiled
 from distdebug.probes.purposes import DDP_GRADIENTS
 from distdebug.probes.recorder import Recorder
 from distdebug.recording import events as ev
+from distdebug.words import printable, shorten
 
 
 class _Nesting(threading.local):
@@ -45,18 +49,21 @@ class Progress:
         self._joined = False
         self._expects_reduction = False
         self._usual_buckets = 1
+        self._optimizer_began = 0.0
 
     def install(self, patches: Patches) -> None:
         # Global hooks leave no trace on the user's models, which may be copied or pickled.
         handles = (
             nn_module.register_module_forward_pre_hook(uncompiled(self._before_forward)),
             nn_module.register_module_forward_hook(uncompiled(self._after_forward), always_call=True),
+            register_optimizer_step_pre_hook(uncompiled(self._before_optimizer)),
             register_optimizer_step_post_hook(uncompiled(self._after_optimizer)),
         )
         for handle in handles:
             patches.callback(handle.remove)
         # torch.compile warns that global hooks fire twice; these count only the outermost call.
         warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)` when there are global")
+        patches.replace(spans, "recorder", self._span)
         patches.wrap(torch.autograd, "backward", self._backward)
         patches.wrap(_BaseDataLoaderIter, "__next__", self._next_batch)
         patches.wrap(Join, "__enter__", self._enter_join)
@@ -67,9 +74,9 @@ class Progress:
         self._nesting.outermost = None
         self._joined = self._expects_reduction = False
 
-    def _step(self, kind: ev.StepKind, name: str = "") -> None:
+    def _step(self, kind: ev.StepKind, name: str = "", since: float = 0.0) -> None:
         site = self._recorder.site(self._recorder.frames(sys._getframe(1)))
-        self._recorder.write(ev.Step(kind, site.id, name, join=self._joined))
+        self._recorder.write(ev.Step(kind, site.id, name, join=self._joined, since=since))
 
     def _raised(self, where: Literal["forward", "backward", "DataLoader"], error: BaseException) -> None:
         self._recorder.write(ev.Raised(where, self._recorder.error(error, callers=True)))
@@ -80,11 +87,11 @@ class Progress:
         if recomputing := torch._C._current_graph_task_id() != -1:
             for recomputed in self.on_recompute:
                 recomputed(module)
-        is_model = module._modules or module._parameters  # unlike a loss or an activation
-        if recomputing or not is_model or not self._recorder.active:
+        is_model = module._modules or module._parameters or any(b is not None for b in module._buffers.values())
+        if recomputing or not is_model or torch.jit.is_tracing() or not self._recorder.active:
             return
         self._nesting.outermost, self._nesting.handling = id(module), sys.exc_info()[1]
-        frames = self._recorder.frames(sys._getframe())
+        frames = self._recorder.frames(sys._getframe(1))
         known = self._models.meet(module, frames)
         grad, no_sync = torch.is_grad_enabled(), False
         if known.ddp and (ddp := known.ddp()) is not None:
@@ -96,15 +103,16 @@ class Progress:
         site = self._recorder.site(frames).id
         self._recorder.write(ev.Step("forward", site, known.name, known.wrapper, grad, no_sync, self._joined))
         # A global hook is not given the keyword arguments, but its caller has them.
-        kwargs = variables(frames[1]).get("kwargs", {})
+        kwargs = variables(frames[0]).get("kwargs", {})
         for listener in self.on_forward:
-            listener(module, known, args, kwargs)
+            self._recorder.harmless(listener, module, known, args, kwargs)
 
     def _after_forward(self, module: Any, _inputs: Any, _output: Any) -> None:
         if torch.compiler.is_compiling() or self._nesting.outermost != id(module):
             return
         error, earlier = sys.exc_info()[1], self._nesting.handling
         self._nesting.outermost = self._nesting.handling = None
+        self._recorder.write(ev.Ended("forward"))
         if error is not None and error is not earlier:
             self._raised("forward", error)
 
@@ -124,6 +132,7 @@ class Progress:
             raise
         finally:
             self._nesting.in_backward = False
+            self._recorder.write(ev.Ended("backward"))
         self._flights.sweep(devices=False)
         if self._expects_reduction:
             self._check_reduction(self._collectives.issued[DDP_GRADIENTS] - before)
@@ -143,11 +152,26 @@ class Progress:
                     self._recorder.write(ev.Unreduced(()))
         self._usual_buckets = max(buckets, 1)
 
+    def _before_optimizer(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._optimizer_began = time.time()
+
+    @contextmanager
+    def _span(self, name: str) -> Iterator[None]:
+        if torch.compiler.is_compiling() or not self._recorder.active:
+            yield
+            return
+        self._step("span", printable(shorten(name, 100)))
+        try:
+            yield
+        finally:
+            self._recorder.write(ev.Ended("span"))
+
     def _after_optimizer(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self._recorder.active:
-            self._step("optimizer")
+            self._step("optimizer", since=self._optimizer_began)
             for listener in self.on_optimizer:
-                listener(optimizer)
+                self._recorder.harmless(listener, optimizer)
 
     def _next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
         if not self._recorder.active:
@@ -155,6 +179,7 @@ class Progress:
         if iterator._num_yielded == 0 or not hasattr(iterator, "_distdebug_pass"):
             iterator._distdebug_pass = str(next(self._passes))
             self._step("loader", iterator._distdebug_pass)
+        since = time.time()
         try:
             batch = original(iterator)
         except StopIteration:
@@ -163,7 +188,7 @@ class Progress:
         except Exception as error:
             self._raised("DataLoader", error)
             raise
-        self._step("batch", iterator._distdebug_pass)
+        self._step("batch", iterator._distdebug_pass, since)
         return batch
 
     def _enter_join(self, original: Callable[..., Any], join: Any) -> Any:

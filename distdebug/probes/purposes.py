@@ -42,7 +42,7 @@ _UNITS: dict[str, Callable[[dict[str, Any]], Any]] = {
     r"_fsdp_param_group\.py:(unshard|post_backward)$": lambda names: names["self"].modules[0],
     r"_flat_param\.py:_all_gather_flat_param": lambda names: names["self"]._fully_sharded_module,
     r"fsdp/_runtime_utils\.py:_reduce_grad": lambda names: names["handle"]._fully_sharded_module,
-    r"fairscale/.*:(_rebuild_full_params|_post_backward_hook)$": lambda names: names["self"],
+    r"fairscale/.*:(_rebuild_full_params|_post_backward_hook|_wait_for_post_backward)$": lambda names: names["self"],
 }
 
 

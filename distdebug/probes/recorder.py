@@ -6,9 +6,10 @@ import os
 import re
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 from distdebug.probes.frames import main_frame, outwards, position
 from distdebug.recording import events as ev
@@ -47,12 +48,24 @@ class Recorder:
         self._writer = writer
         self._ids = itertools.count(1)
         self._sites: dict[tuple[int, ...], CallSite] = {}
+        self._broken: set[Callable[..., None]] = set()
         self._sources: set[str] = set()
         os.register_at_fork(after_in_child=lambda: setattr(self, "in_rank", False))
 
     @property
     def active(self) -> bool:
         return self.in_rank and not self.thread.inspecting
+
+    def harmless(self, observe: Callable[..., None], *args: Any) -> None:
+        """Run an observer that reads the user's objects. If it fails, it is switched off, and the job goes on."""
+        if observe in self._broken:
+            return
+        try:
+            observe(*args)
+        except Exception as error:
+            self._broken.add(observe)
+            name = observe.__qualname__.partition(".")[0].lower()
+            self.write(ev.Notice(f"Part of the {name} probe failed, and is off: {type(error).__name__}: {error}"))
 
     def new_id(self) -> int:
         return next(self._ids)
@@ -72,7 +85,7 @@ class Recorder:
         return site
 
     def frames(self, frame: FrameType | None) -> list[FrameType]:
-        """The frames of a call, innermost first."""
+        """The frames of a call, innermost first. Never keep them in one of them: the cycle would hold its tensors."""
         frames = list(outwards(frame))
         # On a GPU, backward runs in a thread of autograd's own, while the user's line waits in the main one.
         if isinstance(threading.current_thread(), threading._DummyThread):

@@ -62,11 +62,12 @@ class Waits:
     def _await(self, flights: list[Flight], timed: bool, wait: Callable[[], Any]) -> Any:
         if not flights or not self._recorder.active:
             return wait()
+        since = time.time()
         with self._flights.blocked(flights, "soft" if timed else "blocked"):
             result = wait()
         for flight in flights:
             if flight.on_host or flight.call.op == "barrier" or flight.find_source:
-                self._flights.complete(flight)
+                self._flights.complete(flight, since)
         return result
 
     def look(self) -> None:

@@ -11,6 +11,7 @@ from distdebug.probes.arguments import tensor_text
 from distdebug.probes.frames import variables
 from distdebug.probes.models import parameters_named_in
 from distdebug.probes.suite import Probes
+from distdebug.rank.holders import find_holders, is_out_of_memory
 from distdebug.rank.misplacement import find_misplacement
 from distdebug.rank.pickling import find_unpicklable
 from distdebug.rank.sharding import find_sharded_use
@@ -46,6 +47,8 @@ def describe(error: BaseException, probes: Probes, depth: int = 0) -> ev.Error:
     described.parameters = parameters_named_in(described.message, ddp)
     described.misplacement = find_misplacement(error, probes) if depth == 0 else None
     described.sharded_use = find_sharded_use(error, probes) if depth == 0 else None
+    if is_out_of_memory(error):
+        described.holders = find_holders(error, user_frames_of(error, recorder.files), probes)
     if "in DataLoader worker process" in described.message:
         described.worker_stack = recorder.files.parse_traceback(described.message)
     elif depth == 0 and "DataLoader worker (pid" in described.message:

@@ -40,5 +40,6 @@ def _field(owner: Any, name: str) -> Any:
     for table in (fields, *(fields.get(table, {}) for table in ("_parameters", "_buffers", "_modules"))):
         if name in table:
             return table[name]
-    wrapped = fields.get("_modules", {}).get("_fsdp_wrapped_module")
+    children = fields.get("_modules", {})
+    wrapped = next((children[key] for key in ("_fsdp_wrapped_module", "_fpw_module") if key in children), None)
     return None if wrapped is None else _field(wrapped, name)

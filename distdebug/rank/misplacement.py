@@ -24,14 +24,15 @@ from distdebug.recording.tracebacks import OWN_CODE
 
 _DEVICE_ERROR = re.compile(
     r"to be on the same device|must be on the same device|and weight type .* should be the same|"
-    r"indices should be either on cpu|is not on the expected device|are not at the same device"
+    r"indices should be either on cpu|is not on the expected device|are not at the same device|"
+    r"input module must be on the same type of devices"
 )
 _FACTORIES = {"zeros", "ones", "empty", "full", "arange", "linspace", "eye", "rand", "randn", "randint", "tensor"}
 _FACTORIES |= {"randperm", "Tensor", "LongTensor", "FloatTensor", "from_numpy", "as_tensor", "hann_window"}
 
 
 def find_misplacement(error: BaseException, probes: Probes) -> ev.Misplacement | None:
-    if not isinstance(error, RuntimeError) or not _DEVICE_ERROR.search(str(error)):
+    if not isinstance(error, (RuntimeError, ValueError)) or not _DEVICE_ERROR.search(str(error)):
         return None
     scene = _Scene(error, probes)
     operands = list(getattr(error, "operands", ())) or scene.suspects()
@@ -75,8 +76,9 @@ class _Scene:
             if len({tensor.device for tensor in tensors}) > 1:
                 return tensors
         items = (item for item in self._items() if item.role in ("parameter", "optimizer") and item.tensor.dim())
-        in_optimizer = any("torch/optim" in frame.f_code.co_filename for frame, _ in self._frames)
-        return [item.tensor for item in items] if in_optimizer else tensors
+        files = " ".join(frame.f_code.co_filename for frame, _ in self._frames)
+        of_whole_model = "torch/optim" in files or ("nn/parallel" in files and not self._calls)
+        return [item.tensor for item in items] if of_whole_model else tensors
 
     def made_on_the_line(self, operands: list[Any], expected: str) -> ev.Misplacement | None:
         """The odd tensor was a temporary, which is gone. A factory call with no device gives it away."""
@@ -92,8 +94,11 @@ class _Scene:
         return None
 
     def _items(self) -> Iterator[Item]:
-        for _, model in self._models:
-            yield from inventory.of_model(model, list(self._probes.devices.optimizers))
+        paths = [{path for path, _ in inventory.unwrapped(model).named_parameters()} for _, model in self._models]
+        alike = sum(map(len, paths)) > len(set().union(*paths))  # such as a model and its moving average
+        for name, model in self._models:
+            items = inventory.of_model(model, list(self._probes.devices.optimizers))
+            yield from (item._replace(path=f"{name}.{item.path}") if alike else item for item in items)
         wrappers = [inventory.unwrapped(module) is not module for module, _, _ in self._calls]
         for call in self._calls[: [*wrappers, False].index(False) + 1]:  # DDP passes on copies of its inputs
             yield from inventory.of_inputs(*call)
@@ -111,6 +116,11 @@ class _Scene:
         if item is None and origin is not None:  # computed from an input, which passed its origin on
             item = next((i for i in items if i.role == "input" and origins.origin_of(i.tensor) is origin), None)
         item = item or Item("", "value", tensor)
+        if item.role == "optimizer":
+            made = self._probes.devices.optimizers.items()
+            origin = next(
+                (at for o, at in made if any(tensor is t for s in o.state.values() for t in s.values())), origin
+            )
         how: origins.How = origin.how if origin else "made"
         stack = self._recorder.stack(origin.positions) if origin else ()
         if item.role in ("attribute", "unregistered") or not stack:

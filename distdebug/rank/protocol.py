@@ -129,6 +129,7 @@ class ListShards:
 
 @dataclass(frozen=True)
 class LocalShard:
+    model: str
     name: str
     full_shape: tuple[int, ...]
     local_shape: tuple[int, ...]

@@ -70,6 +70,7 @@ class Runner:
                 with suppress(OSError, ValueError):  # the program may have closed stderr
                     _print(error, ending.error)
         with suppress(Exception):  # the user's models, or CUDA itself, may be broken by now
+            self._probes.devices.record_memory()
             self._probes.devices.record_use()
             if command.last:
                 self._probes.devices.survey(inspection.scope(self._recorder, self.failure))

@@ -4,6 +4,7 @@ They are separate so that a hung rank can still answer.
 """
 
 import gc
+import itertools
 import os
 import queue
 import sys
@@ -32,6 +33,7 @@ from distdebug.recording.tracebacks import Files
 from distdebug.recording.writer import EventWriter
 
 _LOOK_EVERY = 0.08
+_LOOKS_FOR_EACH_SAMPLE = 6
 
 
 class Server:
@@ -97,11 +99,14 @@ class Server:
                     _start("request", self._answer, id, command)
 
     def _watch(self) -> None:
-        while self._running.wait():
+        for tick in itertools.count():
+            self._running.wait()
             time.sleep(_LOOK_EVERY)
             self._clock.look()
             if not self._recorder.unwinding.is_set():
                 self._probes.waits.look()
+            if tick % _LOOKS_FOR_EACH_SAMPLE == 0 and not self._probes.pauses.paused:
+                self._probes.devices.record_memory()
 
     def _answer(self, id: int, command: p.Command) -> None:
         try:

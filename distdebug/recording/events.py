@@ -114,6 +114,8 @@ class Error(Struct, omit_defaults=True):
     unpicklable: Unpicklable | None = None
     misplacement: Misplacement | None = None
     sharded_use: ShardedUse | None = None
+    holders: dict[str, int] | None = None
+    """After running out of memory: the bytes that each thing held."""
 
 
 class Memory(Struct, frozen=True, omit_defaults=True):
@@ -196,6 +198,8 @@ class Completed(Event):
     op: int
     source: int | None = None
     """Who sent, for a recv from any source."""
+    since: float | None = None
+    """When the rank began to wait for it, if it did so in Python."""
 
 
 WaitKind = Literal["blocked", "held", "device", "soft"]
@@ -217,7 +221,7 @@ class Resumed(Event):
     pass
 
 
-StepKind = Literal["loader", "batch", "exhausted", "forward", "backward", "optimizer"]
+StepKind = Literal["loader", "batch", "exhausted", "forward", "backward", "optimizer", "span"]
 
 
 class Step(Event):
@@ -226,11 +230,17 @@ class Step(Event):
     kind: StepKind
     site: int
     name: str = ""
-    """The model's variable, or the number of the DataLoader pass."""
+    """The model's variable, the span's name, or the number of the DataLoader pass."""
     wrapper: Literal["", "DDP", "FSDP"] = ""
     grad: bool = True
     no_sync: bool = False
     join: bool = False
+    since: float = 0.0
+    """When a batch or an optimizer step began. They are recorded as they end, and the rest as they begin."""
+
+
+class Ended(Event):
+    kind: Literal["forward", "backward", "span"]
 
 
 class Model(Event):
@@ -269,6 +279,15 @@ class UsedGpus(Event):
     count: int
     chosen: bool
     """The rank called set_device."""
+
+
+class GpuMemory(Event):
+    """What torch holds on one GPU."""
+
+    device: str
+    uuid: str
+    allocated: int
+    reserved: int
 
 
 ROOT_UNIT = "root"
@@ -378,6 +397,26 @@ class Seen(Event):
     stack: Stack
     state: Literal["busy", "idle", "stopped"]
     worker_stacks: tuple[Stack, ...] = ()
+
+
+class GpuReading(Struct, frozen=True, omit_defaults=True):
+    """None is a field that NVML could not give."""
+
+    index: int
+    uuid: str = ""
+    name: str = ""
+    utilization: int | None = None
+    memory_used: int | None = None
+    memory_total: int | None = None
+    watts: float | None = None
+    processes: dict[int, int | None] = {}
+    """Bytes by rank."""
+
+
+class Sampled(Event):
+    ranks: dict[int, tuple[float, int]]
+    """Each rank's CPU in percent of a core, and its resident bytes."""
+    gpus: tuple[GpuReading, ...] = ()
 
 
 class TimedOut(Event):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from distdebug.recording import contracts
 from distdebug.recording import events as ev
 from distdebug.recording.folder import Manifest
+from distdebug.recording.phases import Phases
 from distdebug.recording.units import History
 
 
@@ -27,7 +28,9 @@ class Op:
     handling: ev.Error | None = None
     end: float | None = None
     held: bool = False
-    awaited: bool = False
+    waited_since: float | None = None
+    given_up: float | None = None
+    """When an interrupt ended the wait for it."""
 
     @property
     def slot(self) -> dict[int, Op]:
@@ -95,6 +98,9 @@ class Rank:
     creations: list[Op] = field(default_factory=list)
     """Its new_group calls since the default group was made."""
     moves: list[ev.Moved] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    phases: Phases = field(default_factory=Phases)
+    gpu_memory: list[ev.GpuMemory] = field(default_factory=list)
     fsdp: History = field(default_factory=History)
     gpus: ev.UsedGpus | None = None
     placed: ev.Placed | None = None
@@ -127,6 +133,9 @@ class Recording:
         self.channels: dict[str, Channel] = {}
         self.sources: dict[str, str] = {}
         self.notices: list[tuple[int | None, str]] = []
+        self.samples: list[ev.Sampled] = []
+        self.version = 0
+        """Rises with each event."""
         self.damaged: Counter[str] = Counter()
         self.timed_out: ev.TimedOut | None = None
         self.stopped_at = 0.0
@@ -140,6 +149,7 @@ class Recording:
 
     def apply(self, writer: int | None, event: ev.Event) -> None:
         """Take in the next event of a rank, or of the launcher if `writer` is None."""
+        self.version += 1
         if isinstance(event, ev.Notice):
             self.notices.append((writer, event.text))
         elif writer is None:
@@ -160,18 +170,24 @@ class Recording:
                 self.ranks[event.rank].now.seen = event
             case ev.Unfreed():
                 self.ranks[event.rank].now.unfreed = event
+            case ev.Sampled():
+                self.samples.append(event)
             case ev.TimedOut():
                 self.timed_out = event
             case ev.Interrupted():
                 self.interrupted, self.stopped_at = True, self.stopped_at or event.t
                 for rank in self.ranks:
                     rank.now.unfreed = None
+                    rank.phases.end_all(event.t)
+                    for op in rank.unfinished.values():
+                        op.given_up = event.t
             case ev.Closed():
                 self.closed, self.stopped_at = True, self.stopped_at or event.t
 
     def _begin(self, run: ev.RunStarted) -> None:
         if run.fresh:
             self.ranks = [Rank(rank.number) for rank in self.ranks]
+            self.channels, self.samples = {}, []
         for rank in self.ranks:
             rank.now = Activity(first_moment=len(rank.fsdp.moments), last_progress=run.t)
             if self.interrupted:
@@ -220,13 +236,18 @@ class Recording:
             case ev.Completed():
                 self._complete(rank, event)
             case ev.Step():
+                rank.phases.add(event, rank.sites[event.site])
                 now.steps.append(event)
                 now.last_progress = event.t
             case ev.Waiting():
                 ops = [rank.unfinished[op] for op in event.ops if op in rank.unfinished]
                 now.wait = Wait(ops, event.kind, event.since)
                 for op in ops:
-                    op.awaited, op.held = True, event.kind == "held"
+                    op.waited_since, op.held = event.since, event.kind == "held"
+            case ev.Ended():
+                rank.phases.end(event.kind, event.t)
+            case ev.GpuMemory():
+                rank.gpu_memory.append(event)
             case ev.Resumed():
                 now.wait = None
             case ev.Model():
@@ -250,6 +271,7 @@ class Recording:
                 rank.exiting = event
             case ev.Finished() | ev.Failed() if event.run == self.run.run:
                 now.outcome = event
+                rank.phases.end_all(event.t)
 
     def _channel(self, name: str) -> Channel:
         return self.channels.get(name) or self.channels.setdefault(name, Channel())
@@ -262,6 +284,7 @@ class Recording:
         op.key, op.handling = event.key, event.handling
         channel.add(op)
         rank.unfinished[event.id] = op
+        rank.ops.append(op)
         rank.now.ops.append(op)
         rank.now.last_progress = event.t
         if call.unit:
@@ -275,7 +298,7 @@ class Recording:
         op = rank.unfinished.pop(event.op, None)
         if op is None:
             return
-        op.end = event.t
+        op.end, op.waited_since = event.t, event.since or op.waited_since
         if event.source is not None:
             op.channel = self._channel(contracts.transfer_channel(op.call, event.source, rank.number))
             op.channel.any_source = True

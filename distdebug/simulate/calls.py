@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _device as default_device
 
 from distdebug.probes import origins
+from distdebug.simulate import batch_norm
 from distdebug.simulate.gpus import CPU, GPUS, REAL_CPU, as_device, device_of, tensors_in
 
 _Base = torch._C.TensorBase
@@ -27,7 +28,8 @@ class Calls(TorchFunctionMode):
             with self, GPUS.calling(None, CPU, checking=False):
                 result = redispatch_function(function, kinds, args, kwargs)
             if name == "__deepcopy__":
-                GPUS.place(origins.storage(result), device_of(args[0]), origins.origin_of(args[0]))
+                GPUS.place(origins.storage(result), device_of(args[0]), None)
+                origins.mark(origins.storage(result), GPUS.here("made"))
             return result
         if function is torch.device or name == "_parse_to":
             return _with_named_index(function, args, kwargs)
@@ -76,14 +78,15 @@ def _call(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         device = CPU
     target = None if device is None else (device, GPUS.here("made"))
     # Indexing turns a Python list or number into a CPU tensor, and `x[0] = cpu_tensor` is a copy.
-    with GPUS.calling(target, CPU if name in ("__getitem__", "__setitem__") else ambient, checking=True):
+    # ctc_loss moves its lengths in C++, where that changes nothing.
+    with GPUS.calling(target, CPU if name in ("__getitem__", "__setitem__") else ambient, checking=name != "ctc_loss"):
         return function(*args, **kwargs)
 
 
 def _from_data(function: Any, args: Any, kwargs: dict[str, Any], device: int | None) -> Any:
     """These fill their result without an operator, and may share the memory of what they are given."""
     requires_grad = kwargs.pop("requires_grad", False)
-    with GPUS.calling(None, CPU, checking=True):
+    with GPUS.calling(None, CPU, checking=False):
         result = function(*args, **kwargs)
     if device is not None:
         result = _move(result, device, "made")
@@ -160,6 +163,7 @@ def _pin_memory(tensor: Any, device: Any = None) -> Any:
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
+    **batch_norm.FUNCTIONS,
     "to": _to,
     "cuda": _cuda,
     "cpu": lambda tensor, **options: _move(tensor, CPU, **options),

@@ -63,7 +63,14 @@ def install(patches: Patches) -> None:
         patches.replace(torch.cuda.nvtx, name, nothing)
     patches.replace(torch._C, "_get_accelerator", lambda check=False: torch.device("cuda"))
     patches.replace(torch._C, "_cuda_hasPrimaryContext", lambda index: index in GPUS.contexts)
+    patches.wrap(torch, "set_rng_state", _set_rng_state)
     patches.replace(torch, "Generator", Generator)
+
+
+def _set_rng_state(original: Any, new_state: Any) -> None:
+    if device_of(new_state) != CPU:
+        raise TypeError("RNG state must be a torch.ByteTensor")
+    original(new_state)
 
 
 def _current_device() -> int:

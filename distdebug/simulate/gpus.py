@@ -28,6 +28,8 @@ class _ThreadState(threading.local):
     """The device that the running call was told to put its result on."""
     ambient = CPU
     """The device of the running call's input, which the temporaries that C++ makes for it share."""
+    in_gpu_operator = False
+    """What such an operator does inside, as a functional collective does, is on a GPU though nothing says so."""
     checking = False
     """Off while C++ runs by itself, as in backward: its temporaries carry no device, and it makes no mistakes."""
 

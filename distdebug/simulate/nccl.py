@@ -63,7 +63,7 @@ def _verify_parameters(original: Callable[..., Any], group: Any, tensors: list[A
 def refuse(group: LiveGroup, call: ev.Call) -> None:
     """Raise what the real backend would. Called once an op is recorded, just before it is issued."""
     backend, on_cpu = group.event.backend, call.device == "cpu"
-    if call.op == "barrier" or call.purpose.startswith(_UNPLACED):
+    if call.op == "barrier" or GPUS.thread.in_gpu_operator or call.purpose.startswith(_UNPLACED):
         return
     if on_cpu and backend == "nccl":
         raise RuntimeError("No backend type associated with device type cpu")

@@ -22,6 +22,7 @@ _ACROSS_DEVICES = {
     aten._pack_padded_sequence,
     aten.tensor_split,
 }
+_WHOLE_TENSOR_COLLECTIVES = {torch.ops.c10d._allgather_base_.default, torch.ops.c10d._reduce_scatter_base_.default}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 # Elementwise operators take a 0-dim CPU tensor as a number. These do not.
 _NO_CPU_SCALARS = {aten.cat, aten.stack, aten.embedding, aten.index_select, aten.gather, aten.nll_loss_forward}
@@ -48,6 +49,8 @@ class Operators(TorchDispatchMode):
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # a wrapper such as DTensor comes back with its plain tensors
         with torch._C.DisableTorchFunction():
+            if op in _WHOLE_TENSOR_COLLECTIVES and args[0].dim() != args[1].dim():
+                args = (args[0].view(-1), args[1].reshape(-1), *args[2:])  # gloo minds the shapes, and NCCL does not
             if not hasattr(op, "overloadpacket") or op.namespace in ("c10d", "profiler") or op.is_view:
                 return op(*args, **kwargs)
             if op.overloadpacket in _ACROSS_DEVICES:
@@ -64,7 +67,11 @@ def _plain(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = [args[0], *(i for i in tensors_in(args[1]) if device_of(i) != CPU), *tensors_in(args[2:])]
     written = (tensors_in(kwargs.get("out")) or operands[:1]) if op._schema.is_mutable else []
     leader = _leader(op, operands, written)
-    result = op(*args, **kwargs)
+    state.in_gpu_operator = leader is not None
+    try:
+        result = op(*args, **kwargs)
+    finally:
+        state.in_gpu_operator = False
     origin: origins.Origin | None
     if state.target is not None:
         device, origin = state.target
@@ -110,6 +117,9 @@ def _may_stay_on_cpu(op: Any, tensor: Any, written: Sequence[Any]) -> bool:
 
 
 def _across_devices(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op.overloadpacket is aten._pack_padded_sequence and device_of(args[1]) != CPU:
+        where = as_device(device_of(args[1]))
+        raise RuntimeError(f"'lengths' argument should be a 1D CPU int64 tensor, but got 1D {where} Long tensor")
     result = op(*args, **kwargs)
     if op.overloadpacket is aten.copy_:
         # Backward builds a gradient by copying into zeros that it made without a device.

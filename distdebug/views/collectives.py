@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from html import escape
+from itertools import islice
 
 from distdebug.diagnose import describe, waits
 from distdebug.diagnose.findings import paragraphs
@@ -15,6 +16,7 @@ from distdebug.views.display import View, html_table, text_table
 from distdebug.words import capital, fold, who
 
 _LONGEST_PERIOD = 64
+_MOST_SLOTS = 2_000
 _MOST_ROWS = 60
 _MOST_COLUMNS = 6
 
@@ -54,18 +56,20 @@ class Collectives(View):
     def __init__(self, recording: Recording) -> None:
         channels = [channel for channel in recording.channels.values() if channel.slots]
         channels = [channel for channel in channels if _first(channel).call.op not in contracts.CREATIONS]
-        ops = {op for channel in channels for slot in channel.slots.values() for op in slot.values()}
-        self._ops = sorted(ops, key=lambda op: op.start)
+        self._by_rank = [(rank.ops, len(rank.ops)) for rank in recording.ranks]
         situation = Situation(recording)
         # A change of line counts as a divergence only in a job that went on to hang.
         parted = [*partings(situation), *(op.slot for op in situation.doomed.values())] if situation.doomed else []
         suspects = {id(slot) for slot in parted}
-        current = {op.group.id for rank in recording.ranks for op in rank.now.ops}
+        current = {op.group.id for rank in recording.ranks for op in rank.now.ops[-_MOST_SLOTS:]}
         shown = [channel for channel in channels if _first(channel).group.id in current] or channels
         self._tables = [_table(channel, suspects) for channel in shown]
 
+    def _ops(self) -> Iterator[Op]:
+        return (op for ops, n in self._by_rank for op in ops[:n] if op.call.op not in contracts.CREATIONS)
+
     def __iter__(self) -> Iterator[Collective]:
-        for op in self._ops:
+        for op in sorted(self._ops(), key=lambda op: op.start):
             c, group = op.call, op.group
             yield Collective(
                 *(op.rank, group.name, group.members, op.seq, c.op, c.shapes, c.dtype),
@@ -73,7 +77,7 @@ class Collectives(View):
             )
 
     def __len__(self) -> int:
-        return len(self._ops)
+        return sum(1 for _ in self._ops())
 
     def _text(self) -> str:
         texts = (f"{t.title}\n{text_table(t.header, t.rows, t.marked)}" for t in self._tables)
@@ -120,7 +124,8 @@ def _table(channel: Channel, suspects: set[int]) -> _Table:
     if first.call.op in contracts.TRANSFERS:
         title += ", send and recv"
         ranks = tuple({first.rank, first.rank if first.call.peer is None else first.call.peer})
-    numbers = sorted(channel.slots)
+    numbers = sorted(islice(reversed(channel.slots), _MOST_SLOTS))
+    title += f", from #{numbers[0]}" if len(numbers) < len(channel.slots) else ""
     slots = [channel.slots[number] for number in numbers]
     # Ranks with one history share a column.
     sides = fold({rank: tuple(_kind(slot.get(rank)) for slot in slots) for rank in ranks})

@@ -1,6 +1,6 @@
 """The base of every view, and tables in both text and HTML."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from html import escape
 from typing import Any, TypeVar
 
@@ -42,6 +42,19 @@ class View:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+class Panel(View):
+    """A view that shows in a notebook as one tab of the dashboard, live."""
+
+    _tab: str
+    _show: Callable[[str], None] | None = None
+
+    def _ipython_display_(self) -> None:
+        if self._show is None:
+            print(self)
+        else:
+            self._show(self._tab)
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], marked: Collection[int] = ()) -> str:

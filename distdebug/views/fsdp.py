@@ -1,6 +1,5 @@
 """FSDP's state machine on every rank: now, or after any number of transitions."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -9,7 +8,7 @@ from distdebug.diagnose.units import first_difference
 from distdebug.recording import events as ev
 from distdebug.recording.model import Recording
 from distdebug.recording.units import Moment
-from distdebug.views.display import View, text_table
+from distdebug.views.display import Panel, text_table
 from distdebug.words import capital, fold, size, unit_name, who
 
 # The states of a healthy step, in order, under each library's own names.
@@ -59,11 +58,12 @@ class Frame:
     latest: Moment | None
 
 
-class Fsdp(View):
+class Fsdp(Panel):
     """In a notebook it shows as a stepper. `transitions` has every rank's history."""
 
-    def __init__(self, recording: Recording, show: Callable[[], None] | None = None) -> None:
-        self._show = show
+    _tab = "fsdp"
+
+    def __init__(self, recording: Recording) -> None:
         self._ranks = [(rank.fsdp.moments, len(rank.fsdp.moments), dict(rank.fsdp.units)) for rank in recording.ranks]
         self._length = max(length for _, length, _ in self._ranks)
 
@@ -120,12 +120,6 @@ class Fsdp(View):
             )
         header = [f"{frame.units[0].library} unit", *(who(ranks) for ranks, _ in sides), "holds"]
         return paragraphs("\n".join(frame.sentences), text_table(header, rows, marked))
-
-    def _ipython_display_(self) -> None:
-        if self._show is None:
-            print(self)
-        else:
-            self._show()
 
 
 def labels(units: list[ev.Unit]) -> list[str]:
@@ -218,7 +212,7 @@ def _what_happened(moment: Moment, cell: Cell) -> str:
     if "POST" in after:
         if "reduce_scatter" in issued or "all_reduce" in issued:
             return "reduced its gradients across the ranks, each of which keeps its own shard of them"
-        return "has its gradients, and has not reduced them yet"
+        return "is past its backward, and has reduced no gradients at this point"
     goal = "backward" if "BACKWARD" in after else "summon_full_params" if "SUMMON" in after else "forward"
     goal = "recomputation" if moment.recomputing else goal
     if "all_gather" in issued:

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from distdebug.recording.logs import Line, Log
+from distdebug.views.display import Panel
 from distdebug.words import spans
 
 _SAME_MOMENT = 5.0
 """Equal lines further apart than this many seconds are different events."""
+_TAIL = 20
 _MOST_LINES_READ = 3_000
 
 
@@ -31,6 +33,18 @@ class Page:
     rows: list[Row]
     earlier: dict[int, int] | None
     """The offsets at which the page before this one ends, if there is one."""
+
+
+class Logs(Panel):
+    """In a notebook, the live log panel. As text, the last lines."""
+
+    _tab = "logs"
+
+    def __init__(self, logs: list[Log]) -> None:
+        self._logs = logs
+
+    def _text(self) -> str:
+        return "\n".join(row.labelled() for row in page(self._logs, _TAIL).rows)
 
 
 def page(

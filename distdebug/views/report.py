@@ -7,6 +7,7 @@ from distdebug.diagnose import Status, describe, waits
 from distdebug.diagnose.findings import Finding, paragraphs
 from distdebug.diagnose.rules.stuck import STATES
 from distdebug.recording.model import Recording
+from distdebug.views import tracks
 from distdebug.views.display import View
 from distdebug.views.fsdp import paused_scene
 from distdebug.views.placement import Placement
@@ -37,7 +38,7 @@ class Report(View):
 
     def _text(self) -> str:
         findings = list(map(str, self.findings))
-        if self.status == "interrupted" and findings:
+        if self.status == "interrupted" and findings and self.findings[0].severity == "error":
             findings = [f"Before that: {self.findings[0].summary}"]
         headline = {"ok": "Finished.", "running": "Still running.", "interrupted": "Interrupted."}.get(self.status)
         shown = {rank: shorten(repr(value), 200) for rank, value in self.results.items() if value is not None}
@@ -50,6 +51,7 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
     found += [f"{name} has {count(n, 'damaged record')}; the rest is shown." for name, n in recording.damaged.items()]
     late = {r.number: r.exited.signal or f"code {r.exited.code}" for r in recording.ranks if r.exited and r.now.outcome}
     found += [f"After its code had ended, {who(ranks)} exited with {how}." for ranks, how in fold(late)]
+    found += tracks.busy_only_waiting(recording) if status in ("running", "hung") else []
     if status == "interrupted" and recording.stopped_at:
         return found + [f"When it was stopped, {sentence}" for sentence in live_waits(recording, recording.stopped_at)]
     return found + (live_waits(recording, now) if status == "running" else [])

@@ -12,6 +12,7 @@ _MOST_ROWS = 60
 @dataclass(frozen=True)
 class Shard:
     rank: int
+    model: str
     name: str
     full_shape: tuple[int, ...]
     local_shape: tuple[int, ...]
@@ -24,8 +25,8 @@ class Shard:
 
 class Shards(View):
     def __init__(self, shards: list[Shard]) -> None:
-        order = {name: index for index, name in enumerate(dict.fromkeys(shard.name for shard in shards))}
-        self._shards = sorted(shards, key=lambda shard: (order[shard.name], shard.rank))
+        order = {name: index for index, name in enumerate(dict.fromkeys((shard.model, shard.name) for shard in shards))}
+        self._shards = sorted(shards, key=lambda shard: (order[shard.model, shard.name], shard.rank))
 
     def __iter__(self) -> Iterator[Shard]:
         return iter(self._shards)
@@ -33,8 +34,9 @@ class Shards(View):
     def _table(self) -> tuple[list[str], list[list[str]]]:
         rows = []
         for index, shard in enumerate(self._shards[:_MOST_ROWS]):
-            again = index > 0 and self._shards[index - 1].name == shard.name
-            whole = ["", ""] if again else [shard.name, f"{shard.dtype}{list(shard.full_shape)}"]
+            again = index > 0 and self._shards[index - 1].rank < shard.rank
+            name = f"{shard.model}: {shard.name}" if self._shards[0].model != self._shards[-1].model else shard.name
+            whole = ["", ""] if again else [name, f"{shard.dtype}{list(shard.full_shape)}"]
             values = ", ".join(f"{value:.4g}" for value in shard.first_values)
             rows.append(
                 [*whole, str(shard.rank), str(list(shard.local_shape)), "yes" if shard.has_gradient else "no", values]

@@ -33,3 +33,10 @@ def state_of(rank: Rank, recording: Recording) -> tuple[str, str]:
     if recording.closed:
         return "victim", "ended"
     return "running", "running" if rank.started else "starting"
+
+
+def progress_of(rank: Rank) -> str:
+    """Its optimizer step and its device."""
+    steps = rank.phases.optimizer_steps
+    device = rank.placed.expected if rank.placed else rank.gpu_memory[-1].device if rank.gpu_memory else ""
+    return " · ".join(filter(None, (f"step {steps}" if steps else "", device or ("cpu" if rank.started else ""))))

@@ -1,160 +1,69 @@
-const ESCAPE = /\x1b\[([0-9;]*)m/;
-const ANSI_NAMES = ["black", "red", "green", "yellow", "blue", "magenta", "cyan", "white"];
+// Puts the summary and the tabs together.
 
-function indexedColour(index) {
-  if (index < 16) return `var(--dd-ansi-${ANSI_NAMES[index % 8]})`;
-  if (index >= 232) return `rgb(${Array(3).fill(8 + 10 * (index - 232))})`;
-  const level = (step) => (step ? 55 + 40 * step : 0);
-  return `rgb(${[36, 6, 1].map((unit) => level(Math.floor((index - 16) / unit) % 6))})`;
-}
+const PANELS = {
+  logs: ["Logs", logPanel],
+  timeline: ["Timeline", timelinePanel],
+  collectives: ["Collectives", (tab) => tablePanel(tab, { refreshes: false })],
+  stacks: ["Stacks", (tab) => tablePanel(tab, { refreshes: true })],
+  fsdp: ["FSDP", fsdpPanel],
+  placement: ["Placement", (tab) => tablePanel(tab, { refreshes: true })],
+};
 
-function applyCodes(style, text) {
-  const codes = text.split(";").map(Number);
-  while (codes.length) {
-    const code = codes.shift();
-    const property = (code >= 40 && code <= 49) || code >= 100 ? "backgroundColor" : "color";
-    if (code === 0) style = {};
-    else if (code === 1 || code === 22) style.fontWeight = code === 1 ? "bold" : "";
-    else if (code === 3 || code === 23) style.fontStyle = code === 3 ? "italic" : "";
-    else if (code === 4 || code === 24) style.textDecoration = code === 4 ? "underline" : "";
-    else if (code === 39 || code === 49) style[property] = "";
-    else if (code === 38 || code === 48) {
-      style[property] = codes.shift() === 5 ? indexedColour(codes.shift()) : `rgb(${codes.splice(0, 3)})`;
-    } else if ((code >= 30 && code <= 47) || (code >= 90 && code <= 107)) {
-      style[property] = indexedColour(code % 10);
-    }
-  }
-  return style;
-}
-
-function coloured(text) {
-  let style = {};
-  return text.split(ESCAPE).flatMap((piece, index) => {
-    if (index % 2) style = applyCodes(style, piece);
-    if (index % 2 || !piece) return [];
-    const span = element("span", "", piece);
-    Object.assign(span.style, style);
-    return [span];
-  });
-}
-
-function prose(text) {
-  return text.split(/`([^`\n]+)`/).map((piece, index) => (index % 2 ? element("code", "", piece) : piece));
-}
-
-function finding([severity, text]) {
-  const [headline, ...rest] = text.split("\n\n");
-  const block = (paragraph) => {
-    if (/^ {2}/m.test(paragraph)) return element("pre", "", paragraph);
-    if (!paragraph.startsWith("Try: ")) return element("p", "", ...prose(paragraph));
-    return element("p", "", element("b", "", "Try: "), ...prose(paragraph.slice(5)));
-  };
-  const title = element("p", "dd-headline", ...prose(headline));
-  return element("div", `dd-finding dd-${severity}`, title, ...rest.map(block));
-}
-
-function summaryPanel(model) {
-  const parts = Object.fromEntries(
-    ["title", "actions", "ranks", "scene", "findings", "notes"].map((name) => [name, element("div", `dd-${name}`)]),
-  );
-  parts.title.setAttribute("role", "status");
-  const drawn = {};
-  // Redrawing a part that has not changed would drop the user's selection and focus.
-  const draw = (name, data, children) => {
-    const key = JSON.stringify(data);
-    if (drawn[name] !== key) parts[name].replaceChildren(...children());
-    drawn[name] = key;
-  };
-  const update = () => {
-    const { title, status, ranks, scene, findings, notes, actions } = model.get("summary");
-    const chip = ([state, detail], rank) =>
-      rankColour(element("span", `dd-chip dd-${state}`, element("b", "", `${rank}`), detail), rank);
-    draw("title", [title, status], () => [element("span", `dd-status dd-${status}`, status), title]);
-    draw("actions", actions, () => actions.map((action) => button(action, () => model.send({ action }))));
-    draw("ranks", ranks, () => ranks.map(chip));
-    draw("scene", scene, () => (scene ? [element("pre", "", scene)] : []));
-    draw("findings", findings, () => findings.map(finding));
-    draw("notes", notes, () => notes.map((note) => element("p", "", note)));
-  };
-  const header = element("div", "dd-header", parts.title, parts.actions);
-  return { node: element("div", "", header, parts.ranks, parts.scene, parts.findings, parts.notes), update };
-}
-
-function logPanel(model) {
+// What a panel knows of the widget: its own data, and its own query.
+function connection(model, name) {
+  const query = () => model.get("queries")[name] ?? {};
   const ask = (changes) => {
-    model.set("query", { ...model.get("query"), ...changes });
+    model.set("queries", { ...model.get("queries"), [name]: { ...query(), ...changes } });
     model.save_changes();
   };
-  const choose = (rank, adding) => {
-    const { ranks } = model.get("query");
-    const toggled = ranks.includes(rank) ? ranks.filter((other) => other !== rank) : [...ranks, rank];
-    ask({ ranks: adding ? toggled : [rank], end: null });
-  };
-  const all = button("All ranks", () => ask({ ranks: [], end: null }));
-  const tabs = model.get("summary").ranks.map((_, rank) => {
-    const tab = button(`${rank}`, (event) => choose(rank, event.shiftKey || event.ctrlKey || event.metaKey));
-    tab.title = `Only rank ${rank}; shift-click to add it to those shown`;
-    tab.classList.add("dd-tab");
-    return rankColour(tab, rank);
-  });
-  const search = Object.assign(element("input", "dd-search"), { type: "search", placeholder: "Search logs" });
-  search.setAttribute("aria-label", "Search logs");
-  search.value = model.get("query").search;
-  let typing;
-  search.addEventListener("input", () => {
-    clearTimeout(typing);
-    typing = setTimeout(() => ask({ search: search.value, end: null }), 200);
-  });
-  const follow = Object.assign(element("input", ""), { type: "checkbox" });
-  follow.addEventListener("change", () => ask({ end: follow.checked ? null : model.get("page").end }));
-  const earlier = button("Earlier lines", () => ask({ end: model.get("page").earlier }));
-  const lines = element("div", "dd-lines");
-  lines.tabIndex = 0;
-  lines.setAttribute("role", "log");
-  lines.addEventListener("wheel", (event) => {
-    if (event.deltaY < 0 && follow.checked && lines.scrollTop > 0) ask({ end: model.get("page").end });
-  });
-
-  let drawn;
-  const update = () => {
-    const query = model.get("query");
-    const page = model.get("page");
-    all.setAttribute("aria-pressed", !query.ranks.length);
-    tabs.forEach((tab, rank) => tab.setAttribute("aria-pressed", query.ranks.includes(rank)));
-    follow.checked = !query.end;
-    earlier.disabled = !page.earlier;
-    // A busy kernel answers only when its cell ends, so filter what is already here meanwhile.
-    const needle = query.search.toLowerCase();
-    const rows = page.rows.filter(
-      ([, ranks, text]) =>
-        (!query.ranks.length || ranks.some((rank) => query.ranks.includes(rank))) &&
-        text.replace(new RegExp(ESCAPE, "g"), "").toLowerCase().includes(needle),
-    );
-    const key = JSON.stringify([rows, needle]);
-    if (key === drawn) return;
-    drawn = key;
-    const line = ([label, ranks, text]) => {
-      const gutter = element("span", "dd-gutter", label);
-      if (ranks.length === 1) rankColour(gutter, ranks[0]);
-      return element("div", "dd-line", gutter, element("span", "dd-text", ...coloured(text)));
-    };
-    const empty = element("div", "dd-empty", needle ? "No line matches." : "No output.");
-    lines.replaceChildren(...(rows.length ? rows.map(line) : [empty]));
-    requestAnimationFrame(() => (lines.scrollTop = lines.scrollHeight));
-  };
-  const bar = element("div", "dd-bar", all, ...tabs, search, earlier, element("label", "", follow, "Follow"));
-  return { node: element("div", "", bar, lines), update };
+  const send = (action, options) => model.send({ action, options });
+  return { data: () => model.get(name), query, ask, send, ranks: model.get("summary").ranks.length };
 }
 
 export default {
   render({ model, el }) {
-    const summary = summaryPanel(model);
-    const logs = logPanel(model);
-    el.append(panel(summary.node, logs.node));
-    model.on("change:summary", summary.update);
-    model.on("change:page", logs.update);
-    model.on("change:query", logs.update);
-    summary.update();
-    logs.update();
+    const names = model.get("shown");
+    const select = (name) => {
+      model.set("tab", name);
+      model.save_changes();
+    };
+    const tabs = names.map((name, index) => {
+      const [label, make] = PANELS[name];
+      const panel = make(connection(model, name));
+      const handle = element("button", "dd-tab", label);
+      handle.setAttribute("role", "tab");
+      panel.node.setAttribute("role", "tabpanel");
+      handle.addEventListener("click", () => select(name));
+      handle.addEventListener("keydown", (event) => {
+        const next = tabs.at((index + ({ ArrowRight: 1, ArrowLeft: -1 }[event.key] ?? 0)) % names.length);
+        if (next.handle === handle) return;
+        select(next.name);
+        next.handle.focus();
+      });
+      model.on(`change:${name}`, panel.update);
+      model.on("change:queries", panel.update);
+      panel.update();
+      return { name, handle, ...panel };
+    });
+    const showTab = () => {
+      for (const { name, handle, node } of tabs) {
+        node.hidden = name !== model.get("tab");
+        handle.setAttribute("aria-selected", !node.hidden);
+        handle.tabIndex = node.hidden ? -1 : 0;
+      }
+    };
+    const showEvidence = (name, ranks) => {
+      if (name === "logs") connection(model, name).ask({ ranks, search: "", end: null });
+      select(name);
+    };
+    const top = summaryPanel(model, showEvidence);
+    const list = element("div", "dd-tabs", ...tabs.map(({ handle }) => handle));
+    list.setAttribute("role", "tablist");
+    const above = names.length > 1 ? [...Object.values(top), list] : [top.title, top.notes];
+    const root = element("div", "distdebug", ...above, ...tabs.map(({ node }) => node));
+    root.dataset.lmSuppressShortcuts = "true"; // keys typed here are not notebook commands
+    el.append(root);
+    model.on("change:tab", showTab);
+    showTab();
   },
 };

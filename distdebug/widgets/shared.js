@@ -20,8 +20,23 @@ function rankColour(node, rank) {
   return node;
 }
 
-function panel(...children) {
-  const root = element("div", "distdebug", ...children);
-  root.dataset.lmSuppressShortcuts = "true"; // keys typed here are not notebook commands
-  return root;
+// Redrawing what has not changed would drop the user's selection and focus. Returns whether it drew.
+function redraw(node, data, children) {
+  const key = JSON.stringify(data);
+  if (node.drawn === key) return false;
+  node.drawn = key;
+  node.replaceChildren(...children());
+  return true;
+}
+
+// Also fires when a node is first shown, which is when it can first be measured.
+function onResize(node, action) {
+  new ResizeObserver(() => requestAnimationFrame(action)).observe(node);
+}
+
+function keepInView(scroller, selector) {
+  const target = scroller.querySelector(selector);
+  if (!target) return;
+  const offset = target.getBoundingClientRect().top - scroller.getBoundingClientRect().top;
+  scroller.scrollTop += offset - scroller.clientHeight / 2;
 }

@@ -16,6 +16,7 @@ from distdebug.diagnose.rules import (
     mismatch,
     models,
     pairing,
+    slow,
     stuck,
     unfreed,
 )
@@ -43,6 +44,8 @@ def apply(situation: Situation) -> list[Finding]:
         findings = findings or list(rule(situation))
     if situation.settled and not findings:
         findings = [finding for rule in WARNINGS for finding in rule(situation)]
+    if not any(finding.severity == "error" for finding in findings) and situation.over:
+        findings += slow.find(situation)
     return [*unfreed.find(situation), *findings]
 
 

@@ -39,7 +39,11 @@ def never_matched(situation: Situation) -> Iterator[Finding]:
         return
     for rank in situation.ranks:
         for op in rank.unfinished.values():
-            if op.call.op not in ("recv", "monitored_barrier") and not op.awaited and (gone := _gone(situation, op)):
+            if (
+                op.call.op not in ("recv", "monitored_barrier")
+                and not op.waited_since
+                and (gone := _gone(situation, op))
+            ):
                 ranks = sorted(op.slot)
                 yield Finding(
                     "desync",

@@ -7,6 +7,7 @@ from distdebug.diagnose import describe
 from distdebug.diagnose.findings import Finding, locate, paragraphs
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
+from distdebug.recording.model import Rank
 from distdebug.words import columns, fold, who
 
 _NO_CUDA = re.compile(
@@ -15,6 +16,7 @@ _NO_CUDA = re.compile(
     r"not linked with support for cuda|without ATen_cuda|from the 'CUDA' backend|no accelerator support is found|"
     r"instantiate dummy base class"
 )
+SEND_ON_CPU = "move tensors to the CPU before sending them inside objects, or send them with a tensor collective."
 _ROLES = {
     "input": "the input",
     "parameter": "the parameter",
@@ -40,7 +42,7 @@ def find(situation: Situation) -> Iterator[Finding]:
     victims = situation.victims(errors)
     for ranks, error in fold(errors, lambda error: describe.innermost(error.stack)):
         if error.misplacement:
-            yield _misplaced(ranks, error, error.misplacement, victims)
+            yield _misplaced(situation.ranks[ranks[0]], ranks, error, error.misplacement, victims)
         elif _lacks_cuda(error):
             yield _no_cuda(situation, ranks, error)
         elif "Duplicate GPU" in error.message:
@@ -55,9 +57,15 @@ def _name(suspect: ev.Suspect) -> str:
     return f"{_ROLES.get(suspect.role, '')} `{suspect.name.partition(':')[0]}`".strip()
 
 
-def _misplaced(ranks: list[int], error: ev.Error, found: ev.Misplacement, victims: str) -> Finding:
+def _misplaced(rank: Rank, ranks: list[int], error: ev.Error, found: ev.Misplacement, victims: str) -> Finding:
     odd, other = found.odd, found.other
     rule, why, hint = _cause(found)
+    wraps = [frame for model in rank.now.models if (frame := describe.innermost(rank.sites[model.site]))]
+    moved_by_ddp = odd.role == "input" and describe.innermost(odd.origin) in (None, *error.stack)
+    wraps = [frame for frame in wraps[-1:] if moved_by_ddp and "device_ids" in frame.code]
+    if wraps:
+        why = f"DDP moves the inputs to the `device_ids` that it was given at {wraps[0].place}."
+        hint = "give DDP device_ids=[local_rank]."
     inside = f" in `{found.module or found.model}`" if found.model else ""
     rows = [
         [_name(suspect), suspect.device, *([f"{suspect.how} at {at.place}", at.code] if at else ["", ""])]
@@ -69,7 +77,8 @@ def _misplaced(ranks: list[int], error: ev.Error, found: ev.Misplacement, victim
         rule,
         "error",
         ranks,
-        f"on {who(ranks[:1])}{inside}, {_name(odd)} is on {odd.device}, but {_name(other)} is on {other.device}.",
+        f"on {who(ranks[:1])}{inside}, {_name(odd)} is on {odd.device}, "
+        f"but {_name(other).replace('a tensor', 'another')} is on {other.device}.",
         paragraphs(
             columns(rows),
             (own + why).strip() + (f" It failed likewise on {who(ranks[1:])}." if ranks[1:] else ""),
@@ -77,12 +86,19 @@ def _misplaced(ranks: list[int], error: ev.Error, found: ev.Misplacement, victim
             victims,
         ),
         hint,
-        locate([(ranks, odd.origin), (ranks, error.stack)]),
+        locate([(ranks, odd.origin), (ranks, error.stack)], [(ranks, frame) for frame in wraps]),
     )
+
+
+def unpickled(origin: ev.Stack) -> bool:
+    """Whether a tensor that was loaded came inside an object from another rank."""
+    return any("_object" in frame.code for frame in origin[-1:])
 
 
 def _cause(found: ev.Misplacement) -> tuple[str, str, str]:
     odd = found.odd
+    if odd.how == "loaded" and unpickled(odd.origin):
+        return "device-mismatch", "A pickled tensor comes back on the device that it left.", SEND_ON_CPU
     if odd.how == "loaded":
         return (
             "load-without-map-location",

@@ -111,5 +111,7 @@ def _cause(unit: ev.Unit, history: list[Moment], refused: ev.StateRefused) -> tu
     if sum(moment.after == "FORWARD" for moment in step) > 1:
         facts.append("was called more than once in this step")
     seen = f" The unit {' and '.join(facts)}, which can leave the hook behind." if facts else ""
-    flatten = "pass flatten_parameters=True, " if unit.library == "fairscale" else ""
+    flatten = (
+        "keep flatten_parameters=True, put checkpoint_wrapper inside the unit, " if unit.library == "fairscale" else ""
+    )
     return why + seen, f"{flatten}call each unit once in a step, and make sure that its parameters reach the loss."

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from distdebug.diagnose import describe
 from distdebug.diagnose.findings import Finding, locate
+from distdebug.diagnose.rules.devices import SEND_ON_CPU, unpickled
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
 from distdebug.recording.model import Rank
@@ -27,7 +28,10 @@ def find(situation: Situation) -> Iterator[Finding]:
         held = f"{size(use.peak)} and a context" if use.peak else "a context"
         whose = f"{use.device}, which is rank {owners[use.device]}'s GPU"
         why = f"Each context alone takes some hundred MB there. Rank {ranks[0]}'s own is {reports[ranks[0]].expected}."
-        if use.loaded:
+        if unpickled(stack):
+            rule, hint = "memory-on-another-gpu", SEND_ON_CPU
+            summary = f"tensors inside objects put {held} of {who(ranks)} on {whose}."
+        elif use.loaded:
             rule, hint = "load-without-map-location", "pass map_location='cpu', or this rank's device, to torch.load."
             summary = f"torch.load put tensors of {who(ranks)} on {whose}."
         elif alone:

@@ -1,3 +1,5 @@
+// The FSDP tab: units by ranks, the state diagram, a slider and the step buttons.
+
 const SVG = "http://www.w3.org/2000/svg";
 
 // The libraries' names for a phase differ, and its colour does not.
@@ -68,14 +70,14 @@ function gridRows({ units, ranks }) {
     rankColour(element("th", "dd-rank-head", compact ? `${rank}` : `rank ${rank}`), rank),
   );
   return [
-    element("tr", "dd-heads", element("th", "", "unit"), ...heads, element("th", "", "parameters held")),
+    element("tr", "dd-heads", element("th", "", "unit"), ...heads, element("th", "", "held")),
     ...units.map((unit) =>
       element("tr", "", element("th", "", unit.label), ...unit.cells.map((c, rank) => cell(c, unit, rank)), memory(unit)),
     ),
   ];
 }
 
-function select(label) {
+function menu(label) {
   const node = element("select", "dd-button");
   node.setAttribute("aria-label", label);
   return node;
@@ -87,15 +89,14 @@ function fill(node, choices) {
   node.dataset.choices = key;
 }
 
-function controls(model) {
+function controls(tab) {
   const send = (action, options) => {
-    model.set("position", null);
-    model.save_changes();
-    model.send({ action, options });
+    tab.ask({ position: null });
+    tab.send(action, options);
   };
   const count = Object.assign(element("input", "dd-button dd-count"), { type: "number", min: 1, value: 1 });
   count.setAttribute("aria-label", "Transitions to step");
-  const [who, unit, state] = ["Ranks to step", "Unit to run to", "State to run to"].map(select);
+  const [who, unit, state] = ["Ranks to step", "Unit to run to", "State to run to"].map(menu);
   const step = () => send("Step", { count: Number(count.value), ranks: who.value ? Number(who.value) : null });
   const until = (label, event) => button(label, () => send("Until", { event }));
   const node = element(
@@ -115,46 +116,37 @@ function controls(model) {
   );
   const update = (frame) => {
     node.disabled = frame.status !== "paused";
-    node.hidden = !["paused", "running"].includes(frame.status);
+    node.hidden = !["paused", "running"].includes(frame.status) || !frame.units.length;
     fill(who, [["", "all ranks"], ...Array.from({ length: frame.ranks }, (_, rank) => [`${rank}`, `rank ${rank}`])]);
-    fill(unit, [["", "any unit"], ...frame.units.map(({ path, label }) => [path, label])]);
+    fill(unit, [["", "any unit"], ...frame.units.map(({ label }) => [label, label])]);
     fill(state, [["", "any state"], ...[...frame.cycle, "UNSHARDED"].map((name) => [name, name])]);
   };
   return { node, update };
 }
 
-export default {
-  render({ model, el }) {
-    const [title, sentence, notes, picture, place] = ["title", "sentence", "notes", "diagram", "place"].map((name) =>
-      element("div", `dd-${name}`),
-    );
-    sentence.setAttribute("role", "status");
-    const table = element("table", "dd-grid");
-    const scroller = element("div", "dd-scroller", table);
-    const slider = Object.assign(element("input", "dd-slider"), { type: "range", min: 0 });
-    slider.setAttribute("aria-label", "History");
-    slider.addEventListener("input", () => {
-      model.set("position", slider.value === slider.max ? null : Number(slider.value));
-      model.save_changes();
-    });
-    const buttons = controls(model);
-    const update = () => {
-      const frame = model.get("frame");
-      const position = Math.min(model.get("position") ?? frame.length, frame.length);
-      title.replaceChildren(element("span", `dd-status dd-${frame.status}`, frame.status), frame.title);
-      sentence.replaceChildren(...frame.sentences.map((text) => element("p", "", text)));
-      notes.replaceChildren(...frame.notes.map((text) => element("p", "", text)));
-      table.replaceChildren(...gridRows(frame));
-      picture.replaceChildren(...(frame.cycle.length ? diagram(frame.cycle, frame.latest) : []));
-      Object.assign(slider, { max: frame.length, value: position });
-      place.textContent = `transition ${position} of ${frame.length}`;
-      buttons.update(frame);
-      const changed = table.querySelector(".dd-changed");
-      if (changed) scroller.scrollTop = changed.offsetTop - scroller.clientHeight / 2;
-    };
-    const body = element("div", "dd-machine", scroller, picture);
-    el.append(panel(title, sentence, notes, body, element("div", "dd-bar", slider, place), buttons.node));
-    model.on("change:frame", update);
-    update();
-  },
-};
+function fsdpPanel(tab) {
+  const [sentence, picture, place] = ["sentence", "diagram", "place"].map((name) => element("div", `dd-${name}`));
+  sentence.setAttribute("role", "status");
+  const grid = element("table", "dd-grid");
+  const scroller = element("div", "dd-scroller", grid);
+  const slider = Object.assign(element("input", "dd-slider"), { type: "range", min: 0 });
+  slider.setAttribute("aria-label", "History");
+  slider.addEventListener("input", () => tab.ask({ position: slider.value === slider.max ? null : Number(slider.value) }));
+  const buttons = controls(tab);
+  const history = element("div", "dd-bar", slider, place);
+  const body = element("div", "", element("div", "dd-machine", scroller, picture), history);
+  const update = () => {
+    const frame = tab.data();
+    if (!frame.units) return;
+    const position = Math.min(tab.query().position ?? frame.length, frame.length);
+    body.hidden = !frame.units.length;
+    redraw(sentence, frame.sentences, () => frame.sentences.map((text) => element("p", "", text)));
+    redraw(picture, [frame.cycle, frame.latest], () => (frame.cycle.length ? diagram(frame.cycle, frame.latest) : []));
+    if (redraw(grid, frame.units, () => gridRows(frame))) keepInView(scroller, ".dd-changed");
+    Object.assign(slider, { max: frame.length, value: position });
+    place.textContent = `transition ${position} of ${frame.length}`;
+    buttons.update(frame);
+  };
+  onResize(scroller, () => keepInView(scroller, ".dd-changed"));
+  return { node: element("div", "", sentence, body, buttons.node), update };
+}

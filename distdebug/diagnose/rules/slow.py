@@ -1,0 +1,127 @@
+"""Where a job that works loses its time."""
+
+import statistics
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import zip_longest
+
+from distdebug.diagnose import describe, idling
+from distdebug.diagnose.findings import Finding, locate
+from distdebug.diagnose.situation import Situation
+from distdebug.recording import events as ev
+from distdebug.recording.model import Rank
+from distdebug.words import columns, who
+
+# A loss has to be repeated, long enough to matter, and a good part of the run.
+_FEWEST_TIMES = 5
+_LEAST_SECONDS = 1.0
+_LEAST_SHARE = 0.25
+_NOTICEABLE = 0.01
+
+_OTHER = "other code"
+_HINTS = {
+    "data loading": "see what makes its samples slower to load: their size, or the disk that they are on.",
+    "forward": "compare the sizes of the ranks' batches, and balance them by length.",
+    "backward": "compare the sizes of the ranks' batches, and balance them by length.",
+}
+
+
+def find(situation: Situation) -> Iterator[Finding]:
+    yield from _straggler(situation)
+    yield from _starved(situation)
+
+
+def _times(rank: Rank, since: float) -> tuple[dict[str, float], dict[str, ev.Stack]]:
+    """Seconds in each phase of this run, waiting left out, and a line for each."""
+    seconds: dict[str, float] = defaultdict(float)
+    stacks = {}
+    waits = _waits(rank)
+    for each in (*rank.phases.training, *rank.phases.spans):
+        if each.start >= since and each.end is not None:
+            name = {"data": "data loading", "span": f"the span {each.name!r}"}.get(each.kind, each.kind)
+            first = bisect_left(waits, (each.start,))
+            inside = waits[first : bisect_left(waits, (each.end,), first)]
+            seconds[name] += each.end - each.start - sum(min(end, each.end) - start for start, end in inside)
+            stacks[name] = each.stack
+    return seconds, stacks
+
+
+def _waits(rank: Rank) -> list[tuple[float, float]]:
+    """In order, and without overlaps, since a rank may wait for several ops at once."""
+    ops = [op for op in rank.now.ops if op.end is not None]
+    waits: list[tuple[float, float]] = []
+    for start, end in sorted(filter(None, (idling.waited(op, after, 0) for op, after in zip_longest(ops, ops[1:])))):
+        if waits and start <= waits[-1][1]:
+            waits[-1] = (waits[-1][0], max(end, waits[-1][1]))
+        else:
+            waits.append((start, end))
+    return waits
+
+
+def _duration(rank: Rank) -> float:
+    steps = rank.now.steps
+    return steps[-1].t - (steps[0].since or steps[0].t) if steps else 0.0
+
+
+def _straggler(situation: Situation) -> Iterator[Finding]:
+    delays: dict[int, list[float]] = {}
+    for slot in situation.slots():
+        ops = sorted(slot.values(), key=lambda op: op.start)
+        # Between the ends of a transfer, waiting is how a pipeline works.
+        if len(ops) > 1 and ops[0].call.op not in ("send", "recv") and ops[0].end is not None:
+            stood_still = ops[-2].waited_since or (ops[-2].start if ops[-2].call.purpose.startswith("DDP") else None)
+            if stood_still and ops[-1].start - stood_still > _NOTICEABLE:
+                delays.setdefault(ops[-1].rank, []).append(ops[-1].start - stood_still)
+    if not delays:
+        return
+    slowest = situation.ranks[max(delays, key=lambda rank: sum(delays[rank]))]
+    lost, run = sum(delays[slowest.number]), situation.recording.run.t
+    duration = slowest.now.ops[-1].start - slowest.now.ops[0].start
+    usually = lost > 0.7 * sum(map(sum, delays.values()))
+    repeated = len(delays[slowest.number]) if max(delays[slowest.number]) < lost / 2 else 1
+    if not usually or repeated < _FEWEST_TIMES or lost < max(_LEAST_SECONDS, _LEAST_SHARE * duration):
+        return
+    own, stacks = _times(slowest, run)
+    others = [_times(rank, run)[0] for rank in situation.ranks if rank is not slowest and rank.now.ops]
+    usual = {phase: statistics.median(times[phase] for times in others) for phase in own}
+    phase = max(usual, key=lambda phase: own[phase] - usual[phase], default=_OTHER)
+    phase = phase if own[phase] - usual.get(phase, 0) > lost / 2 else _OTHER
+    rows = [[name, f"{own[name]:.1f} s", f"{usual[name]:.1f} s"] for name in usual]
+    stack = stacks.get(phase, ())
+    yield Finding(
+        "slow",
+        "straggler",
+        "info",
+        [slowest.number],
+        f"the other ranks waited {lost:.1f} s of {duration:.1f} s for rank {slowest.number}, "
+        f"which spends longer in {phase}{describe.at(stack)}.",
+        columns([["", f"rank {slowest.number}", "the others"], *rows]) if rows else "",
+        _HINTS.get(phase, "job.profile(5) shows its slow lines. Work that one rank does holds up all of them."),
+        locate([([slowest.number], stack)]),
+    )
+
+
+def _starved(situation: Situation) -> Iterator[Finding]:
+    starved = {}
+    for rank in situation.ranks:
+        kinds = Counter(step.kind for step in rank.now.steps)
+        loading = sum(step.t - step.since for step in rank.now.steps if step.kind == "batch")
+        trains = min(kinds["batch"], kinds["forward"]) >= _FEWEST_TIMES
+        if trains and loading >= max(_LEAST_SECONDS, 2 * _LEAST_SHARE * _duration(rank)):
+            starved[rank.number] = loading / _duration(rank)
+    if starved:
+        first = situation.ranks[min(starved)]
+        longest = max((step for step in first.now.steps if step.kind == "batch"), key=lambda step: step.t - step.since)
+        stack, ranks = first.sites[longest.site], sorted(starved)
+        yield Finding(
+            "slow",
+            "starved",
+            "info",
+            ranks,
+            f"{who(ranks)} spent {statistics.mean(starved.values()):.0%} of the time waiting for the "
+            f"DataLoader{describe.at(stack)}.",
+            "",
+            "raise num_workers, pass persistent_workers=True, or do the slow part of __getitem__ once, beforehand.",
+            locate([(ranks, stack)]),
+        )

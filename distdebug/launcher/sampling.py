@@ -1,0 +1,42 @@
+"""Measures the ranks' CPU and memory, and the machine's GPUs, for the timeline."""
+
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+
+import psutil
+
+from distdebug.launcher import nvml
+from distdebug.launcher.crew import Crew
+from distdebug.recording import events as ev
+
+_EVERY = 0.5
+
+
+def sample(
+    crew: Crew, simulated: bool, running: Callable[[], bool], write: Callable[[ev.Event], None], stop: threading.Event
+) -> None:
+    """The body of a thread. It has NVML to itself, so nothing is shut down under it."""
+    crew.started.wait()
+    # Process objects of its own, because cpu_percent measures from its last call on each.
+    processes: dict[int, psutil.Process] = {}
+    for number, rank in enumerate(crew.ranks):
+        with suppress(psutil.Error):
+            processes.update({number: psutil.Process(rank.ps.pid)} if rank.ps else {})
+    ranks = {process.pid: number for number, process in processes.items()}
+    for process in processes.values():
+        _usage(process)
+    with nullcontext(0) if simulated else nvml.session() as gpus:
+        pause = _EVERY / 5  # so that a short job has a sample too
+        while not stop.wait(pause):
+            pause = _EVERY
+            usage = {number: used for number, process in processes.items() if (used := _usage(process))}
+            if running():
+                write(ev.Sampled(usage, tuple(nvml.read(index, ranks) for index in range(gpus))))
+
+
+def _usage(process: psutil.Process) -> tuple[float, int] | None:
+    try:
+        return process.cpu_percent(), process.memory_info().rss
+    except psutil.Error:
+        return None

@@ -1,0 +1,43 @@
+"""How one rank spent its time, as ranges."""
+
+from dataclasses import dataclass, field
+
+from distdebug.recording import events as ev
+
+
+@dataclass(slots=True)
+class Range:
+    kind: str
+    name: str
+    start: float
+    end: float | None
+    stack: ev.Stack
+
+
+@dataclass
+class Phases:
+    """Both lists are in the order of their starts."""
+
+    training: list[Range] = field(default_factory=list)
+    spans: list[Range] = field(default_factory=list)
+    optimizer_steps: int = 0
+    _open: list[Range] = field(default_factory=list)
+
+    def add(self, step: ev.Step, stack: ev.Stack) -> None:
+        if step.kind in ("forward", "backward", "span"):
+            self._open.append(Range(step.kind, step.name, step.t, None, stack))
+            (self.spans if step.kind == "span" else self.training).append(self._open[-1])
+        elif step.since:
+            self.optimizer_steps += step.kind == "optimizer"
+            # An optimizer's closure runs a forward and a backward inside the step.
+            start = max(step.since, self.training[-1].end or 0) if self.training else step.since
+            self.training.append(Range("optimizer" if step.kind == "optimizer" else "data", "", start, step.t, stack))
+
+    def end(self, kind: str, t: float) -> None:
+        latest = next((index for index in reversed(range(len(self._open))) if self._open[index].kind == kind), None)
+        if latest is not None:
+            self._open.pop(latest).end = t
+
+    def end_all(self, t: float) -> None:
+        while self._open:
+            self._open.pop().end = t

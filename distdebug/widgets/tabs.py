@@ -1,0 +1,127 @@
+"""The data behind each tab. Each function takes the job and what the page has asked for, and gives JSON."""
+
+from collections.abc import Callable
+from dataclasses import asdict, astuple
+from typing import TYPE_CHECKING, Any
+
+from distdebug.diagnose.findings import Finding
+from distdebug.views import logs, status, timeline
+from distdebug.views.fsdp import CYCLES, Fsdp, labels
+from distdebug.views.placement import Placement
+from distdebug.views.report import blocked_by_pauses
+from distdebug.words import size, spans
+
+if TYPE_CHECKING:
+    from distdebug.recorded import RecordedJob
+
+Data = dict[str, Any]
+
+_PAGE_ROWS = 300
+_PAGE_CHARACTERS = 100_000
+_EVIDENCE = {"crash": "logs", "device": "placement", "stuck": "stacks", "slow": "timeline", "silent": "timeline"}
+
+
+def summary(job: "RecordedJob", _query: Data) -> Data:
+    with job._view() as recording:
+        report = job._brief(recording)
+        return {
+            "title": status.title(recording),
+            "status": report.status,
+            "ranks": [[*status.state_of(rank, recording), status.progress_of(rank)] for rank in recording.ranks],
+            "findings": [[each.severity, str(each), _evidence(each), each.ranks] for each in report.findings],
+            "scene": report._scene.partition("\n\n")[0],  # the tabs have the rest
+            "notes": report.notes,
+            "actions": [label for label in job._actions() if label != "Until"],
+        }
+
+
+def _evidence(finding: Finding) -> str:
+    in_fsdp = finding.rule in ("fsdp-state", "sharded-parameter", "skipped-layer")
+    return "fsdp" if in_fsdp else _EVIDENCE.get(finding.family, "collectives")
+
+
+def log_page(job: "RecordedJob", query: Data) -> Data:
+    """No `ranks` means all of them. `end` gives the logs' offsets, or nothing to follow them."""
+    chosen = [log for log in job._logs() if not query.get("ranks") or log.rank in query["ranks"]]
+    end = {log.rank: (query.get("end") or {}).get(str(log.rank), log.size()) for log in chosen}
+    rows = _PAGE_ROWS
+    while True:
+        page = logs.page(chosen, rows, search=query.get("search", ""), end=end)
+        if sum(len(row.text) for row in page.rows) <= _PAGE_CHARACTERS:
+            break
+        rows //= 2
+    return {
+        "rows": [[spans(row.lines), sorted(row.lines), row.text] for row in page.rows],
+        "end": {str(rank): offset for rank, offset in end.items()},
+        "earlier": page.earlier and {str(rank): offset for rank, offset in page.earlier.items()},
+    }
+
+
+def timeline_window(job: "RecordedJob", query: Data) -> Data:
+    with job._view() as recording:
+        window = timeline.window(recording, job._verdict().findings, query.get("bounds"))
+    # A loop's ranges have the same few texts, so each is sent once.
+    texts = {text: n for n, text in enumerate(dict.fromkeys(s.text for lane in window.lanes for s in lane))}
+    return {
+        **vars(window),
+        "lanes": [[[s.kind, s.start, s.end, texts[s.text]] for s in lane] for lane in window.lanes],
+        "texts": list(texts),
+        "tracks": [{**vars(track), "series": list(map(vars, track.series))} for track in window.tracks],
+        "phases": timeline.PHASES,
+    }
+
+
+def collectives(job: "RecordedJob", _query: Data) -> Data:
+    view = job.collectives()
+    return {"tables": list(map(asdict, view._tables)), "text": "" if view._tables else str(view)}
+
+
+def stacks(job: "RecordedJob", query: Data) -> Data:
+    """py-spy pauses a rank for a moment, so running ranks are read only when the user asks."""
+    with job._view() as recording:
+        unasked = job._verdict().status == "running" and not query.get("asked") and not recording.closed
+    return {"text": "The ranks are running. Refresh takes their stacks." if unasked else str(job.stacks())}
+
+
+def placement(job: "RecordedJob", query: Data) -> Data:
+    if query.get("asked"):
+        view = job.placement()
+    else:
+        with job._view() as recording:
+            view = Placement.of(recording)
+    header, rows, marked = view._table()
+    table = {"title": "", "header": header, "rows": rows, "marked": marked}
+    return {"tables": [table] if rows else [], "text": "\n".join(view.problems[:8]) if rows else str(view)}
+
+
+def fsdp(job: "RecordedJob", query: Data) -> Data:
+    """`position` is how many transitions into the history, or nothing for the present."""
+    with job._view() as recording:
+        history, state = Fsdp(recording), job._verdict().status
+        frame = history._frame(query.get("position"))
+        notes = blocked_by_pauses(recording) if state == "paused" else []
+    units = []
+    for unit, label, row in zip(frame.units, labels(frame.units), frame.cells, strict=True):
+        held = max(cell.bytes for cell in row if cell)
+        share = held / (unit.shard_bytes + unit.full_bytes or 1)
+        cells = [cell and astuple(cell) for cell in row]
+        units.append({"path": unit.path, "label": label, "held": size(held), "share": share, "cells": cells})
+    return {
+        "status": state,
+        "length": history._length,
+        "sentences": [*frame.sentences, *notes] if units else [str(history)],
+        "cycle": CYCLES[frame.units[0].library] if units else (),
+        "latest": frame.latest and [frame.latest.unit.path, frame.latest.before, frame.latest.after],
+        "ranks": job.nproc,
+        "units": units,
+    }
+
+
+TABS: dict[str, Callable[["RecordedJob", Data], Data]] = {
+    "logs": log_page,
+    "timeline": timeline_window,
+    "collectives": collectives,
+    "stacks": stacks,
+    "fsdp": fsdp,
+    "placement": placement,
+}
