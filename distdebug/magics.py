@@ -42,7 +42,7 @@ def _job_parser() -> _Parser:
     start.add_argument("-n", "--nproc", "--nproc-per-node", type=int, default=2)
     start.add_argument("--hang-timeout", type=float)
     start.add_argument("--simulate-gpus", type=int)
-    for option in ("--backend", "--start-method", "--out", "--simulate-gpu-memory", "--pause-on"):
+    for option in ("--backend", "--start-method", "--out", "--simulate-gpu-memory", "--pause-on", "--silent-checks"):
         start.add_argument(option)
     for name in ("status", "interrupt", "restart", "stop"):
         commands.add_parser(name, add_help=False)
@@ -76,7 +76,7 @@ class RankMagics(Magics):
         """Control the ranks that %%ranks uses.
 
         %distdebug start [-n RANKS] [--backend NAME] [--hang-timeout SECONDS] [--start-method spawn] [--out FOLDER]
-                         [--simulate-gpus N] [--simulate-gpu-memory SIZE] [--pause-on KIND]
+                         [--simulate-gpus N] [--simulate-gpu-memory SIZE] [--pause-on KIND] [--silent-checks off]
         %distdebug status | interrupt | restart | stop
         """
         options = vars(_job_parser().parse_line(line))

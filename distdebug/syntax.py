@@ -1,6 +1,7 @@
 """Questions about the shape of the user's source. The text is parsed, never run."""
 
 import ast
+import re
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
@@ -95,3 +96,10 @@ def loop_key(source: str, line: int) -> str | None:
         return None
     subscripts = {ast.unparse(node.slice) for node in ast.walk(body) if isinstance(node, ast.Subscript)}
     return target.id if target.id in subscripts or ".items()" in ast.unparse(header.iter) else None
+
+
+@lru_cache(maxsize=32)
+def lines_matching(source: str, pattern: str) -> list[int]:
+    """Those on which a simple statement begins whose code, without comments, has a match."""
+    simple = (node for node in ast.walk(_parse(source)) if isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign)))
+    return sorted(node.lineno for node in simple if re.search(pattern, ast.unparse(node)))

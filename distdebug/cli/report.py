@@ -10,6 +10,7 @@ import click
 
 from distdebug.errors import UsageError
 from distdebug.recorded import RecordedJob, load
+from distdebug.settings import SILENT_CHECKS
 from distdebug.views.report import Report
 
 
@@ -25,6 +26,9 @@ json_option = click.option(
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     callback=_writable,
     help="Also write the report to this file.",
+)
+silent_checks_option = click.option(
+    "--silent-checks", type=click.Choice(SILENT_CHECKS), help="How often to look for drift, NaN and the like."
 )
 strict_option = click.option("--strict", is_flag=True, help="Exit with 1 for warnings too.")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from distdebug.cli.report import conclude, json_option, strict_option
+from distdebug.cli.report import conclude, json_option, silent_checks_option, strict_option
 from distdebug.launcher import api, nvml
 from distdebug.launcher import options as check
 from distdebug.launcher.job import Job
@@ -55,6 +55,7 @@ def _nproc(_context: click.Context, _parameter: click.Parameter, value: str) -> 
 @click.option("--simulate-gpus", type=int, metavar="N", help="Run CUDA and NCCL code on N simulated GPUs.")
 @click.option("--simulate-gpu-memory", metavar="SIZE", help="The capacity of each, such as 16MiB.")
 @click.option("--start-method", type=click.Choice(["forkserver", "spawn"]))
+@silent_checks_option
 @json_option
 @strict_option
 @click.argument("script")

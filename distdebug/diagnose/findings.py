@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Any, Literal
 
 from distdebug.recording.events import Frame, Stack, user_frames
+from distdebug.words import columns
 
 Family = Literal["crash", "desync", "deadlock", "stuck", "device", "silent", "slow"]
 Severity = Literal["error", "warning", "info"]
@@ -50,6 +51,14 @@ Place = tuple[list[int], Frame]
 
 def paragraphs(*parts: str | None) -> str:
     return "\n\n".join(filter(None, parts))
+
+
+def silent(rule: str, ranks: list[int], summary: str, why: str, hint: str, lines: Iterable[Frame | None]) -> Finding:
+    """A warning about a job that runs but is wrong. Its lines come most telling first."""
+    frames = list({frame.place: frame for frame in lines if frame and frame.user}.values())
+    quoted = columns([[frame.place, frame.code] for frame in frames])
+    where = [Location(ranks, frame.file, frame.line) for frame in frames]
+    return Finding("silent", rule, "warning", ranks, summary, paragraphs(quoted, why), hint, where)
 
 
 def locate(stacks: Iterable[tuple[list[int], Stack]], telling: Iterable[Place] = ()) -> list[Location]:

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
+from distdebug import syntax
 from distdebug.diagnose import describe, waits
+from distdebug.recording.events import Frame, Stack, user_frames
 from distdebug.recording.model import Op, Recording
 from distdebug.words import capital, fold, who
 
@@ -53,6 +55,21 @@ class Situation:
     def _slots(self) -> list[dict[int, Op]]:
         ops = sorted((op for rank in self.ranks for op in rank.now.ops), key=lambda op: op.start)
         return list({id(op.slot): op.slot for op in ops}.values())
+
+    def line(self, file: str, number: int) -> Frame:
+        lines = self.recording.sources.get(file, "").split("\n")
+        return Frame(file, number, "", lines[number - 1].strip() if 0 < number <= len(lines) else "", user=True)
+
+    def lines_matching(self, stack: Stack, pattern: str) -> list[Frame]:
+        """The statements in the user's files on a stack that have a match."""
+        sources = {frame.file: self.recording.sources.get(frame.file, "") for frame in reversed(user_frames(stack))}
+        return [self.line(file, n) for file, text in sources.items() for n in syntax.lines_matching(text, pattern)]
+
+    def assignment_before(self, frame: Frame | None, variable: str) -> list[Frame]:
+        """The line that last gave a variable its value, if the source shows one."""
+        source = self.recording.sources.get(frame.file, "") if frame else ""
+        number = frame and syntax.assignment(source, variable, frame.line, before=True)
+        return [self.line(frame.file, number)] if frame and number else []
 
     def victims(self, besides: Iterable[int]) -> str:
         """A closing remark on the ranks that only waited."""

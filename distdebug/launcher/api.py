@@ -28,6 +28,7 @@ def launch(
     pause_on: str | Sequence[str] | None = None,
     hang_timeout: float | None = None,
     start_method: str | None = None,
+    silent_checks: str | None = None,
     out: AnyPath | None = None,
 ) -> Job:
     """Run a function or a torchrun script on `nproc` local ranks. Returns at once.
@@ -43,6 +44,7 @@ def launch(
         pause_on: "fsdp", "placement" or "collective". `job.step()` goes from one such pause to the next.
         hang_timeout: seconds that ranks may wait for a silent peer before the job counts as hung.
         start_method: "forkserver" (the default, fast) or "spawn" (a new interpreter for each rank).
+        silent_checks: how often to look for jobs that finish but are wrong: "sampled", "off" or "every-step".
         out: an empty folder for the recording. By default, a new one in `distdebug-runs/`.
     """
     options = check.options(
@@ -54,6 +56,7 @@ def launch(
         simulate_gpus=simulate_gpus,
         simulate_gpu_memory=simulate_gpu_memory,
         pause_on=pause_on,
+        silent_checks=silent_checks,
     )
     return make_job(options, *check.target_of(target, args, kwargs), out)
 
@@ -68,6 +71,7 @@ def start(
     pause_on: str | Sequence[str] | None = None,
     hang_timeout: float | None = None,
     start_method: str | None = None,
+    silent_checks: str | None = None,
     out: AnyPath | None = None,
 ) -> Job:
     """Start idle ranks that keep their variables from cell to cell. The options are those of `launch`."""
@@ -80,6 +84,7 @@ def start(
         simulate_gpus=simulate_gpus,
         simulate_gpu_memory=simulate_gpu_memory,
         pause_on=pause_on,
+        silent_checks=silent_checks,
     )
     return make_job(options, None, "cells", out)
 

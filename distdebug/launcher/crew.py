@@ -167,8 +167,8 @@ class Crew:
                 for number, rank in enumerate(self.ranks):
                     own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(number))
                     own["MASTER_PORT"] = str(port)
-                    gpus = options.simulated_gpus, options.gpu_memory
-                    setup = p.Setup(number, options.nproc, folder, env | own, port, options.backend, epoch, *gpus)
+                    rest = options.simulated_gpus, options.gpu_memory, options.silent_checks
+                    setup = p.Setup(number, options.nproc, folder, env | own, port, options.backend, epoch, *rest)
                     self._start_one(rank, spawner, entry.run_rank, setup, rank.their_control, board)
         except Exception as error:
             self.start_error = None if self._ending else error

@@ -11,7 +11,7 @@ from typing import Any
 
 from distdebug.diagnose import Verdict
 from distdebug.errors import UsageError
-from distdebug.launcher import interrupting, profiling
+from distdebug.launcher import comparing, interrupting, profiling
 from distdebug.launcher import options as check
 from distdebug.launcher.crew import Crew, gather
 from distdebug.launcher.stacks import StackTaker
@@ -22,6 +22,7 @@ from distdebug.rank import shipping
 from distdebug.recording import events as ev
 from distdebug.recording.folder import Folder
 from distdebug.recording.model import Recording
+from distdebug.views.comparison import Comparison
 from distdebug.views.placement import Placement
 from distdebug.views.profile import Profile
 from distdebug.views.report import Report
@@ -87,21 +88,28 @@ class Job(Stepping):
 
     def eval(self, expression: str, ranks: int | Iterable[int] | None = None, *, timeout: float = 5) -> Values:
         """Evaluate on each rank, in the user's frame where it is running, waiting or has failed."""
-        chosen = check.chosen_ranks(ranks, self.nproc)
-        seconds = check.seconds("timeout", timeout, zero=False) or threading.TIMEOUT_MAX - 1
-        request = p.Evaluate(check.checked_code(expression, "eval"), seconds, self._depth)
-        self._require_ranks()
-        replies = self._crew.ask(request, chosen, seconds + 0.5)
-        parcels = {}
-        for rank in chosen:
-            reply = replies.get(rank, p.Refusal("no answer: the rank holds the GIL or is stopped; see job.stacks()"))
-            if isinstance(reply, p.Refusal):
-                reply = p.Parcel(reply.reason, failed=True)
-            parcels[rank] = reply
+        parcels = self._evaluate(expression, ranks, timeout)
         values = {rank: NoValue(it.text) if it.failed else shipping.unwrap(it) for rank, it in parcels.items()}
         return self._labelled(
             Values(expression, values, {rank: (it.text, it.checksum) for rank, it in parcels.items()})
         )
+
+    def compare(self, expression: str, ranks: int | Iterable[int] | None = None, *, timeout: float = 30) -> Comparison:
+        """What differs between the ranks in a tensor, module, optimizer or state dict, and by how much."""
+        replies = self._evaluate(expression, ranks, timeout, comparing.ELEMENTS_IN_ALL // self.nproc)
+        for rank, reply in replies.items():
+            if isinstance(reply, p.Parcel):
+                raise UsageError(f"Cannot compare `{expression}`: on rank {rank}, {reply.text}.")
+        return self._labelled(comparing.compare(expression, replies))
+
+    def _evaluate(self, expression: str, ranks: Any, timeout: float, digest_budget: int = 0) -> dict[int, Any]:
+        chosen = check.chosen_ranks(ranks, self.nproc)
+        seconds = check.seconds("timeout", timeout, zero=False) or threading.TIMEOUT_MAX - 1
+        request = p.Evaluate(check.checked_code(expression, "eval"), seconds, self._depth, digest_budget)
+        self._require_ranks()
+        silence = p.Refusal("no answer: the rank holds the GIL or is stopped; see job.stacks()")
+        replies = dict.fromkeys(chosen, silence) | self._crew.ask(request, chosen, seconds + 0.5)
+        return {n: p.Parcel(it.reason, failed=True) if isinstance(it, p.Refusal) else it for n, it in replies.items()}
 
     def up(self, count: int = 1) -> Stacks:
         """Have `eval` use a calling frame. Returns the stacks from that frame outwards."""

@@ -21,6 +21,7 @@ from distdebug.launcher import nvml
 from distdebug.launcher.machine import torch_can_simulate
 from distdebug.rank import protocol as p
 from distdebug.rank import shipping
+from distdebug.settings import how_often
 from distdebug.words import count
 
 MOST_RANKS = 64
@@ -39,6 +40,7 @@ class Options:
     simulated_gpus: int
     gpu_memory: int | None
     pause_on: frozenset[str]
+    silent_checks: str
 
     def environment(self) -> dict[str, str]:
         """What all ranks share: ours, then torchrun's variables, then the user's."""
@@ -75,6 +77,7 @@ def options(
     simulate_gpus: Any = None,
     simulate_gpu_memory: Any = None,
     pause_on: Any = None,
+    silent_checks: Any = None,
 ) -> Options:
     if not _is_whole(nproc) or not 1 <= nproc <= MOST_RANKS:
         raise UsageError(f"nproc must be a whole number from 1 to {MOST_RANKS}, not {nproc!r}.")
@@ -90,7 +93,9 @@ def options(
     timeout = seconds("hang_timeout", hang_timeout, zero=False)
     memory, pauses = _bytes(simulate_gpu_memory), pause_kinds(pause_on)
     method = start_method or "forkserver"
-    return Options(int(nproc), _variables(env), backend, timeout, method, simulated, memory, pauses)
+    return Options(
+        int(nproc), _variables(env), backend, timeout, method, simulated, memory, pauses, how_often(silent_checks)
+    )
 
 
 def _simulated_gpus(count: Any, memory: Any) -> int:

@@ -23,6 +23,7 @@ from distdebug.probes.models import Models
 from distdebug.probes.patches import Patches, uncompiled
 from distdebug.probes.pauses import Pauses
 from distdebug.probes.purposes import Origin, origin_of
+from distdebug.probes.readings import is_capturing
 from distdebug.probes.recorder import CallSite, Recorder
 from distdebug.recording import contracts
 from distdebug.recording import events as ev
@@ -49,6 +50,8 @@ class Collectives:
         self._plans: dict[tuple[CallSite, str, Details, str], _Plan] = {}
         self.issued: Counter[str] = Counter()
         """By purpose."""
+        self.on_reduce: Callable[[ev.Call, Any], None] | None = None
+        """Given what goes into each reduction, before other ranks' values are mixed in."""
         self.refuse: Callable[[LiveGroup, ev.Call], None] | None = None
         """Lets a simulated backend raise where the real one would."""
 
@@ -80,9 +83,11 @@ class Collectives:
             on_host = group.on_host or details.device == "cpu"
             if not on_host:
                 details = details._replace(tag=0)  # NCCL ignores tags
-            self._flights.sweep(devices=not on_host and not _capturing())
+            self._flights.sweep(devices=not on_host and not is_capturing())
             flight = self._begin(group, details, self._recorder.frames(sys._getframe()))
             flight.on_host = on_host
+            if details.reduce and self.on_reduce is not None:
+                self._recorder.harmless(self.on_reduce, flight.call, args[layout.data])
             if group.stand_in is not None:
                 args = (*args[:at], group.stand_in.boxed(), *args[at + 1 :])
             # Issuing can block: NCCL connects on first use, and monitored_barrier runs to its timeout.
@@ -151,14 +156,14 @@ class Collectives:
         boxed = result[-1] if isinstance(result, tuple) else result
         work = None if boxed is None else dist.Work.unbox(boxed)
         if work is None:
-            if flight.on_host or _capturing():
+            if flight.on_host or is_capturing():
                 self._flights.complete(flight)
             else:  # NCCL runs a synchronous op on the current stream, and returns no Work
                 marker = torch.cuda.Event()
                 marker.record(torch.cuda.current_stream(flight.call.device))
                 flight.is_complete = marker.query
             return
-        if not flight.on_host and _capturing():  # nothing runs until the graph is replayed
+        if not flight.on_host and is_capturing():  # nothing runs until the graph is replayed
             self._flights.complete(flight)
             return
         flight.handles.append(work)
@@ -176,8 +181,3 @@ class Collectives:
 
 def storage_of(tensor: Any) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
-
-
-def _capturing() -> bool:
-    """Querying an event would break the CUDA graph that is being captured."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

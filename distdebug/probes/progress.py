@@ -43,7 +43,13 @@ class Progress:
         # For other probes, which share these hooks.
         self.on_forward: list[Callable[[Any, Known, tuple[Any, ...], dict[str, Any]], None]] = []
         self.on_recompute: list[Callable[[Any], None]] = []
+        self.on_output: list[Callable[[Any, Any, bool], None]] = []
+        self.on_backward: list[Callable[[Any, int], None]] = []
+        self.on_optimizer_start: list[Callable[[Any], None]] = []
         self.on_optimizer: list[Callable[[Any], None]] = []
+        self.on_loader: list[Callable[[Any, str], None]] = []
+        self.forward = ev.Step("forward", 0)
+        """The latest."""
         self._nesting = _Nesting()
         self._passes = itertools.count(1)
         self._joined = False
@@ -74,9 +80,15 @@ class Progress:
         self._nesting.outermost = None
         self._joined = self._expects_reduction = False
 
-    def _step(self, kind: ev.StepKind, name: str = "", since: float = 0.0) -> None:
-        site = self._recorder.site(self._recorder.frames(sys._getframe(1)))
-        self._recorder.write(ev.Step(kind, site.id, name, join=self._joined, since=since))
+    def _step(self, kind: ev.StepKind, name: str = "", since: float = 0.0) -> int:
+        """Returns its site."""
+        site = self._recorder.here()
+        self._recorder.write(ev.Step(kind, site, name, join=self._joined, since=since))
+        return site
+
+    def _tell(self, listeners: list[Any], *args: Any) -> None:
+        for listener in listeners:
+            self._recorder.harmless(listener, *args)
 
     def _raised(self, where: Literal["forward", "backward", "DataLoader"], error: BaseException) -> None:
         self._recorder.write(ev.Raised(where, self._recorder.error(error, callers=True)))
@@ -101,14 +113,16 @@ class Progress:
         elif known.wrapper == "FSDP":
             no_sync = not vars(module).get("_sync_gradients", True)
         site = self._recorder.site(frames).id
-        self._recorder.write(ev.Step("forward", site, known.name, known.wrapper, grad, no_sync, self._joined))
+        self.forward = ev.Step("forward", site, known.name, known.wrapper, grad, no_sync, self._joined)
+        self._recorder.write(self.forward)
         # A global hook is not given the keyword arguments, but its caller has them.
-        kwargs = variables(frames[0]).get("kwargs", {})
-        for listener in self.on_forward:
-            self._recorder.harmless(listener, module, known, args, kwargs)
+        self._tell(self.on_forward, module, known, args, variables(frames[0]).get("kwargs", {}))
 
-    def _after_forward(self, module: Any, _inputs: Any, _output: Any) -> None:
-        if torch.compiler.is_compiling() or self._nesting.outermost != id(module):
+    def _after_forward(self, module: Any, _inputs: Any, output: Any) -> None:
+        if torch.compiler.is_compiling() or (outermost := self._nesting.outermost) is None:
+            return
+        self._tell(self.on_output, module, output, outermost == id(module))
+        if outermost != id(module):
             return
         error, earlier = sys.exc_info()[1], self._nesting.handling
         self._nesting.outermost = self._nesting.handling = None
@@ -122,7 +136,7 @@ class Progress:
         # Called again by reentrant checkpointing, and by a torch function mode.
         if self._nesting.in_backward or torch._C._current_graph_task_id() != -1:
             return original(*args, **kwargs)
-        self._step("backward")
+        self._tell(self.on_backward, args[0] if args else kwargs.get("tensors"), self._step("backward"))
         before = self._collectives.issued[DDP_GRADIENTS]
         self._nesting.in_backward = True
         try:
@@ -152,9 +166,10 @@ class Progress:
                     self._recorder.write(ev.Unreduced(()))
         self._usual_buckets = max(buckets, 1)
 
-    def _before_optimizer(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
+    def _before_optimizer(self, optimizer: Any, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and self._recorder.active:
             self._optimizer_began = time.time()
+            self._tell(self.on_optimizer_start, optimizer)
 
     @contextmanager
     def _span(self, name: str) -> Iterator[None]:
@@ -170,8 +185,7 @@ class Progress:
     def _after_optimizer(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self._recorder.active:
             self._step("optimizer", since=self._optimizer_began)
-            for listener in self.on_optimizer:
-                self._recorder.harmless(listener, optimizer)
+            self._tell(self.on_optimizer, optimizer)
 
     def _next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
         if not self._recorder.active:
@@ -179,6 +193,7 @@ class Progress:
         if iterator._num_yielded == 0 or not hasattr(iterator, "_distdebug_pass"):
             iterator._distdebug_pass = str(next(self._passes))
             self._step("loader", iterator._distdebug_pass)
+            self._tell(self.on_loader, iterator, iterator._distdebug_pass)
         since = time.time()
         try:
             batch = original(iterator)

@@ -4,6 +4,7 @@ import itertools
 import linecache
 import os
 import re
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable
@@ -83,6 +84,16 @@ class Recorder:
             self.write(ev.Site(site.id, self.stack(position(frame) for frame in reversed(frames))))
             self._sites[key] = site
         return site
+
+    def here(self) -> int:
+        """The id of the caller's site."""
+        return self.site(self.frames(sys._getframe(1))).id
+
+    def site_at(self, positions: Iterable[tuple[str, int, str]]) -> int:
+        """The id of a new site, for a call whose frames are gone."""
+        site = ev.Site(self.new_id(), self.stack(positions))
+        self.write(site)
+        return site.id
 
     def frames(self, frame: FrameType | None) -> list[FrameType]:
         """The frames of a call, innermost first. Never keep them in one of them: the cycle would hold its tensors."""

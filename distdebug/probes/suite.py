@@ -1,5 +1,7 @@
 """All of a rank's probes, wired together."""
 
+from typing import Any
+
 from distdebug.probes.board import Board
 from distdebug.probes.collectives import Collectives
 from distdebug.probes.deaths import Deaths
@@ -8,17 +10,21 @@ from distdebug.probes.flights import Flights
 from distdebug.probes.fsdp import Fsdp
 from distdebug.probes.groups import Groups
 from distdebug.probes.models import Models
+from distdebug.probes.parameters import Parameters
 from distdebug.probes.patches import Patches
 from distdebug.probes.pauses import Pauses
 from distdebug.probes.progress import Progress
 from distdebug.probes.recorder import Recorder
+from distdebug.probes.silent import Silent
 from distdebug.probes.waits import Waits
 from distdebug.recording import events as ev
 from distdebug.recording.folder import Folder
 
 
 class Probes:
-    def __init__(self, recorder: Recorder, folder: Folder, board: Board, nproc: int, epoch: int) -> None:
+    def __init__(
+        self, recorder: Recorder, folder: Folder, board: Board, nproc: int, epoch: int, silent_checks: str
+    ) -> None:
         self.recorder = recorder
         self.flights = Flights(recorder, board)
         self.models = Models(recorder.files)
@@ -33,20 +39,15 @@ class Probes:
         self.progress.on_recompute.append(self.fsdp.recomputing)
         self.progress.on_optimizer += [self.devices.after_optimizer, self.pauses.after_optimizer]
         self.deaths = Deaths(recorder, folder)
+        parameters, every_step = Parameters(recorder, self.models, self.groups), silent_checks == "every-step"
+        self.silent = Silent(recorder, self.progress, self.collectives, parameters, self.devices.optimizers, every_step)
+        self._all: list[Any] = [self.deaths, self.groups, self.collectives, self.waits, self.pauses, self.devices]
+        self._all += [self.fsdp, self.progress, *([] if silent_checks == "off" else [self.silent])]
 
     def install(self) -> Patches:
         """Closing the result uninstalls them."""
         installed = Patches()
-        for probe in (
-            self.deaths,
-            self.groups,
-            self.collectives,
-            self.waits,
-            self.pauses,
-            self.devices,
-            self.fsdp,
-            self.progress,
-        ):
+        for probe in self._all:
             try:
                 with Patches() as patches:
                     probe.install(patches)

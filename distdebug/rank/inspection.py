@@ -10,8 +10,9 @@ from distdebug.probes.frames import main_frame, outwards, position, variables
 from distdebug.probes.recorder import Recorder
 from distdebug.probes.suite import Probes
 from distdebug.rank import shipping
+from distdebug.rank.comparing import digests
 from distdebug.rank.failures import user_frames_of
-from distdebug.rank.protocol import THREAD_PREFIX, Evaluate, Parcel, ThreadStack
+from distdebug.rank.protocol import THREAD_PREFIX, Digest, Evaluate, Parcel, ThreadStack
 
 
 def thread_stacks(recorder: Recorder) -> list[ThreadStack]:
@@ -39,15 +40,16 @@ def scope(recorder: Recorder, failure: BaseException | None, depth: int = 0) -> 
     return names
 
 
-def evaluate(request: Evaluate, probes: Probes, failure: BaseException | None) -> Parcel:
+def evaluate(request: Evaluate, probes: Probes, failure: BaseException | None) -> Parcel | dict[str, Digest]:
     recorder = probes.recorder
-    answers: list[Parcel] = []
+    answers: list[Parcel | dict[str, Digest]] = []
 
     def answer() -> None:
         recorder.thread.inspecting = True
         try:
             probes.devices.share_current_device()
-            answers.append(shipping.wrap(eval(request.expression, scope(recorder, failure, request.depth))))
+            value = eval(request.expression, scope(recorder, failure, request.depth))
+            answers.append(digests(value, request.digest_budget) if request.digest_budget else shipping.wrap(value))
         except BaseException as error:
             described = recorder.error(error)
             answers.append(Parcel(f"{described.type}: {described.message}", failed=True))

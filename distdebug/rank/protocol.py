@@ -23,6 +23,7 @@ class Setup:
     epoch: int
     simulated_gpus: int
     gpu_memory: int | None
+    silent_checks: str
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,19 @@ class Evaluate:
     seconds: float
     depth: int
     """How many of the user's frames to go up."""
+    digest_budget: int = 0
+    """Unless 0, the reply is not the value but a `Digest` of each tensor in it, with so many elements in all."""
+
+
+@dataclass(frozen=True)
+class Digest:
+    kind: str
+    """A tensor's dtype and shape, or another value's repr."""
+    checksum: int = 0
+    sample: bytes = b""
+    """Evenly spaced elements, as float64."""
+    whole: bool = True
+    sharded: bool = False
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class Runner:
         self.failure = None
         self._probes.pauses.begin(command.pause_on)
         self._probes.fsdp.begin(command.run)
+        self._probes.silent.begin()
         self._probes.groups.wait_for_ever(bool(command.pause_on))
         displays = Displays(command.target.source if isinstance(command.target, Cell) else "")
         signal.signal(signal.SIGINT, self._on_interrupt)
@@ -70,6 +71,7 @@ class Runner:
                 with suppress(OSError, ValueError):  # the program may have closed stderr
                     _print(error, ending.error)
         with suppress(Exception):  # the user's models, or CUDA itself, may be broken by now
+            self._probes.silent.end()
             self._probes.devices.record_memory()
             self._probes.devices.record_use()
             if command.last:

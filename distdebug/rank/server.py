@@ -48,7 +48,7 @@ class Server:
         self._recorder = Recorder(setup.rank, writer, Files(os.getcwd()))
         self._recorder.write(ev.Started(os.getpid(), str(torch.__version__)))
         board = Board(board_fd, setup.rank, setup.nproc)
-        self._probes = Probes(self._recorder, setup.folder, board, setup.nproc, setup.epoch)
+        self._probes = Probes(self._recorder, setup.folder, board, setup.nproc, setup.epoch, setup.silent_checks)
         self._rendezvous = Rendezvous(setup.rank, setup.nproc, setup.port, setup.backend)
         self._runner = Runner(self._probes, self._rendezvous, setup.port)
 

@@ -155,10 +155,10 @@ def wrap(value: Any) -> Parcel:
         _Returner(file).dump(value)
     except Exception:
         return Parcel(safe_repr(value))
-    return Parcel(safe_repr(value), file.getvalue(), _checksum(value))
+    return Parcel(safe_repr(value), file.getvalue(), checksum_of(value))
 
 
-def _checksum(value: Any) -> int:
+def checksum_of(value: Any) -> int:
     torch = sys.modules["torch"]
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided or value.is_meta:
         return 0

@@ -337,6 +337,98 @@ class Unpaused(Event):
     pass
 
 
+Sync = Literal["reduced", "by hand", "frozen", "added", "outside"]
+"""What keeps a parameter equal on its ranks: DDP, or the program's own all_reduce of its gradient. Or nothing does,
+because it was frozen when DDP wrapped its model, was added later, or is in no DDP or FSDP model."""
+
+
+class Replica(Struct, frozen=True, omit_defaults=True):
+    name: str
+    size: int
+    sync: Sync
+    group: str = ""
+    """The ranks on which it should be equal. Empty for all."""
+    site: int | None = None
+    """Where its model was wrapped or, if it was added later, where that happened."""
+
+
+class Watched(Event):
+    """An optimizer's parameters that are not sharded, in the order of their `Fingerprints`."""
+
+    id: int
+    site: int
+    """Where the optimizer was made."""
+    nth: int
+    """How many optimizers from that line had stepped before it in this run."""
+    replicas: tuple[Replica, ...]
+
+
+class Fingerprints(Event):
+    """Checksums of the watched parameters around one optimizer step, which is counted from 1 in each run."""
+
+    watched: int
+    step: int
+    site: int
+    before: tuple[int, ...]
+    gradients: tuple[int, ...]
+    after: tuple[int, ...]
+    rates: tuple[float, ...]
+    backwards: int
+    """How many the rank has run so far."""
+    unreduced: Literal["", "bypass", "no_sync"] = ""
+    """Why DDP reduced no gradients for this step."""
+    forward: int | None = None
+    """The site of the forward that was the cause."""
+
+
+class Untrained(Event):
+    """An optimizer holds parameters of no model, and a model's get gradients that no optimizer uses."""
+
+    optimizer: int
+    made: int
+    site: int
+    step: int
+    model: str
+    orphans: tuple[str, ...]
+    """Empty once that is no longer so."""
+    whole: bool
+    """None of the optimizer's parameters had a gradient."""
+
+
+class Fed(Event):
+    """A checksum of the inputs of a DDP or FSDP model's nth forward with gradients."""
+
+    site: int
+    model: str
+    nth: int
+    checksum: int
+
+
+class Shuffled(Event):
+    """A DataLoader pass whose order a DistributedSampler draws from its seed and epoch."""
+
+    loader: str
+    sampler: int
+    seed: int
+    epoch: int
+
+
+class NonFinite(Event):
+    """The first NaN or Inf that a rank saw in a step after which `parameter` was not finite."""
+
+    site: int
+    step: int
+    moment: tuple[int, int]
+    """Which backward of that step, and after how many of its reductions."""
+    value: Literal["NaN", "Inf"]
+    where: Literal["weights", "input", "module", "loss", "gradient", "unknown"]
+    name: str = ""
+    exact: bool = True
+    """False if it may have come from a module before this one, whose output was no longer there to check."""
+    forward: int | None = None
+    parameter: str = ""
+
+
 class Raised(Event):
     """An exception left a model, a backward, a DataLoader or a thread. The program may have caught it."""
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from distdebug.recording import contracts
 from distdebug.recording import events as ev
+from distdebug.recording.checks import Checks
 from distdebug.recording.folder import Manifest
 from distdebug.recording.phases import Phases
 from distdebug.recording.units import History
@@ -134,6 +135,7 @@ class Recording:
         self.sources: dict[str, str] = {}
         self.notices: list[tuple[int | None, str]] = []
         self.samples: list[ev.Sampled] = []
+        self.checks = Checks()
         self.version = 0
         """Rises with each event."""
         self.damaged: Counter[str] = Counter()
@@ -194,7 +196,7 @@ class Recording:
                 rank.unfinished.clear()
                 rank.creations.clear()
         self.run = run
-        self.notices = []
+        self.notices, self.checks = [], Checks()
         self.timed_out = None
         self.stopped_at = 0.0
         self.interrupted = self.closed = False
@@ -239,6 +241,7 @@ class Recording:
                 rank.phases.add(event, rank.sites[event.site])
                 now.steps.append(event)
                 now.last_progress = event.t
+                self.checks.add(rank.number, rank.sites, event)
             case ev.Waiting():
                 ops = [rank.unfinished[op] for op in event.ops if op in rank.unfinished]
                 now.wait = Wait(ops, event.kind, event.since)
@@ -272,6 +275,8 @@ class Recording:
             case ev.Finished() | ev.Failed() if event.run == self.run.run:
                 now.outcome = event
                 rank.phases.end_all(event.t)
+            case _:
+                self.checks.add(rank.number, rank.sites, event)
 
     def _channel(self, name: str) -> Channel:
         return self.channels.get(name) or self.channels.setdefault(name, Channel())

@@ -7,7 +7,9 @@ from distdebug.diagnose.rules import (
     abandoned,
     cleanup,
     cycles,
+    data,
     devices,
+    drift,
     ends,
     exceptions,
     fsdp,
@@ -15,10 +17,12 @@ from distdebug.diagnose.rules import (
     groups,
     mismatch,
     models,
+    nonfinite,
     pairing,
     slow,
     stuck,
     unfreed,
+    untrained,
 )
 from distdebug.diagnose.situation import Situation
 
@@ -36,6 +40,8 @@ HANGS: tuple[Rule, ...] = (
 )
 # These read the whole run, so they wait for its end.
 WARNINGS: tuple[Rule, ...] = (pairing.find, abandoned.never_matched, gpu_sharing.find)
+# These show while the job runs.
+SILENT: tuple[Rule, ...] = (untrained.find, drift.find, data.find)
 
 
 def apply(situation: Situation) -> list[Finding]:
@@ -44,7 +50,12 @@ def apply(situation: Situation) -> list[Finding]:
         findings = findings or list(rule(situation))
     if situation.settled and not findings:
         findings = [finding for rule in WARNINGS for finding in rule(situation)]
-    if not any(finding.severity == "error" for finding in findings) and situation.over:
+    healthy = not any(finding.severity == "error" for finding in findings)
+    # A NaN may explain a later crash, and leaves nothing to compare.
+    findings += list(nonfinite.find(situation)) or [
+        finding for rule in SILENT if healthy for finding in rule(situation)
+    ]
+    if healthy and situation.over:
         findings += slow.find(situation)
     return [*unfreed.find(situation), *findings]
 

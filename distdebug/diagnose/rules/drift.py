@@ -1,0 +1,214 @@
+"""Parameters that should be equal on the ranks are not."""
+
+import ast
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+
+from distdebug import syntax
+from distdebug.diagnose import parallelism
+from distdebug.diagnose.describe import at, innermost
+from distdebug.diagnose.findings import Finding, silent
+from distdebug.diagnose.situation import Situation
+from distdebug.recording import events as ev
+from distdebug.recording.checks import Trail
+from distdebug.recording.model import Rank
+from distdebug.words import capital, count, fold, ordinal, who
+
+_EDITS = r"load_state_dict\(|reset_parameters\(|(weight|bias|data)(\[.*\])? [-+*/]?= |(?<!grad|norm|alue)(?<!_)_\("
+_Cause = tuple[str, str, str, list[ev.Frame | None]]
+"""The rule, why, what to try, and the lines."""
+
+
+@dataclass
+class _Drift:
+    """The first check at which one parameter differed."""
+
+    trail: Trail
+    index: int
+    step: int
+    prints: dict[int, ev.Fingerprints]
+    first: Rank
+
+    @property
+    def replica(self) -> ev.Replica:
+        return self.trail.watched[self.first.number].replicas[self.index]
+
+    @property
+    def own(self) -> ev.Fingerprints:
+        return self.prints[self.first.number]
+
+    def sides(self, key: Callable[[ev.Fingerprints], Hashable]) -> list[tuple[list[int], ev.Fingerprints]]:
+        """Smallest first."""
+        return sorted(fold(self.prints, key), key=lambda side: len(side[0]))
+
+    @property
+    def differed_before(self) -> bool:
+        return len(self.sides(lambda prints: prints.before[self.index])) > 1
+
+    @property
+    def split(self) -> list[tuple[list[int], ev.Fingerprints]]:
+        before = self.differed_before
+        return self.sides(lambda prints: (prints.before if before else prints.after)[self.index])
+
+    def stack(self, site: int | None) -> ev.Stack:
+        return self.first.sites.get(site or 0, ())
+
+
+def find(situation: Situation) -> Iterator[Finding]:
+    drifts = [drift for trail in situation.recording.checks.trails.values() for drift in _drifts(situation, trail)]
+    if drifts:
+        yield _finding(situation, min(drifts, key=lambda drift: drift.own.t))
+
+
+def _drifts(situation: Situation, trail: Trail) -> Iterator[_Drift]:
+    """The earliest that is not deliberate."""
+    deliberate: set[str] = set()
+    for step, index in sorted((min(steps), index) for index, steps in trail.differing.items()):
+        for ranks, _ in fold({rank: trail.watched[rank].replicas[index].group for rank in trail.steps[step]}):
+            drift = _Drift(trail, index, step, {n: trail.steps[step][n] for n in ranks}, situation.ranks[ranks[0]])
+            if drift.replica.sync in deliberate or len(drift.split) < 2:
+                continue
+            if drift.replica.sync == "outside" and drift.differed_before and step == 1:
+                continue  # each rank has its own, such as an expert or a stage of a pipeline
+            if not _is_deliberate(situation, drift):
+                yield drift
+                return
+            deliberate.add(drift.replica.sync)
+
+
+def _is_deliberate(situation: Situation, drift: _Drift) -> bool:
+    rank, replica = drift.first, drift.replica
+    sizes = [each.size for each in drift.trail.watched[rank.number].replicas]
+    if parallelism.shares_weights(rank, sizes, drift.own.t):
+        return True
+    if replica.sync != "outside":
+        return False
+    data_parallel = parallelism.data_parallel_groups(rank) or situation.recording.checks.passes
+    return not data_parallel or any(parallelism.own_exchanges(rank))
+
+
+def _finding(situation: Situation, drift: _Drift) -> Finding:
+    sides = drift.split
+    tie = len(sides[-1][0]) == len(sides[-2][0])
+    odd = sorted(rank for ranks, _ in (sides if tie else sides[:-1]) for rank in ranks)
+    between = f"between {who(odd)}" if tie else f"on {who(odd)} from {who(sides[-1][0])}"
+    equal = max((step for step in drift.trail.steps if step < drift.step), default=0)
+    when = f"{'before' if drift.differed_before else 'after'} the {ordinal(drift.step)} step"
+    when += f" (it was equal after the {ordinal(equal)})" if equal and drift.differed_before else ""
+    others = sum(drift.step in steps for steps in drift.trail.differing.values()) - 1
+    rule, why, hint, lines = _unsynced(drift) or _unreduced(drift) or _stepped_apart(situation, drift)
+    return silent(
+        rule,
+        odd,
+        f"the replicas have drifted apart: `{drift.replica.name}` differs {between} {when}.",
+        why + (f" {capital(count(others, 'more parameter'))} differed by then." if others else ""),
+        hint,
+        [*lines, innermost(drift.stack(drift.own.site))],
+    )
+
+
+def _unsynced(drift: _Drift) -> _Cause | None:
+    """Nothing was ever going to keep it equal."""
+    stack = drift.stack(drift.replica.site)
+    match drift.replica.sync:
+        case "added":
+            return (
+                "added-after-wrapping",
+                "It was put into the model after DDP had wrapped it, and DDP reduces only the parameters it saw then.",
+                "finish changing the model before you wrap it, or wrap it again.",
+                [innermost(stack)],
+            )
+        case "frozen":
+            return (
+                "unfrozen-after-wrapping",
+                f"It was frozen when DDP wrapped the model{at(stack)}, so DDP never reduces its gradient.",
+                "wrap the model in DDP again after you unfreeze it.",
+                [innermost(stack)],
+            )
+        case "outside":
+            return (
+                "outside-ddp",
+                "It began equal on these ranks and is in the optimizer, but in no DDP or FSDP model, so each rank "
+                "trains its own copy.",
+                "make it part of the model that is wrapped, or wrap it too.",
+                [innermost(drift.stack(drift.trail.watched[drift.first.number].site))],
+            )
+        case "by hand" if drift.step == 1 and drift.differed_before:
+            return (
+                "different-start",
+                "Its gradient is all-reduced, but the ranks did not start from the same values.",
+                "broadcast the parameters from rank 0 before training, or build the model from one seed.",
+                [innermost(drift.stack(drift.trail.watched[drift.first.number].site))],
+            )
+    return None
+
+
+def _unreduced(drift: _Drift) -> _Cause | None:
+    forward = innermost(drift.stack(drift.own.forward))
+    if drift.own.unreduced == "bypass":
+        return (
+            "forward-bypasses-ddp",
+            "The forward called the model inside DDP (`.module`), not DDP itself, so no gradients were reduced.",
+            "call the DDP wrapper for every forward that is trained on, and keep `.module` for evaluation.",
+            [forward],
+        )
+    if drift.own.unreduced == "no_sync":
+        return (
+            "step-under-no-sync",
+            "Every forward of that step ran under no_sync, so the optimizer used each rank's own gradients.",
+            "run the last micro-batch before each step outside no_sync, also in a short last group of an epoch.",
+            [forward],
+        )
+    return None
+
+
+def _stepped_apart(situation: Situation, drift: _Drift) -> _Cause:
+    stack = drift.stack(drift.own.site)
+
+    def suspects(pattern: str) -> list[ev.Frame | None]:
+        """Those under an `if` first, since only some ranks may have run them."""
+        lines = situation.lines_matching(stack, pattern)
+        return [*([line for line in lines if _is_conditional(situation, line)] or lines)[:2]]
+
+    if len(rates := drift.sides(lambda prints: prints.rates)) > 1:
+        told = "; ".join(f"{', '.join(f'{r:g}' for r in it.rates[:3])} on {who(ranks)}" for ranks, it in rates[:4])
+        return (
+            "different-learning-rates",
+            f"The learning rates differ: {told}.",
+            "step the scheduler on every rank, and give one that follows a metric the all-reduced value.",
+            suspects(r"(?i)(sched|plateau|lr)\w*\.step\(|\['lr'\] .?= "),
+        )
+    if len(counts := drift.sides(lambda prints: prints.backwards)) > 1:
+        told = "; ".join(f"{count(it.backwards, 'backward')} on {who(ranks)}" for ranks, it in counts[:4])
+        return (
+            "skipped-step",
+            f"That step came after {told}, so some ranks skipped a step that the others took.",
+            "all_reduce the decision to skip, so that all ranks step or none does.",
+            [],
+        )
+    if drift.differed_before:
+        lines = suspects(_EDITS)
+        return (
+            "edited-in-place",
+            "Something outside the optimizer's step changed it" + (", perhaps the first line above." if lines else "."),
+            "make the same change on every rank, from the same values, or broadcast the result.",
+            lines,
+        )
+    if len(drift.sides(lambda prints: prints.gradients[drift.index])) > 1:
+        return (
+            "different-gradients",
+            "It was equal before that step, but the ranks gave the optimizer different gradients for it.",
+            "clip, scale or add to gradients in the same way on every rank, and only after they have been reduced.",
+            suspects(r"clip_grad|\.grad\b.*(= |_\()"),
+        )
+    return (
+        "different-optimizers",
+        "It and its gradient were equal before that step, so the optimizers' settings or states differ.",
+        "give every rank's optimizer the same settings, and load its state on all of them.",
+        suspects(r"opt\w*\.load_state_dict\("),
+    )
+
+
+def _is_conditional(situation: Situation, line: ev.Frame) -> bool:
+    nodes = syntax.enclosing(situation.recording.sources.get(line.file, ""), line.line)
+    return any(isinstance(node, ast.If) and "__name__" not in ast.unparse(node.test) for node in nodes)

@@ -1,0 +1,71 @@
+"""A NaN or Inf reached the weights."""
+
+import re
+from collections.abc import Iterator
+
+from distdebug.diagnose.describe import innermost
+from distdebug.diagnose.findings import Finding, silent
+from distdebug.diagnose.situation import Situation
+from distdebug.recording import events as ev
+from distdebug.words import ordinal, who
+
+_EXACTLY = 'silent_checks="every-step" checks every output, and names the module.'
+
+
+def find(situation: Situation) -> Iterator[Finding]:
+    seen = situation.recording.checks.nonfinite
+    if not seen:
+        return
+    first = min((event.step, event.moment) for event in seen.values())
+    ranks = sorted(rank for rank, event in seen.items() if (event.step, event.moment) == first)
+    # A collective in the forward spreads it within the step, and then the rank with the bad input is the source.
+    ranks = [rank for rank in ranks if seen[rank].where == "input"] or ranks
+    event, sites = seen[ranks[0]], situation.ranks[ranks[0]].sites
+    backward, forward = innermost(sites[event.site]), innermost(sites.get(event.forward or 0, ()))
+    variable = re.search(r"(\w+)\)?\.backward\(|backward\((\w+)", backward.code) if backward else None
+    loss = situation.assignment_before(backward, variable[1] or variable[2]) if variable else []
+    place, why, hint = _birth(event)
+    spread = ", and the reduction of gradients passes it to every rank" if len(ranks) < len(situation.ranks) else ""
+    harm = "" if event.where == "weights" else f"After the optimizer's step `{event.parameter}` was not finite{spread}."
+    yield silent(
+        "non-finite",
+        ranks,
+        f"{event.value} first appeared on {who(ranks)}, in the {ordinal(event.step)} step, {place}.",
+        f"{why} {harm}".strip(),
+        hint,
+        [forward, *loss, backward] if event.where in ("input", "module") else [*loss, backward, forward],
+    )
+
+
+def _birth(event: ev.NonFinite) -> tuple[str, str, str]:
+    name = f"`{event.name}`" if event.name else "the model"
+    match event.where:
+        case "input":
+            return f"in the input {name}", "", "look at that batch, and at any division that normalises it."
+        case "module":
+            return (
+                f"in {'' if event.exact else 'or just before '}{name}",
+                "The model's inputs and weights were finite.",
+                "look there for a division by 0, a log or sqrt of 0 or less, a softmax over a fully masked row, or an "
+                f"overflow in float16. {'' if event.exact else _EXACTLY}".strip(),
+            )
+        case "loss":
+            return (
+                "in the loss",
+                "The model's output was still finite.",
+                "look for a mean over nothing (0/0, as when every target is masked), a log of 0, or a bad target.",
+            )
+        case "gradient":
+            return (
+                f"in the backward{f', at the gradient of {name}' if event.name else ''}",
+                "The loss was finite.",
+                "look for sqrt, norm, pow or acos at the edge of its range, or torch.where over a branch that is not "
+                "finite. torch.autograd.set_detect_anomaly(True) names the op.",
+            )
+        case "weights":
+            return (
+                f"in the parameter {name}",
+                "It was so before this step's forward, and no earlier loss or sampled gradient showed it.",
+                "check the optimizer's settings (Adam's default eps is 0 in float16), and what else writes to it.",
+            )
+    return "in or before the loss", "", f"run it again: {_EXACTLY}"

@@ -1,0 +1,172 @@
+"""Finds where a NaN or Inf was born. It is recorded only if it reaches the weights, since a program may handle it."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+import torch
+from msgspec.structs import replace
+from torch.utils.weak import TensorWeakRef
+
+from distdebug.probes import inventory
+from distdebug.probes.models import plain_path
+from distdebug.probes.parameters import Parameters, of_optimizer
+from distdebug.probes.readings import Readings, plain, total, unobserved
+from distdebug.probes.recorder import Recorder
+from distdebug.recording import events as ev
+
+_MOST_OUTPUTS = 4096
+_GRADIENT_SAMPLE = 4096
+"""Elements of each reduction that are read. A NaN seldom stays in one: it fills rows, and all the layers before."""
+Reading = Callable[[], Any]
+
+
+class NonFinite:
+    def __init__(
+        self, recorder: Recorder, parameters: Parameters, readings: Readings, optimizers: Iterable[Any], every: bool
+    ) -> None:
+        self._recorder = recorder
+        self._parameters = parameters
+        self._readings = readings
+        self._optimizers = optimizers
+        self._every_step = every
+        self._inputs: deque[tuple[str, Reading]] = deque(maxlen=64)
+        self._outputs: deque[tuple[int, Reading]] = deque(maxlen=_MOST_OUTPUTS)
+        self.begin()
+
+    def begin(self) -> None:
+        self._suspect: ev.NonFinite | None = None
+        self._found = self._judged = False
+        self._forward: int | None = None
+        self._backward = (0, 0)
+        """Its site and its optimizer step."""
+        self._moment = (0, 0)
+
+    def on_forward(self, module: Any, step: ev.Step, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        if step.grad and not self._found:
+            self._forward = step.site
+            items = inventory.of_inputs(module, args, kwargs)
+            self._inputs += (
+                (item.path, TensorWeakRef(item.tensor)) for item in items if type(item.tensor) is torch.Tensor
+            )
+
+    def on_output(self, module: Any, output: Any, outermost: bool) -> None:
+        """A weak reference costs next to nothing, and autograd keeps most outputs alive until the backward."""
+        if self._found or not torch.is_grad_enabled():
+            return
+        if outermost or self._every_step:
+            with unobserved():
+                sums = [total(tensor) for _, tensor in inventory.leaves(output, "", (torch.Tensor,), most=8)]
+            self._outputs += ((id(module), lambda each=each: each) for each in sums if each is not None)
+        elif type(output) is torch.Tensor:
+            self._outputs.append((id(module), TensorWeakRef(output)))
+
+    def on_backward(self, losses: Any, site: int, step: int) -> None:
+        if self._judged:  # the weights came through a step unharmed
+            self._suspect, self._judged = None, False
+        self._moment = (self._moment[0] + 1 if self._backward[1] == step else 0, 0)
+        self._backward = (site, step)
+        if not self._found:
+            with unobserved():
+                sums = [total(loss) for _, loss in inventory.leaves(losses, "", (torch.Tensor,))]
+            self._watch(sums, self._search_forward)
+        self._inputs.clear()
+        self._outputs.clear()
+
+    def on_reduce(self, call: ev.Call, tensor: Any) -> None:
+        self._moment = (self._moment[0], self._moment[1] + 1)
+        # Of the program's own reductions, a short one is a metric or a flag.
+        if self._found or self._suspect or not tensor.is_contiguous() or not (call.purpose or tensor.numel() > 8):
+            return
+        stride = 1 if self._every_step else tensor.numel() // _GRADIENT_SAMPLE | 1
+        with unobserved():
+            sample = total(tensor.as_strided((tensor.numel() // stride,), (stride,)))
+        self._watch([sample], lambda suspect: self._search_gradients(suspect, call.unit), "gradient")
+
+    def _watch(
+        self,
+        sums: list[Any],
+        search: Callable[[ev.NonFinite], ev.NonFinite],
+        where: Literal["unknown", "gradient"] = "unknown",
+    ) -> None:
+        facts, forward, in_time = (*self._backward, self._moment), self._forward, True
+
+        def receive(numbers: list[float]) -> None:
+            if self._suspect is None and (value := _kind(numbers)):
+                suspect = ev.NonFinite(*facts, value, where, forward=forward)
+                self._suspect = search(suspect) if in_time else suspect
+
+        # A GPU answers after the evidence is gone, unless it is waited for.
+        if self._every_step:
+            with unobserved():
+                receive([each.item() for each in sums if each is not None])
+        else:
+            self._readings.ask(sums, receive)
+        in_time = False
+
+    def _search_forward(self, suspect: ev.NonFinite) -> ev.NonFinite:
+        weights = self._weights()
+        if found := _first(zip(self._parameters.names(weights), weights, strict=True)):
+            return replace(suspect, where="weights", name=found[0], value=found[1])
+        if found := _first((name, read()) for name, read in self._inputs):
+            return replace(suspect, where="input", name=found[0], value=found[1])
+        outputs = [(module, read()) for module, read in self._outputs]
+        if not outputs:
+            return suspect
+        if not any(_first([output]) for output in outputs if output[0] == outputs[-1][0]):
+            return replace(suspect, where="loss")
+        # Masks make -inf on purpose, so a NaN counts first.
+        module, value = _first(outputs, only="NaN") or _first(outputs) or (0, suspect.value)
+        index = next(index for index, output in enumerate(outputs) if output[0] == module)
+        exact = index == 0 or outputs[index - 1][1] is not None
+        return replace(suspect, where="module", name=self._name_of(module), value=value, exact=exact)
+
+    def _search_gradients(self, suspect: ev.NonFinite, unit: str) -> ev.NonFinite:
+        # The backward runs from the last layer to the first.
+        gradients = [(path, each.grad) for _, path, each in self._parameters.named() if each.is_leaf and not unit]
+        return replace(suspect, name=unit or (_first(reversed(gradients)) or ("",))[0])
+
+    def _name_of(self, module: int) -> str:
+        for name, model in self._parameters.models():
+            for path, part in (*inventory.unwrapped(model).named_modules(), ("", model)):
+                if id(part) == module:
+                    return plain_path(path) or name
+        return ""
+
+    def _weights(self) -> list[Any]:
+        return [parameter for optimizer in list(self._optimizers) for parameter in of_optimizer(optimizer)]
+
+    def after_step(self) -> None:
+        suspect = self._suspect
+        if suspect is None or self._found:
+            return
+        weights = self._weights()
+        names = self._parameters.names(weights)
+
+        def receive(numbers: list[float]) -> None:
+            harmed = [name for name, number in zip(names, numbers, strict=True) if not math.isfinite(number)]
+            self._judged = not harmed
+            if harmed and not self._found:
+                self._found = True
+                self._recorder.write(replace(suspect, parameter=harmed[0], t=ev.Event().t))
+
+        with unobserved():
+            sums = list(map(total, weights))
+        self._readings.ask(sums, receive)
+
+
+def _kind(numbers: list[float]) -> Literal["NaN", "Inf"] | None:
+    return "NaN" if any(map(math.isnan, numbers)) else "Inf" if any(map(math.isinf, numbers)) else None
+
+
+def _first(named: Iterable[tuple[Any, Any]], only: str = "") -> tuple[Any, Literal["NaN", "Inf"]] | None:
+    """The name of the first tensor that is not finite, and what is in it."""
+    with unobserved():
+        for name, tensor in named:
+            tensor = plain(tensor)
+            if tensor is not None and tensor.is_floating_point() and not tensor.isfinite().all():
+                value: Literal["NaN", "Inf"] = "NaN" if tensor.isnan().any() else "Inf"
+                if only in ("", value):
+                    return name, value
+    return None

@@ -1,0 +1,48 @@
+"""A rank's side of `job.compare`: a checksum and a sample of each tensor in a value."""
+
+import ctypes
+from typing import Any
+
+import torch
+
+from distdebug.probes import inventory
+from distdebug.probes.arguments import tensor_text
+from distdebug.probes.models import is_sharded, plain_path
+from distdebug.probes.readings import plain, unobserved
+from distdebug.rank.protocol import Digest
+from distdebug.rank.shipping import checksum_of, safe_repr
+
+_FEWEST_SAMPLED = 256
+_MOST_ITEMS = 100_000
+
+
+def digests(value: Any, budget: int) -> dict[str, Digest]:
+    """By name. `budget` is the number of elements to send in all."""
+    sharded: set[int] = set()
+    if isinstance(value, torch.nn.Module):
+        sharded = {id(each) for unit in value.modules() if is_sharded(unit) for each in unit.parameters()}
+        model = inventory.unwrapped(value)
+        named = {plain_path(path): tensor for path, tensor in (*model.named_parameters(), *model.named_buffers())}
+    else:
+        value = value.state_dict() if isinstance(value, torch.optim.Optimizer) else value
+        leaves = inventory.leaves(value, "", (torch.Tensor, int, float, str), most=_MOST_ITEMS)
+        named = {path[2:-2] if path.count("[") == 1 and path[1] == "'" else path: leaf for path, leaf in leaves}
+    if not named:
+        raise TypeError(f"there are no tensors or numbers in this {type(value).__name__}")
+    most = max(budget // len(named), _FEWEST_SAMPLED)
+    return {name: _digest(leaf, most, id(leaf) in sharded) for name, leaf in named.items()}
+
+
+def _digest(leaf: Any, most: int, sharded: bool) -> Digest:
+    if not isinstance(leaf, torch.Tensor):
+        return Digest(safe_repr(leaf, 60))
+    sharded |= any(not placement.is_replicate() for placement in getattr(leaf, "placements", ()))
+    with unobserved():
+        local = plain(leaf.to_dense() if leaf.is_sparse else leaf)
+        if local is None or sharded:
+            return Digest("" if leaf.is_nested else tensor_text(leaf), sharded=sharded)
+        flat = (torch.view_as_real(local) if local.is_complex() else local).detach().flatten()
+        stride = -(-len(flat) // most)
+        sample = flat[::stride].to("cpu", torch.float64).contiguous()
+        data = ctypes.string_at(sample.data_ptr(), sample.nbytes)
+        return Digest(tensor_text(leaf), checksum_of(flat), data, whole=stride == 1)

@@ -1,0 +1,95 @@
+"""What the checks for silent bugs have recorded in one run, lined up across the ranks."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from distdebug.recording import events as ev
+
+_MOST_STEPS = 256
+"""Of each optimizer, for ranks that are behind."""
+_MOST_DIFFERING = 4
+_MOST_PASSES = 64
+
+
+@dataclass
+class Trail:
+    """The fingerprints of one optimizer, as the ranks that have it took them."""
+
+    watched: dict[int, ev.Watched] = field(default_factory=dict)
+    steps: dict[int, dict[int, ev.Fingerprints]] = field(default_factory=dict)
+    """By step, then rank."""
+    differing: dict[int, list[int]] = field(default_factory=dict)
+    """For each replica, the first steps at which two ranks of its group disagreed."""
+    _leaders: dict[tuple[int, str], ev.Fingerprints] = field(default_factory=dict)
+
+    def add(self, rank: int, prints: ev.Fingerprints) -> None:
+        replicas = self.watched[rank].replicas
+        if not len(replicas) == len(prints.before) == len(prints.gradients) == len(prints.after):
+            raise LookupError("it does not fit its optimizer's record")
+        self.steps.setdefault(prints.step, {})[rank] = prints
+        for index, replica in enumerate(replicas):
+            leader = self._leaders.setdefault((prints.step, replica.group), prints)
+            if (leader.before[index], leader.after[index]) != (prints.before[index], prints.after[index]):
+                steps = self.differing.setdefault(index, [])
+                if prints.step not in steps and len(steps) < _MOST_DIFFERING:
+                    steps.append(prints.step)
+        if len(self.steps) > 2 * _MOST_STEPS:
+            keep = {
+                1,
+                *(step for steps in self.differing.values() for step in steps),
+                *sorted(self.steps)[-_MOST_STEPS:],
+            }
+            self.steps = {step: ranks for step, ranks in self.steps.items() if step in keep}
+            self._leaders = {key: leader for key, leader in self._leaders.items() if key[0] in keep}
+
+
+@dataclass
+class Pass:
+    """A trip through a DataLoader with a shuffling DistributedSampler."""
+
+    order: ev.Shuffled
+    stack: ev.Stack
+    backwards: int = 0
+    exhausted: bool = False
+    new_optimizer: bool = False
+
+
+@dataclass
+class Checks:
+    trails: dict[Hashable, Trail] = field(default_factory=dict)
+    untrained: dict[int, dict[int, ev.Untrained]] = field(default_factory=dict)
+    """By rank, then optimizer."""
+    fed: dict[str, dict[int, dict[int, ev.Fed]]] = field(default_factory=dict)
+    """By model, then rank, then forward."""
+    passes: dict[int, list[Pass]] = field(default_factory=dict)
+    nonfinite: dict[int, ev.NonFinite] = field(default_factory=dict)
+    _trail_of: dict[tuple[int, int], Trail] = field(default_factory=dict)
+    _loaders: dict[int, ev.Stack] = field(default_factory=dict)
+
+    def add(self, rank: int, sites: dict[int, ev.Stack], event: ev.Event) -> None:
+        passes = self.passes.get(rank, [])
+        match event:
+            case ev.Watched():
+                made = tuple(frame.place for frame in ev.user_frames(sites[event.site])[-1:])
+                key = (made, event.nth, tuple((each.name, each.size, each.sync) for each in event.replicas))
+                trail = self._trail_of[rank, event.id] = self.trails.setdefault(key, Trail())
+                trail.watched[rank] = event
+                for each in passes[-1:]:
+                    each.new_optimizer = True
+            case ev.Fingerprints():
+                self._trail_of[rank, event.watched].add(rank, event)
+            case ev.Untrained():
+                self.untrained.setdefault(rank, {})[event.optimizer] = event
+            case ev.Fed():
+                self.fed.setdefault(event.model, {}).setdefault(rank, {}).setdefault(event.nth, event)
+            case ev.Shuffled() if len(passes) < _MOST_PASSES:
+                self.passes.setdefault(rank, []).append(Pass(event, self._loaders[rank]))
+            case ev.NonFinite():
+                self.nonfinite.setdefault(rank, event)
+            case ev.Step(kind="loader"):
+                self._loaders[rank] = sites[event.site]
+            case ev.Step(kind="backward") if passes and not passes[-1].exhausted:
+                passes[-1].backwards += 1
+            case ev.Step(kind="exhausted"):
+                for each in passes:
+                    each.exhausted |= each.order.loader == event.name

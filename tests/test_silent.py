@@ -1,0 +1,371 @@
+"""Jobs that finish but are wrong, and the correct ones that look like them."""
+
+import textwrap
+
+import pytest
+from helpers import CUDA, FSDP, check, eventually, ok
+
+import distdebug
+
+TRAINING = """\
+from contextlib import nullcontext
+from torch.utils.data import DistributedSampler, TensorDataset
+torch.manual_seed(0)
+net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+data = TensorDataset(torch.randn(48, 4))
+own = torch.Generator().manual_seed(rank + 1)
+def batch(): return torch.randn(6, 4, generator=own)
+def sgd(*modules): return torch.optim.SGD([p for m in modules for p in m.parameters()], lr=0.1, momentum=0.5)
+def step(loss): optimizer.zero_grad(); loss.backward(); optimizer.step()
+def train(steps=4):
+    for _ in range(steps): step(model(batch()).square().mean())
+"""
+WRAPPED = "model = DDP(net); optimizer = sgd(model)\n"
+ALL = [0, 1, 2]
+
+BUGS = {
+    "module": (
+        "forward-bypasses-ddp",
+        ALL,
+        "`0.weight` differs between ranks 0-2 after the 1st step",
+        WRAPPED
+        + """
+step(model.module(batch()).sum())  # here""",
+    ),
+    "dropped wrapper": (
+        "forward-bypasses-ddp",
+        ALL,
+        ".module",
+        """DDP(net); optimizer = sgd(net)
+step(net(batch()).sum())  # here""",
+    ),
+    "no_sync in a step that is not sampled": (
+        "step-under-no-sync",
+        ALL,
+        "13th step",
+        WRAPPED
+        + """train(12)
+with model.no_sync():
+    step(model(batch()).sum())  # here""",
+    ),
+    "added": (
+        "added-after-wrapping",
+        ALL,
+        "`3.weight`",
+        """model = DDP(net)
+net.append(nn.Linear(2, 2))  # here
+optimizer = sgd(model); train()""",
+    ),
+    "unfrozen": (
+        "unfrozen-after-wrapping",
+        ALL,
+        "`0.weight`",
+        """net[0].requires_grad_(False)
+model = DDP(net)  # here
+net.requires_grad_(True); optimizer = sgd(model); train()""",
+    ),
+    "outside": (
+        "outside-ddp",
+        ALL,
+        "`head.weight`",
+        """model, head = DDP(net), nn.Linear(2, 1)
+optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()])  # here
+step(head(model(batch())).sum())""",
+    ),
+    "edit": (
+        "edited-in-place",
+        [1],
+        "before the 3rd step (it was equal after the 2nd)",
+        WRAPPED
+        + """train(2)
+if rank == 1:
+    net[2].weight.data[0, 3] += 1e-3  # here
+train()""",
+    ),
+    "scheduler": (
+        "different-learning-rates",
+        [0],
+        "0.01 on rank 0",
+        WRAPPED
+        + """
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1); train(2)
+if rank == 0:
+    scheduler.step()  # here
+train()""",
+    ),
+    "clip": (
+        "different-gradients",
+        [0],
+        "after the 1st step",
+        WRAPPED
+        + """model(batch()).sum().backward()
+if rank == 0:
+    nn.utils.clip_grad_norm_(net.parameters(), 0.01)  # here
+optimizer.step()""",
+    ),
+    "skip": (
+        "skipped-step",
+        [2],
+        "3 backwards on rank 2",
+        WRAPPED
+        + """for n in range(4):
+    optimizer.zero_grad(); model(batch()).sum().backward()
+    if (rank, n) != (2, 1):
+        optimizer.step()  # here""",
+    ),
+    "state": (
+        "different-optimizers",
+        [0],
+        "states",
+        WRAPPED
+        + """train(2)
+if rank == 0: optimizer.state.clear()
+train()""",
+    ),
+    "no broadcast": (
+        "different-start",
+        ALL,
+        "broadcast",
+        """torch.manual_seed(rank); net = nn.Linear(4, 8); optimizer = sgd(net)
+net(batch()).sum().backward()
+for p in net.parameters(): dist.all_reduce(p.grad)
+optimizer.step()""",
+    ),
+    "FSDP2 after": (
+        "stale-optimizer",
+        ALL,
+        "`net` never trains",
+        FSDP
+        + """
+optimizer = torch.optim.Adam(net.parameters())  # here
+model = fully_shard(net, mesh=mesh)  # here
+train()""",
+    ),
+    "FSDP1 after": ("stale-optimizer", ALL, "never trains", FSDP + "optimizer = sgd(net); model = fsdp1(net); train()"),
+    "new head": (
+        "stale-optimizer",
+        ALL,
+        "`2.weight`",
+        """optimizer = sgd(net); net[2] = nn.Linear(8, 3)
+model = DDP(net); train()""",
+    ),
+    "no sampler": (
+        "same-data",
+        ALL,
+        "DistributedSampler",
+        WRAPPED
+        + """
+loader = DataLoader(data, 8, shuffle=True)  # here
+for (x,) in loader:  # here
+    step(model(x).sum())""",
+    ),
+    "one seed": (
+        "same-data",
+        ALL,
+        "seed",
+        FSDP
+        + """model = fsdp2(net); optimizer = sgd(model)
+for _ in range(4):
+    step(model(torch.randn(6, 4)).sum())  # here""",
+    ),
+    "no set_epoch": (
+        "same-order",
+        ALL,
+        "set_epoch",
+        WRAPPED
+        + """
+loader = DataLoader(data, 4, sampler=DistributedSampler(data))  # here
+for epoch in range(2):
+    for (x,) in loader:  # here
+        step(model(x).sum())""",
+    ),
+    "0/0": (
+        "non-finite",
+        [1],
+        "rank 1, in the 19th step, in the loss",
+        WRAPPED
+        + """train(18)
+loss = model(batch()).mul(rank != 1).sum() / (rank != 1)  # here
+loss.backward(); optimizer.step(); train()""",
+    ),
+    "input": (
+        "non-finite",
+        [2],
+        "in the input `input`",
+        WRAPPED
+        + """x = batch(); x[3, 1] = torch.nan if rank == 2 else 0
+step(model(x).sum())  # here""",
+    ),
+    "layer": (
+        "non-finite",
+        [0],
+        "step, in `1`",
+        """class Root(nn.Module):
+    def forward(self, x): return (x.abs() + (1 if rank else -9)).sqrt()
+net[1] = Root(); model = DDP(net); optimizer = sgd(model); train()""",
+    ),
+    "backward": (
+        "non-finite",
+        [1],
+        "in the backward, at the gradient of `2.bias`",
+        WRAPPED
+        + """train(2)
+step(model(batch()).mul(rank != 1).square().sum().sqrt()); train()""",
+    ),
+    "sharded backward": (
+        "non-finite",
+        [1],
+        "in the backward",
+        FSDP
+        + """model = fsdp2(net); optimizer = sgd(model)
+step(model(batch()).mul(rank != 1).square().sum().sqrt()); train()""",
+    ),
+    "optimizer": (
+        "non-finite",
+        ALL,
+        "in the parameter",
+        """model = DDP(net)
+optimizer = torch.optim.Adam(model.parameters(), eps=0); step(model(batch()).sum() * 0); train()""",
+    ),
+}
+
+CORRECT = {
+    "batch norm": "net.insert(1, nn.BatchNorm1d(8)); model = DDP(net, broadcast_buffers=False)\n"
+    "optimizer = sgd(model); train()",
+    "frozen": "net[0].requires_grad_(False)\n" + WRAPPED + "train()",
+    "FSDP1": FSDP + "net[2].bias.data.zero_(); model = FullyShardedDataParallel(net, use_orig_params=True)\n"
+    "optimizer = sgd(model); train()",
+    "FSDP2": FSDP + "fsdp2(net[0]); model = fsdp2(net); optimizer = sgd(model); train()",
+    "tensor parallel": FSDP
+    + """from torch.distributed.tensor.parallel import *
+net = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 6), nn.Linear(6, 4))
+model = parallelize_module(net, mesh, {"1": ColwiseParallel(), "2": RowwiseParallel()}); optimizer = sgd(model)
+for _ in range(4): step(model(torch.randn(6, 4)).square().sum())""",
+    "experts from one seed": """from torch.distributed.nn.functional import all_gather
+model, expert = DDP(net), nn.Linear(2, 2); optimizer = sgd(model, expert)
+for _ in range(4): step(expert(torch.cat(all_gather(model(batch())))).mul(rank).sum())""",
+    "accumulation": WRAPPED
+    + """for n in range(12):
+    with model.no_sync() if n % 3 < 2 else nullcontext(): model(batch()).sum().backward()
+    if n % 3 == 2: optimizer.step(); optimizer.zero_grad()""",
+    "GradScaler": WRAPPED
+    + """scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+for _ in range(12):
+    optimizer.zero_grad(); scaler.scale(model(batch()).square().sum()).backward()
+    scaler.step(optimizer); scaler.update()
+assert scaler.get_scale() < 2.0**127 and optimizer.state""",
+    "handled NaN": WRAPPED
+    + """for n in range(6):
+    optimizer.zero_grad(); model(batch()).sum().mul(torch.nan if (rank, n) == (1, 2) else 1).backward()
+    if all(p.grad.isfinite().all() for p in net.parameters()): optimizer.step()""",
+    "join": WRAPPED
+    + """for epoch in range(2):
+    with model.join(): train(2 + rank)""",
+    "evaluation": WRAPPED
+    + """evaluation = DataLoader(data, 4, sampler=DistributedSampler(data))
+for epoch in range(3):
+    train()
+    with torch.no_grad(): [model(x) for (x,) in (*DataLoader(data, 8), *evaluation)]""",
+    "set_epoch after a peek": WRAPPED
+    + """loader = DataLoader(data, 4, sampler=DistributedSampler(data)); next(iter(loader))
+for epoch in range(2):
+    loader.sampler.set_epoch(epoch)
+    for (x,) in loader: step(model(x).sum())""",
+    "one epoch for each of several models": """loader = DataLoader(data, 4, sampler=DistributedSampler(data))
+for trial in range(2):
+    model = DDP(nn.Linear(4, 2)); optimizer = sgd(model)
+    for (x,) in loader: step(model(x).sum())""",
+    "ZeRO": """from torch.distributed.optim import ZeroRedundancyOptimizer
+model = DDP(net); optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam); train()""",
+    "local SGD": WRAPPED
+    + """for _ in range(2):
+    with model.no_sync(): train(3)
+    for p in net.parameters(): dist.all_reduce(p.data); p.data /= world""",
+    "gradients reduced by hand": """optimizer = sgd(net)
+for _ in range(4):
+    optimizer.zero_grad(); net(batch()).sum().backward()
+    for p in net.parameters(): dist.all_reduce(p.grad)
+    optimizer.step()""",
+    "a model for each rank": "model, optimizer = net, sgd(net); train()",
+    "replicas in a subgroup": """groups = [dist.new_group([0, 1]), dist.new_group([2])]
+model = DDP(net, process_group=groups[rank // 2]); optimizer = sgd(model); train()""",
+    "rank 0 evaluates other weights at the end": WRAPPED + "train()\nif rank == 0: net[0].weight.data.zero_()",
+    "a head that is never called, and a teacher": """model = DDP(net)
+unused, teacher = nn.Embedding(2, 2), nn.Linear(4, 2)
+optimizer = sgd(model, unused)
+for _ in range(3): x = batch(); step((model(x) - teacher(x)).square().sum())""",
+    "closure": """model = DDP(net); optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+def closure(): optimizer.zero_grad(); model(batch()).sum().backward()
+for _ in range(3): optimizer.step(closure)""",
+}
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_bug(script, name):
+    rule, ranks, words, body = BUGS[name]
+    report = script(TRAINING + body, 3).wait()
+    assert check(report, "ok", rule, ranks, words).family == "silent"
+    assert (len(report.findings), report.notes) == (1, []), report
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_correct_program(script, name):
+    report = script(TRAINING + CORRECT[name], 3).wait()
+    ok(report)
+    assert report.notes == []
+
+
+def test_the_switch(script):
+    late_edit = TRAINING + WRAPPED + "train(13)\nif rank: net[0].bias.data += 1\ntrain(3)"
+    assert "before the 16th step (it was equal after the 12th)" in str(script(late_edit).wait())
+    assert "before the 14th step" in str(script(late_edit, silent_checks="every-step").wait())
+    ok(script(late_edit, silent_checks="off").wait())
+    with pytest.raises(distdebug.UsageError, match="'every-step'"):
+        script(late_edit, silent_checks=True)
+
+
+def test_checks_add_no_collectives_and_draw_no_random_numbers(script):
+    def outcome(setting):
+        job = script(
+            TRAINING + WRAPPED + "train(); print(torch.rand(1), net[0].weight.tolist())", silent_checks=setting
+        )
+        ok(job.wait())
+        return [(op.op, op.shapes) for op in job.collectives() if op.rank == 0], job.logs(0)
+
+    assert outcome("off") == outcome("every-step")
+
+
+def test_a_finding_shows_while_the_job_still_runs(script):
+    job = script(TRAINING + WRAPPED + "step(net(batch()).sum()); time.sleep(600)")
+    assert eventually(lambda: job.report().findings)[0].rule == "forward-bypasses-ddp"
+    assert job.report().status == "running"
+
+
+def test_on_simulated_gpus(script):
+    body = WRAPPED + "step(net(batch().to(device)).sum())  # here"
+    check(
+        script(TRAINING + "net.to(device)\n" + body, prelude=CUDA, simulate_gpus=2).wait(),
+        "ok",
+        "forward-bypasses-ddp",
+        [0, 1],
+    )
+
+
+def test_compare(cells):
+    job = cells(3)
+    ok(job.run(TRAINING + textwrap.dedent(FSDP) + "model = DDP(net); sharded = fsdp2(nn.Linear(4, 4))"))
+    assert list(job.compare("model")) == []
+    job.run("net[2].bias.data[1] += 0.25", ranks=2)
+    for expression in ("model", "net.state_dict()"):
+        (difference,) = comparison = job.compare(expression)
+        assert (difference.name, difference.ranks, difference.reference) == ("2.bias", [2], [0, 1])
+        assert difference.largest == pytest.approx(0.25)
+        assert "1 of 4 values differ" in str(comparison)
+        assert "up to 0.25, in 1 of 2 elements" in comparison._repr_html_()
+    assert "float32[2] against float32[1]" in str(job.compare("torch.ones(1 + (rank == 1))"))
+    assert "NaN against a number" in str(job.compare("torch.tensor([0.0]) / rank"))
+    assert "sampled elements" in str(job.compare("torch.full((4_000_000,), rank // 2)"))
+    assert "['param_groups'][0]['lr']" in str(job.compare("torch.optim.SGD(net.parameters(), lr=1 + rank)"))
+    assert "Sharded, and so not compared: 2 tensors" in str(job.compare("sharded"))
+    with pytest.raises(distdebug.UsageError, match="NameError"):
+        job.compare("modle")
