@@ -1,19 +1,27 @@
 """A job as its recording shows it. A live `Job` adds the means to command its ranks."""
 
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, overload
 
+import msgspec
+
 from distdebug.diagnose import Verdict, assess
-from distdebug.diagnose.findings import paragraphs
+from distdebug.diagnose.findings import Finding, paragraphs
 from distdebug.errors import UsageError
+from distdebug.export.case import Case
+from distdebug.export.scrubbing import scrubbed
+from distdebug.export.writing import Exported, write
 from distdebug.recording import events as ev
+from distdebug.recording import opening
 from distdebug.recording.folder import Folder
 from distdebug.recording.logs import Log
 from distdebug.recording.model import Recording
@@ -25,21 +33,25 @@ from distdebug.views.fsdp import Fsdp
 from distdebug.views.logs import Logs
 from distdebug.views.placement import Placement
 from distdebug.views.report import Report
+from distdebug.views.reproduction import Reproduction
 from distdebug.views.stacks import Stacks
 from distdebug.views.timeline import Timeline, window
-from distdebug.words import count
+from distdebug.words import count, printable
 
 
-def load(path: str | os.PathLike[str]) -> "RecordedJob":
-    """Open a recording, finished or still being written. Nothing in it is run."""
-    if not isinstance(path, (str, os.PathLike)):
-        raise UsageError(f"load takes the path of a recording's folder, not {type(path).__name__!r}.")
-    return RecordedJob(Path(path).expanduser())
+def load(path: str | os.PathLike[str] | bytes) -> "RecordedJob":
+    """Open a recording, finished or still being written. Nothing in it is run.
+
+    It may be a folder, an exported .zip or its bytes, or a repro notebook.
+    """
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        raise UsageError(f"load takes the path of a recording, not {type(path).__name__!r}.")
+    return RecordedJob(opening.open_any(path if isinstance(path, bytes) else Path(path).expanduser()))
 
 
 class RecordedJob:
-    def __init__(self, path: Path) -> None:
-        self._reader = Reader(Folder(path.absolute()))
+    def __init__(self, folder: Folder) -> None:
+        self._reader = Reader(folder)
         self._reading = threading.RLock()
         self._judged: tuple[object, Verdict] | None = None
         self._on_restart: list[Callable[[], None]] = []
@@ -71,8 +83,7 @@ class RecordedJob:
             panel = Logs(self._logs())
             panel._show = self._show
             return panel
-        if not isinstance(rank, Integral) or not 0 <= rank < self.nproc:
-            raise UsageError(f"There is no rank {rank!r}: the job has {count(self.nproc, 'rank')}, numbered from 0.")
+        self._check_rank(rank)
         return self._logs()[rank].read().decode(errors="replace")
 
     def collectives(self) -> Collectives:
@@ -100,6 +111,45 @@ class RecordedJob:
         with self._view() as recording:
             return self._labelled(Placement.of(recording))
 
+    def note(
+        self, text: str, *, rank: int | None = None, finding: Finding | int | None = None, at: float | None = None
+    ) -> None:
+        """Annotate the recording: as a whole, or on a rank, a finding (or its index), or a second of the timeline."""
+        if not isinstance(text, str) or not text.strip():
+            raise UsageError(f"A note is some text, not {text!r}.")
+        if rank is not None:
+            self._check_rank(rank)
+        if at is not None and not (isinstance(at, (int, float)) and 0 <= at < math.inf):
+            raise UsageError(f"at must be a number of seconds on the timeline, not {at!r}.")
+        if finding is not None and not isinstance(finding, Finding):
+            findings = self.report().findings
+            if not isinstance(finding, int) or not 0 <= finding < len(findings):
+                raise UsageError(f"There is no finding {finding!r}: the report has {count(len(findings), 'finding')}.")
+            finding = findings[finding]
+        note = ev.Noted(printable(text), rank and int(rank), finding.summary if finding else "", at and float(at))
+        try:
+            with self._reader.folder.notes.open("ab") as file:
+                file.write(msgspec.json.encode(note) + b"\n")
+        except OSError as error:
+            raise UsageError(f"Cannot write the note to {self.path}: {error.strerror}.") from None
+
+    def export(self, path: str | os.PathLike[str]) -> Exported:
+        """Write one file without secrets: .ipynb (a repro), .html, .zip (the recording) or .json (a Perfetto trace)."""
+        if not isinstance(path, (str, os.PathLike)):
+            raise UsageError(f"export takes a file's path, not {type(path).__name__!r}.")
+        with self._view() as recording:
+            return write(Path(path).expanduser(), self._reader.folder, recording, _case_in)
+
+    def reproduces(self, original: "RecordedJob") -> Reproduction:
+        """Whether this job's leading finding has the rule and the ranks of the original's."""
+        if not isinstance(original, RecordedJob):
+            raise UsageError(f"reproduces takes a job or a loaded recording, not {type(original).__name__!r}.")
+        return self._labelled(Reproduction(self.report(), original.report()))
+
+    def _check_rank(self, rank: object) -> None:
+        if not isinstance(rank, Integral) or not 0 <= int(rank) < self.nproc:
+            raise UsageError(f"There is no rank {rank!r}: the job has {count(self.nproc, 'rank')}, numbered from 0.")
+
     def __repr__(self) -> str:
         with self._view() as recording:
             return paragraphs(
@@ -117,6 +167,8 @@ class RecordedJob:
         Dashboard(self, only).show()
 
     def _short_path(self) -> str:
+        if self._reader.folder.name:
+            return self._reader.folder.name
         return os.path.relpath(self.path) if self.path.is_relative_to(Path.cwd()) else str(self.path)
 
     def _logs(self) -> list[Log]:
@@ -127,7 +179,8 @@ class RecordedJob:
         verdict = self._verdict()
         notes = report.notes(recording, verdict.status, time.time())
         scene = report.scene(recording, verdict.status)
-        return Report(verdict.status, verdict.findings, {}, notes, recording.manifest.simulated_gpus, scene)
+        scrub = partial(scrubbed, recording.origin.configured)
+        return Report(verdict.status, verdict.findings, {}, notes, recording.manifest.simulated_gpus, scene, scrub)
 
     def _labelled(self, view: AnyView) -> AnyView:
         if isinstance(view, Panel):
@@ -155,3 +208,9 @@ class RecordedJob:
 
     def _actions(self) -> dict[str, Callable[..., object]]:
         return {}
+
+
+def _case_in(copy: Path) -> Case:
+    job = RecordedJob(Folder(copy))
+    report = job.report()
+    return Case(job._reader.recording, report, job._logs())

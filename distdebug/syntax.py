@@ -2,6 +2,7 @@
 
 import ast
 import re
+import symtable
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
@@ -12,7 +13,7 @@ LOOPS = (ast.For, ast.While)
 
 
 @lru_cache(maxsize=32)
-def _parse(source: str) -> ast.Module:
+def parse(source: str) -> ast.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -32,7 +33,7 @@ def block_covers(block: list[ast.stmt], line: int) -> bool:
 def enclosing(source: str, line: int) -> list[ast.AST]:
     """The nodes around a line within its own function, outermost first."""
     path: list[ast.AST] = []
-    node: ast.AST | None = _parse(source)
+    node: ast.AST | None = parse(source)
     while node is not None:
         path = [] if isinstance(node, _SCOPES) else [*path, node]
         node = next((child for child in ast.iter_child_nodes(node) if covers(child, line)), None)
@@ -53,8 +54,8 @@ def statement_at(source: str, line: int) -> ast.stmt | None:
 
 
 def _function_at(source: str, line: int) -> ast.AST:
-    functions = [node for node in ast.walk(_parse(source)) if isinstance(node, ast.FunctionDef) and covers(node, line)]
-    return functions[-1] if functions else _parse(source)
+    functions = [node for node in ast.walk(parse(source)) if isinstance(node, ast.FunctionDef) and covers(node, line)]
+    return functions[-1] if functions else parse(source)
 
 
 def statements_before(source: str, line: int) -> list[ast.stmt]:
@@ -101,5 +102,26 @@ def loop_key(source: str, line: int) -> str | None:
 @lru_cache(maxsize=32)
 def lines_matching(source: str, pattern: str) -> list[int]:
     """Those on which a simple statement begins whose code, without comments, has a match."""
-    simple = (node for node in ast.walk(_parse(source)) if isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign)))
+    simple = (node for node in ast.walk(parse(source)) if isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign)))
     return sorted(node.lineno for node in simple if re.search(pattern, ast.unparse(node)))
+
+
+def free_names(node: ast.AST) -> list[str]:
+    """The variables that a statement, a function or a lambda reads from the module around it."""
+    try:
+        tables = [symtable.symtable(ast.unparse(node), "<text>", "exec")]
+    except SyntaxError:  # `nonlocal`, without the function around it
+        return list(dict.fromkeys(each.id for each in ast.walk(node) if isinstance(each, ast.Name)))
+    for table in tables:
+        tables += table.get_children()
+    symbols = (symbol for table in tables for symbol in table.get_symbols())
+    return list(dict.fromkeys(each.get_name() for each in symbols if each.is_global() and each.is_referenced()))
+
+
+def binds(statement: ast.stmt, name: str) -> bool:
+    if isinstance(statement, (ast.Import, ast.ImportFrom)):
+        return any((alias.asname or alias.name) == name for alias in statement.names)
+    if isinstance(statement, (ast.Assign, ast.AnnAssign, ast.With)):
+        stores = (node for node in within(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+        return any(node.id == name for node in stores)
+    return getattr(statement, "name", None) == name

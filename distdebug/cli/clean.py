@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from distdebug.errors import UsageError
-from distdebug.recording.folder import DEFAULT_PARENT, Folder, recordings_in
+from distdebug.recording.folder import DEFAULT_PARENT, FILE_NAME, Folder, recordings_in
 from distdebug.recording.reader import Reader
 from distdebug.words import count
 
@@ -36,7 +36,7 @@ def _reason_to_keep(folder: Folder) -> str:
         reader = Reader(folder)
     except UsageError as error:
         return str(error)
-    if foreign := sorted(set(folder.path.iterdir()) - folder.files(reader.recording.manifest.nproc)):
+    if foreign := sorted(path for path in folder.path.iterdir() if not FILE_NAME.fullmatch(path.name)):
         return f"it also holds {foreign[0].name}, which distdebug did not write."
     if reader.recording.manifest.launcher_is_alive():
         reader.poll()

@@ -11,7 +11,7 @@ from typing import Any
 
 from distdebug.diagnose import Verdict
 from distdebug.errors import UsageError
-from distdebug.launcher import comparing, interrupting, profiling
+from distdebug.launcher import comparing, interrupting, profiling, recipes
 from distdebug.launcher import options as check
 from distdebug.launcher.crew import Crew, gather
 from distdebug.launcher.stacks import StackTaker
@@ -38,7 +38,7 @@ class Job(Stepping):
     """Ranks on this machine. `distdebug.launch` and `distdebug.start` make one."""
 
     def __init__(self, folder: Folder, options: check.Options, target: p.Target | None) -> None:
-        super().__init__(folder.path)
+        super().__init__(folder)
         self._options = options
         self._target = target
         self._journal = Journal(self._reader)
@@ -159,6 +159,7 @@ class Job(Stepping):
         for rank in range(self.nproc):
             if reply := replies.get(rank, p.Refusal("it does not answer")):
                 raise UsageError(f"Rank {rank} could not take the values: {reply.reason}.")
+        self._journal.write(ev.Commanded(recipes.of_push(values)))
 
     def stacks(self, *, native: bool = False) -> Stacks:
         """Where each rank is now, with its threads and DataLoader workers. `native` adds C++ frames."""
@@ -208,6 +209,7 @@ class Job(Stepping):
         self._epoch += 1
         self._crew = Crew(self._options, self._reader.folder, self._epoch, self._wake.set)
         self._closed = self._recovered = False
+        self._journal.write(self._options.recorded())
         pauses = self._options.pause_on if self._target else frozenset()
         self._dispatch(self._target or p.Cell("start", ""), tuple(range(self.nproc)), pauses, fresh=True)
         self._watch = Watch(self._crew, self._journal, self._stack_taker, self._options.hang_timeout)
@@ -255,7 +257,7 @@ class Job(Stepping):
             self._cells[f"<{target.label}>"] = (target.label, target.source)
         with self._journal.changed:
             number = self._reader.recording.run.run + 1
-            self._journal.write(ev.RunStarted(number, ranks, cell=not last, fresh=fresh))
+            self._journal.write(ev.RunStarted(number, ranks, not last, fresh, recipes.of_target(target)))
             self._recovered = False
             self._depth = 0
             self._results: dict[int, Any] = {}
@@ -284,7 +286,7 @@ class Job(Stepping):
     def _recover(self) -> bool:
         self._require_ranks()
         with self._journal.changed:
-            self._journal.write(ev.Interrupted())
+            self._journal.write(ev.Interrupted(midway=self._journal.verdict.status in ("running", "paused")))
             messages = interrupting.open_receives(self._reader.recording)
         self._epoch += 1
         recovery = interrupting.recover(self._crew, self._epoch, messages)

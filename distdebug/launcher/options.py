@@ -17,10 +17,12 @@ from numbers import Integral, Real
 from typing import Any
 
 from distdebug.errors import UsageError
-from distdebug.launcher import nvml
+from distdebug.launcher import nvml, recipes
 from distdebug.launcher.machine import torch_can_simulate
 from distdebug.rank import protocol as p
 from distdebug.rank import shipping
+from distdebug.recording.environment import configured
+from distdebug.recording.events import Configured
 from distdebug.settings import how_often
 from distdebug.words import count
 
@@ -41,6 +43,11 @@ class Options:
     gpu_memory: int | None
     pause_on: frozenset[str]
     silent_checks: str
+
+    def recorded(self) -> Configured:
+        names = ("backend", "hang_timeout", "start_method", "silent_checks")
+        options = {name: getattr(self, name) for name in names} | {"simulate_gpu_memory": self.gpu_memory}
+        return configured(options, self.env)
 
     def environment(self) -> dict[str, str]:
         """What all ranks share: ours, then torchrun's variables, then the user's."""
@@ -191,7 +198,7 @@ def target_of(target: Any, args: Any, kwargs: Any) -> tuple[p.Target, str]:
     parts = {f"args[{index}]": value for index, value in enumerate(args)}
     parts |= {f"kwargs[{key!r}]": value for key, value in (kwargs or {}).items()}
     call = pack((target, tuple(args), dict(kwargs or {})), {**parts, **_globals_of(target), f"`{name}`": target})
-    return p.Function(call), f"{name}()"
+    return p.Function(call, recipes.of_call(target, args, kwargs or {})), f"{name}()"
 
 
 def _check_call(name: str, target: Any, args: Any, kwargs: Any) -> None:

@@ -10,6 +10,7 @@ from distdebug.probes.flights import Flights
 from distdebug.probes.fsdp import Fsdp
 from distdebug.probes.groups import Groups
 from distdebug.probes.models import Models
+from distdebug.probes.modules import Modules
 from distdebug.probes.parameters import Parameters
 from distdebug.probes.patches import Patches
 from distdebug.probes.pauses import Pauses
@@ -38,6 +39,7 @@ class Probes:
         self.progress.on_forward += [self.fsdp.before_forward, self.devices.before_forward]
         self.progress.on_recompute.append(self.fsdp.recomputing)
         self.progress.on_optimizer += [self.devices.after_optimizer, self.pauses.after_optimizer]
+        self.modules = Modules(recorder)
         self.deaths = Deaths(recorder, folder)
         parameters, every_step = Parameters(recorder, self.models, self.groups), silent_checks == "every-step"
         self.silent = Silent(recorder, self.progress, self.collectives, parameters, self.devices.optimizers, every_step)

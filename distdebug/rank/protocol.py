@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from distdebug.recording.events import Failed, Finished, Stack
+from distdebug.recording.events import Failed, Finished, Recipe, Stack
 from distdebug.recording.folder import Folder
 
 THREAD_PREFIX = "distdebug "
@@ -58,6 +58,7 @@ class Script:
 class Function:
     call: Shipment
     """Of (function, args, kwargs)."""
+    recipe: Recipe
 
 
 @dataclass(frozen=True)

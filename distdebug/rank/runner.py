@@ -70,6 +70,7 @@ class Runner:
             if command.last:
                 with suppress(OSError, ValueError):  # the program may have closed stderr
                     _print(error, ending.error)
+        self._recorder.harmless(self._probes.modules.look)
         with suppress(Exception):  # the user's models, or CUDA itself, may be broken by now
             self._probes.silent.end()
             self._probes.devices.record_memory()
@@ -85,7 +86,7 @@ class Runner:
         exit_stack: ev.Stack = ()
         try:
             if isinstance(target, Script):
-                targets.run_script(target, files)
+                targets.run_script(target, self._recorder)
             else:
                 shipping.ship_definitions_to_workers()
                 self._rendezvous.provide_group()

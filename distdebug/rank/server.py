@@ -103,6 +103,7 @@ class Server:
             self._running.wait()
             time.sleep(_LOOK_EVERY)
             self._clock.look()
+            self._recorder.harmless(self._probes.modules.look)
             if not self._recorder.unwinding.is_set():
                 self._probes.waits.look()
             if tick % _LOOKS_FOR_EACH_SAMPLE == 0 and not self._probes.pauses.paused:

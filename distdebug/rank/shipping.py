@@ -14,6 +14,7 @@ import sys
 import types
 import weakref
 import zlib
+from importlib import import_module
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -54,6 +55,9 @@ class _Packer(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if _is_definition(value):
             self.definitions[id(value)] = _sent[id(value)] = value
+        # cloudpickle takes along submodules that share a name with a variable, and cannot pickle torch's `config`.
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
+            return import_module, (value.__name__,)
         if isinstance(value, types.CodeType):  # cloudpickle 3.1.3 drops the file name, which finds the source
             code = _renamed(value) if value.co_filename == "<string>" and sys.argv[:1] == ["-c"] else value
             self.files.add(code.co_filename)

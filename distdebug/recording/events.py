@@ -459,6 +459,64 @@ class Notice(Event):
     text: str
 
 
+class Imported(Event):
+    modules: dict[str, str]
+    """The user's own, each with the file of its `Source`."""
+    versions: dict[str, str]
+    """Of installed packages."""
+
+
+class Secret(Struct, frozen=True):
+    """Enough to find an environment variable's value in a text, without holding it. It is never exported."""
+
+    name: str
+    lead: str
+    length: int
+    head: str
+    whole: str
+    """Salted hashes of its first characters, and of all."""
+
+
+class Configured(Event):
+    options: dict[str, str | int | float]
+    env: dict[str, str]
+    """Only variables on the allowlist."""
+    given: tuple[str, ...]
+    """The names in `env=`, allowed or not."""
+    machine: dict[str, str]
+    salt: str = ""
+    secrets: tuple[Secret, ...] = ()
+
+
+class Recipe(Struct, frozen=True, omit_defaults=True):
+    """How to run something again."""
+
+    kind: Literal["script", "module", "function", "cell", "push"]
+    name: str = ""
+    """The script's file as `Source` calls it, the module, or the expression for the function."""
+    args: tuple[str, ...] = ()
+    """A script's arguments; or the expressions for a function's, or for pushed values."""
+    kwargs: dict[str, str] = {}
+    code: str = ""
+    """A cell, or the definitions that the expressions need."""
+    caveats: tuple[str, ...] = ()
+
+
+class Commanded(Event):
+    recipe: Recipe
+
+
+class Noted(Event):
+    """The user's annotation."""
+
+    text: str
+    rank: int | None = None
+    finding: str = ""
+    """Its summary."""
+    moment: float | None = None
+    """Seconds on the timeline."""
+
+
 # Written by the launcher.
 
 
@@ -471,6 +529,7 @@ class RunStarted(Event):
     """More runs may follow on the same ranks."""
     fresh: bool = False
     """On new processes."""
+    recipe: Recipe | None = None
 
 
 class Exited(Event):
@@ -516,7 +575,8 @@ class TimedOut(Event):
 
 
 class Interrupted(Event):
-    pass
+    midway: bool = False
+    """The run had neither ended nor hung."""
 
 
 class Unfreed(Event):

@@ -1,6 +1,7 @@
 """A recording's folder: its file names, its manifest, and making a new one."""
 
 import os
+import re
 import socket
 import tempfile
 import time
@@ -15,6 +16,7 @@ from distdebug.errors import UsageError
 FORMAT = 1
 DEFAULT_PARENT = Path("distdebug-runs")
 MOST_RANKS = 65_536
+FILE_NAME = re.compile(r"distdebug\.json|(launcher|notes)\.jsonl|rank\d{1,5}\.(jsonl|log|times|fault|worker-fault)")
 
 
 class _Versioned(msgspec.Struct):
@@ -30,6 +32,8 @@ class Manifest(_Versioned):
     pid: int = 0
     """The launcher's."""
     simulated_gpus: int = 0
+    observed: bool = False
+    """Another launcher was in charge, so there is no account of it, and ranks may be missing."""
 
     def launcher_is_alive(self) -> bool:
         if self.host != socket.gethostname():
@@ -45,6 +49,8 @@ class Manifest(_Versioned):
 @dataclass(frozen=True)
 class Folder:
     path: Path
+    name: str = ""
+    """For a temporary folder: what the user opened."""
 
     @property
     def manifest(self) -> Path:
@@ -53,6 +59,10 @@ class Folder:
     @property
     def journal(self) -> Path:
         return self.path / "launcher.jsonl"
+
+    @property
+    def notes(self) -> Path:
+        return self.path / "notes.jsonl"
 
     def events(self, rank: int) -> Path:
         return self.path / f"rank{rank}.jsonl"
@@ -69,10 +79,6 @@ class Folder:
     def worker_fault(self, rank: int) -> Path:
         return self.path / f"rank{rank}.worker-fault"
 
-    def files(self, nproc: int) -> set[Path]:
-        kinds = (self.events, self.log, self.log_times, self.fault, self.worker_fault)
-        return {self.manifest, self.journal, *(kind(rank) for kind in kinds for rank in range(nproc))}
-
     def read_manifest(self) -> Manifest:
         if not self.manifest.is_file():
             raise UsageError(f"{self.path} is not a recording: {self._what_it_is()}.")
@@ -81,13 +87,13 @@ class Folder:
             version = msgspec.json.decode(data, type=_Versioned).format
             if version > FORMAT:
                 raise UsageError(
-                    f"{self.path} has format {version} and this distdebug reads up to {FORMAT}: upgrade it."
+                    f"{self.name or self.path} has format {version}, and this reads up to {FORMAT}: upgrade distdebug."
                 )
             manifest = msgspec.json.decode(data, type=Manifest)
         except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise UsageError(f"{self.manifest} cannot be read: {error}.") from None
+            raise UsageError(f"{self.name or self.manifest} cannot be read: {error}.") from None
         if not 0 < manifest.nproc <= MOST_RANKS:
-            raise UsageError(f"{self.manifest} is damaged: it gives {manifest.nproc} ranks.")
+            raise UsageError(f"{self.name or self.manifest} is damaged: it gives {manifest.nproc} ranks.")
         return manifest
 
     def _what_it_is(self) -> str:

@@ -9,6 +9,7 @@ from distdebug.recording import contracts
 from distdebug.recording import events as ev
 from distdebug.recording.checks import Checks
 from distdebug.recording.folder import Manifest
+from distdebug.recording.origin import Origin
 from distdebug.recording.phases import Phases
 from distdebug.recording.units import History
 
@@ -136,6 +137,8 @@ class Recording:
         self.notices: list[tuple[int | None, str]] = []
         self.samples: list[ev.Sampled] = []
         self.checks = Checks()
+        self.origin = Origin()
+        self.annotations: list[ev.Noted] = []
         self.version = 0
         """Rises with each event."""
         self.damaged: Counter[str] = Counter()
@@ -163,7 +166,10 @@ class Recording:
                 self._advance(rank, event)
 
     def _apply_launcher(self, event: ev.Event) -> None:
+        self.origin.add(event)
         match event:
+            case ev.Noted():
+                self.annotations.append(event)
             case ev.RunStarted():
                 self._begin(event)
             case ev.Exited():
@@ -208,6 +214,8 @@ class Recording:
                 rank.started = event
             case ev.Source():
                 self.sources[event.file] = event.text
+            case ev.Imported():
+                self.origin.add(event)
             case ev.Site():
                 rank.sites[event.id] = event.stack
             case ev.Group():

@@ -45,11 +45,12 @@ class Reader:
         self.folder = folder
         self.recording = Recording(folder.read_manifest())
         self._journal = _Tail(folder.journal, None)
+        self._notes = _Tail(folder.notes, None)
         self._ranks = [_Tail(folder.events(rank.number), rank.number) for rank in self.recording.ranks]
 
     def poll(self) -> bool:
         """Bring the recording up to date. Returns whether anything was new."""
-        lines = {tail: tail.read() for tail in self._ranks}
+        lines = {tail: tail.read() for tail in (*self._ranks, self._notes)}
         # Read around the journal, so that neither a rank's event nor the launcher's arrives before its cause.
         while journal := self._journal.read():
             lines.setdefault(self._journal, []).extend(journal)

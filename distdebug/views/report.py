@@ -1,15 +1,18 @@
 """How a run stands."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from distdebug.diagnose import Status, describe, waits
 from distdebug.diagnose.findings import Finding, paragraphs
 from distdebug.diagnose.rules.stuck import STATES
+from distdebug.recording.events import Noted
 from distdebug.recording.model import Recording
 from distdebug.views import tracks
 from distdebug.views.display import View
 from distdebug.views.fsdp import paused_scene
+from distdebug.views.markdown import prose
 from distdebug.views.placement import Placement
 from distdebug.words import capital, count, fold, shorten, who
 
@@ -29,12 +32,17 @@ class Report(View):
     simulated_gpus: int = 0
     _scene: str = field(default="", compare=False)
     """For a paused job: where the ranks are, and what has changed."""
+    _scrub: Callable[[str], str] = field(default=str, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` writes."""
         findings = [asdict(finding) for finding in self.findings]
         basics = {"format": JSON_FORMAT, "status": self.status, "simulated_gpus": self.simulated_gpus}
         return {**basics, "findings": findings, "notes": self.notes}
+
+    def markdown(self) -> str:
+        """The report for a bug tracker, without secrets or home paths."""
+        return f"**distdebug: {self.status}**\n\n{prose(self._scrub(str(self)))}\n"
 
     def _text(self) -> str:
         findings = list(map(str, self.findings))
@@ -52,9 +60,19 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
     late = {r.number: r.exited.signal or f"code {r.exited.code}" for r in recording.ranks if r.exited and r.now.outcome}
     found += [f"After its code had ended, {who(ranks)} exited with {how}." for ranks, how in fold(late)]
     found += tracks.busy_only_waiting(recording) if status in ("running", "hung") else []
+    found += map(_annotation, recording.annotations)
     if status == "interrupted" and recording.stopped_at:
         return found + [f"When it was stopped, {sentence}" for sentence in live_waits(recording, recording.stopped_at)]
     return found + (live_waits(recording, now) if status == "running" else [])
+
+
+def _annotation(note: Noted) -> str:
+    subjects = (
+        "" if note.rank is None else f" on rank {note.rank}",
+        "" if note.moment is None else f" at {note.moment:g} s",
+        note.finding and f' about "{shorten(note.finding, 80)}"',
+    )
+    return f"Note{''.join(subjects)}: {note.text}"
 
 
 def scene(recording: Recording, status: Status) -> str:

@@ -1,0 +1,45 @@
+"""One HTML file, with no script and nothing to fetch."""
+
+import base64
+from html import escape
+
+from distdebug.export.case import Case
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_STYLE = """
+:root { color-scheme: light dark }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.4rem; overflow-wrap: anywhere }
+summary { font-weight: 600; cursor: pointer; margin-top: 1rem }
+pre { font-size: 13px; background: #8881; padding: .8rem; border-radius: 4px; overflow-x: auto }
+.prose { white-space: pre-wrap; border-left: 4px solid #d55e00 }
+img { max-width: 100% }
+"""
+
+
+def render(case: Case) -> bytes:
+    commands = (command.recipe for command in case.recording.origin.commands)
+    code = {f"Code {number}": recipe.code for number, recipe in enumerate(commands, 1)} | case.files
+    numbered = {name: _numbered(text) for name, text in code.items() if text.strip()}
+    picture = base64.b64encode(case.timeline._png()).decode()
+    title = escape(case.title)
+    parts = [
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>',
+        f'<h1>{title}</h1><pre class="prose">{escape(str(case.report))}</pre>',
+        f'<img alt="The timeline of the ranks" src="data:image/png;base64,{picture}">',
+        *(_section(heading, text, " open") for heading, text in case.evidence().items()),
+        *(_section(heading, text) for heading, text in numbered.items()),
+        _section("Versions and hardware", case.environment()),
+        _section("Removed", "\n".join(case.removed) or "Nothing.", " open"),
+    ]
+    return "\n".join([*parts, "</html>\n"]).encode(errors="replace")
+
+
+def _section(heading: str, text: str, state: str = "") -> str:
+    return f"<details{state}><summary>{escape(heading)}</summary><pre>{escape(text)}</pre></details>"
+
+
+def _numbered(text: str) -> str:
+    return "\n".join(f"{number:4}  {line}" for number, line in enumerate(text.rstrip().split("\n"), 1))

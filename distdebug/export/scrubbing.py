@@ -1,0 +1,91 @@
+"""Removes secrets and home paths from text, and counts what it removed."""
+
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from distdebug.recording import environment
+from distdebug.recording import events as ev
+
+REMOVED = "[removed]"
+_NAMED = r"(?i:token|secret|password|passwd|api[_-]?key|access[_-]?key|secret[_-]?key)"
+# The last group of each is what goes.
+_PATTERNS = {
+    "private key": r"-----BEGIN [A-Z ]*PRIVATE KEY-----([A-Za-z0-9+/=\s\\]{16,})",
+    "access token": r"\b((?:hf_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|AIza|pypi-)(?=[\w-]*[A-Z0-9])[\w-]{16,}"
+    r"|A[KS]IA[0-9A-Z]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})",
+    "authorization header": r"\b(?:Bearer|Basic) ((?=\S*\d)[\w.~+/=-]{16,})",
+    "password in a URL": r"://[^\s/:@]{0,100}:([^\s/@{}$\[]{1,200})@",
+    "quoted secret": _NAMED + r"""["']?\]?(?:: str)? ?[=:] ?["']([^\s"'<\[{][^\s"'{]{7,})["']""",
+    "secret after its name": _NAMED + r"(?:=|: | )((?=[\w+/=-]*\d)[\w+/=-]{16,})(?![\w(\[.])",
+    "wandb key": r"""wandb\.login\(key=["'](\w{20,})""",
+}
+_COMPILED = {kind: re.compile(pattern) for kind, pattern in _PATTERNS.items()}
+
+
+class Scrubber:
+    def __init__(self, configured: ev.Configured | None) -> None:
+        self.removed: Counter[str] = Counter()
+        self._salt = configured.salt if configured else ""
+        # The job's environment may be long gone, and this process's may be what a recording without one had.
+        secrets = {*(configured.secrets if configured else ()), *environment.secrets_in(os.environ, self._salt)}
+        self._secrets = sorted((each for each in secrets if each.lead and each.length > 0), key=lambda it: -it.length)
+        own = [re.escape(str(Path.home()))] if len(Path.home().parts) > 1 else []
+        homes = "|".join([*own, r"/(?:home|Users)/[\w.@-]+"])
+        self._home = re.compile(rf"(?<![\w.~-])(?:{homes})(?![\w.-])")
+
+    def text(self, text: str) -> str:
+        """The lines stay where they were."""
+        for secret in self._secrets:
+            text = self._without(secret, text)
+        for kind, pattern in _COMPILED.items():
+            text = pattern.sub(lambda match, kind=kind: self._cut(kind, match), text)  # type: ignore[misc]
+        text, homes = self._home.subn("~", text)
+        self.removed.update({"home path": homes} if homes else {})
+        return text
+
+    def value(self, value: Any, name: str = "") -> Any:
+        """Any JSON. A text is also judged by the key, or the flag, that comes before it."""
+        if isinstance(value, dict):
+            return {self.text(key): self.value(item, key) for key, item in value.items()}
+        if isinstance(value, list):
+            flags = ["", *(item if isinstance(item, str) and item.startswith("--") else "" for item in value)]
+            return [self.value(item, flag) for item, flag in zip(value, flags, strict=False)]
+        if not isinstance(value, str):
+            return value
+        quoted = value[:1] in ("'", '"')
+        is_named = (quoted or name.startswith("--")) and environment.SECRET_NAME.search(name.replace("-", "_"))
+        if is_named and len(value) >= 10 and "=" not in name and not value.lstrip("'\"").startswith(("<", "[", "-")):
+            self.removed["variable or argument with a secret's name"] += 1
+            return repr(REMOVED) if quoted else REMOVED
+        return self.text(value)
+
+    def _cut(self, kind: str, match: re.Match[str]) -> str:
+        self.removed[kind] += 1
+        start, end = (position - match.start() for position in match.span(1))
+        return match[0][:start] + REMOVED + "\n" * match[1].count("\n") + match[0][end:]
+
+    def _without(self, secret: ev.Secret, text: str) -> str:
+        kept, done, start = [], 0, text.find(secret.lead)
+        while start >= 0:
+            if length := self._length_at(secret, text, start):
+                self.removed[f"value of ${secret.name}"] += 1
+                kept += [text[done:start], REMOVED, "\n" * text.count("\n", start, start + length)]
+                done = start + length
+            start = text.find(secret.lead, max(start + 1, done))
+        return "".join([*kept, text[done:]]) if kept else text
+
+    def _length_at(self, secret: ev.Secret, text: str, start: int) -> int:
+        if environment.hashed(text[start : start + min(secret.length, environment.HEAD)], self._salt) != secret.head:
+            return 0
+        candidate = text[start : start + secret.length]
+        if environment.hashed(candidate, self._salt) == secret.whole:
+            return secret.length
+        # A long one may have been cut short, in a variable's summary or by the program.
+        return len(match[0]) if (match := re.match(r"[\w+/=.-]+(?=…|['\"]|$|\s)", candidate)) else 0
+
+
+def scrubbed(configured: ev.Configured | None, text: str) -> str:
+    return Scrubber(configured).text(text)

@@ -1,0 +1,56 @@
+"""The timeline in the Trace Event format, which ui.perfetto.dev opens."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from distdebug.diagnose import describe
+from distdebug.export.case import Case
+from distdebug.recording.events import Stack
+from distdebug.recording.model import Rank
+
+Item = dict[str, Any]
+
+
+def render(case: Case) -> bytes:
+    recording, shown = case.recording, case.timeline._window
+    zero = min((rank.started.t for rank in recording.ranks if rank.started), default=recording.run.t)
+    items = [item for rank in recording.ranks for item in _of_rank(rank, zero, zero + shown.total)]
+    job = len(recording.ranks)
+    items.append({"ph": "M", "name": "process_name", "pid": job, "args": {"name": case.title}})
+    items += ({"ph": "i", "s": "g", "name": text, "pid": job, "tid": job, "ts": t * 1e6} for t, text in shown.marks)
+    for track in shown.tracks:
+        for series in track.series:
+            counter = {
+                "ph": "C",
+                "name": f"{track.title} ({track.unit})",
+                "pid": job if series.rank is None else series.rank,
+            }
+            items += ({**counter, "ts": t * 1e6, "args": {"value": v}} for t, v in series.points if v is not None)
+    return msgspec.json.encode(
+        {"traceEvents": items, "metadata": {"report": str(case.report), "removed": case.removed}}
+    )
+
+
+def _of_rank(rank: Rank, zero: float, last: float) -> Iterator[Item]:
+    def where(stack: Stack) -> Item:
+        frame = describe.innermost(stack)
+        return {"line": frame.place, "code": frame.code} if frame else {}
+
+    def us(t: float | None) -> float:
+        return round(((last if t is None else t) - zero) * 1e6, 1)
+
+    pid = rank.number
+    yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"rank {pid}"}}
+    for lane, (name, ranges) in enumerate({"training": rank.phases.training, "spans": rank.phases.spans}.items(), 1):
+        thread = {"pid": pid, "tid": 100_000 * lane + pid}  # Perfetto takes a thread's id to be unique
+        yield {"ph": "M", "name": "thread_name", **thread, "args": {"name": name}}
+        for each in ranges:
+            span = {"ts": us(each.start), "dur": max(us(each.end) - us(each.start), 0)}
+            yield {"ph": "X", "name": f"{each.kind} {each.name}".strip(), **thread, **span, "args": where(each.stack)}
+    for index, op in enumerate(rank.ops):  # as async events, because several may be in flight
+        common = {"cat": "collective", "name": op.call.op, "pid": pid, "tid": 100_000 + pid, "id2": {"local": index}}
+        details = {"op": describe.op_text(op), "purpose": op.call.purpose, "completed": op.end is not None}
+        yield {"ph": "b", **common, "ts": us(op.start), "args": details | where(op.stack)}
+        yield {"ph": "e", **common, "ts": max(us(op.end or op.given_up), us(op.start))}

@@ -1,0 +1,78 @@
+"""Writes an export, in the format that its suffix names."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from distdebug.diagnose.findings import paragraphs
+from distdebug.errors import UsageError
+from distdebug.export import copying, notebook, page, trace
+from distdebug.export.case import Case
+from distdebug.export.scrubbing import Scrubber
+from distdebug.recording import archives
+from distdebug.recording.folder import Folder
+from distdebug.recording.model import Recording
+from distdebug.views.display import View
+from distdebug.words import count, size
+
+_SUFFIXES = (".ipynb", ".html", ".zip", ".json")
+_LOG_BYTES = 4 * 2**20
+"""Of all ranks together, in anything but a zip."""
+
+
+@dataclass(frozen=True, repr=False)
+class Exported(View):
+    path: Path
+    removed: list[str]
+    missing: list[str]
+    _bytes: int
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def _text(self) -> str:
+        lists = {"Removed": self.removed, "Not included": self.missing}
+        told = ("\n  ".join([f"{heading}:", *lines]) for heading, lines in lists.items() if lines)
+        return paragraphs(f"Wrote {self.path} ({size(self._bytes)}). Read it before you share it.", *told)
+
+
+def write(path: Path, folder: Folder, recording: Recording, open_copy: Callable[[Path], Case]) -> Exported:
+    suffix = path.suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise UsageError(f"An export's name ends in {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}, unlike {path}.")
+    scrubber = Scrubber(recording.origin.configured)
+    log_bytes = None if suffix == ".zip" else max(_LOG_BYTES // len(recording.ranks), 2**14)
+    try:
+        if (
+            suffix == ".ipynb"
+            and path.is_file()
+            and path.stat().st_size
+            and notebook.MARK.encode() not in path.read_bytes()
+        ):
+            raise UsageError(f"{path} is a notebook of your own, and would be lost: choose another name.")
+        # Beside the target, so that the finished file can take its place in one step.
+        with tempfile.TemporaryDirectory(dir=path.absolute().parent, prefix=".distdebug-") as temporary:
+            copy, finished = Path(temporary, "recording"), Path(temporary, "export")
+            copy.mkdir()
+            cut = copying.copy(folder, recording.manifest, Folder(copy), scrubber, log_bytes)
+            case = open_copy(copy)
+            case.removed = [f"{kind}, in {count(n, 'place')}" for kind, n in sorted(scrubber.removed.items())]
+            case.logs_are_cut = cut
+            written = finished.write_bytes(_render(suffix, case, copy))
+            os.replace(finished, path)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror or error}.") from None
+    return Exported(path, case.removed, case.missing() if suffix == ".ipynb" else [], written)
+
+
+def _render(suffix: str, case: Case, copy: Path) -> bytes:
+    match suffix:
+        case ".ipynb":
+            return notebook.render(case, archives.pack(copy))
+        case ".html":
+            return page.render(case)
+        case ".json":
+            return trace.render(case)
+    return archives.pack(copy)

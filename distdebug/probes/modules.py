@@ -1,0 +1,39 @@
+"""Records the source of the user's own modules, and the versions of the rest, for a repro."""
+
+import os
+import sys
+from typing import Any
+
+from distdebug.probes.recorder import Recorder
+from distdebug.recording import events as ev
+
+_MOST_MODULES = 500
+
+
+class Modules:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._seen: set[str] = set()
+        self._count = 0
+        self._recorded = 0
+
+    def look(self) -> None:
+        """One rank speaks for all. The others record only the files that are on their stacks."""
+        if self._recorder.rank or len(sys.modules) == self._count:
+            return
+        loaded = sys.modules.copy()
+        self._count = len(loaded)
+        files, modules, versions = self._recorder.files, {}, {}
+        for name in loaded.keys() - self._seen - {"__main__", "__mp_main__"}:
+            # A lazy module would import on being asked for anything.
+            fields = object.__getattribute__(loaded[name], "__dict__") if isinstance(loaded[name], type(sys)) else {}
+            path: Any = fields.get("__file__")
+            if "." not in name and isinstance(version := fields.get("__version__"), str):
+                versions[name] = str(version)
+            is_source = isinstance(path, str) and path.endswith(".py") and self._recorded < _MOST_MODULES
+            if is_source and files.is_users(path) and os.path.isfile(path):
+                self._recorded += 1
+                self._recorder.stack([(path, 0, "")])
+                modules[name] = files.label(path)
+        self._seen.update(loaded)
+        self._recorder.write(ev.Imported(modules, versions))

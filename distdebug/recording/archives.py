@@ -1,0 +1,82 @@
+"""A recording as a zip, by itself or inside a repro notebook."""
+
+import base64
+import io
+import re
+import shutil
+import zipfile
+import zlib
+from pathlib import Path
+
+import msgspec
+
+from distdebug.errors import UsageError
+from distdebug.recording.folder import FILE_NAME
+from distdebug.words import size
+
+LARGEST = 4 * 2**30
+"""Unpacked."""
+_LARGEST_NOTEBOOK = 2**29
+_EMBEDDED = re.compile(r'b64decode\(\s*"([A-Za-z0-9+/=]+)"')
+TAG = "distdebug-recording"
+
+
+class _Metadata(msgspec.Struct):
+    tags: list[str] = []
+
+
+class _Cell(msgspec.Struct):
+    source: str | list[str] = ""
+    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
+
+
+class _Notebook(msgspec.Struct):
+    cells: list[_Cell]
+
+
+def pack(folder: Path) -> bytes:
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in sorted(folder.iterdir()):
+            archive.write(path, path.name)
+    return data.getvalue()
+
+
+def unpack(source: Path | bytes, name: str, folder: Path) -> None:
+    """Only a recording's own files are taken, and only by their bare names."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source) as archive:
+            members = {member.filename.rpartition("/")[2]: member for member in archive.infolist()}
+            members = {bare: member for bare, member in members.items() if FILE_NAME.fullmatch(bare)}
+            if "distdebug.json" not in members:
+                raise UsageError(f"{name} is not a recording: there is no distdebug.json in it.")
+            if (total := sum(member.file_size for member in members.values())) > LARGEST:
+                raise UsageError(f"{name} unpacks to {size(total)}, over the limit of {size(LARGEST)}: unzip it first.")
+            for bare, member in members.items():
+                with (folder / bare).open("wb") as copy:
+                    _copy(archive, member, copy)
+    except (zipfile.BadZipFile, OSError, NotImplementedError, UnicodeDecodeError) as error:
+        raise UsageError(f"{name} cannot be read as a zip: {error}.") from None
+
+
+def _copy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, copy: io.BufferedWriter) -> None:
+    try:
+        with archive.open(member) as packed:
+            shutil.copyfileobj(packed, copy)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError):
+        copy.write(b"\n(the rest of this file was damaged in the zip)\n")  # which the reader reports as damage
+
+
+def in_notebook(path: Path) -> bytes:
+    """Found by its cell's tag, and read as text."""
+    try:
+        if path.stat().st_size > _LARGEST_NOTEBOOK:
+            raise UsageError(f"{path} is over the limit of {size(_LARGEST_NOTEBOOK)} for a notebook.")
+        for cell in msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=_Notebook).cells:
+            if TAG in cell.metadata.tags and (match := _EMBEDDED.search("".join(cell.source))):
+                return base64.b64decode(match[1])
+    except UsageError:
+        raise
+    except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise UsageError(f"{path} cannot be read as a notebook: {error}.") from None
+    raise UsageError(f"{path} is not a repro notebook: no cell holds a recording.")

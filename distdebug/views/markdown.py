@@ -1,0 +1,21 @@
+"""Text as Markdown that shows it unchanged, whatever it holds."""
+
+import re
+import textwrap
+
+_WIDTH = 110
+
+
+def block(text: str, language: str = "text") -> str:
+    fence = "`" * max(3, _longest_run(text) + 1)
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def prose(text: str) -> str:
+    """A block in which long sentences are wrapped. Indented lines are tables and code, and stay as they are."""
+    lines = (line if line.startswith(" ") else textwrap.fill(line, _WIDTH) for line in text.splitlines())
+    return block("\n".join(lines))
+
+
+def _longest_run(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
