@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from distdebug.diagnose.findings import Finding, Location
     from distdebug.errors import RankError, UsageError
     from distdebug.launcher.api import current, launch, start
+    from distdebug.launcher.attaching import attach
     from distdebug.launcher.job import Job
     from distdebug.placement import check_placement
+    from distdebug.rank.record import record
     from distdebug.recorded import load
     from distdebug.spans import span
     from distdebug.views.report import Report
@@ -24,10 +26,12 @@ __all__ = [
     "RankError",
     "Report",
     "UsageError",
+    "attach",
     "check_placement",
     "current",
     "launch",
     "load",
+    "record",
     "span",
     "start",
 ]
@@ -40,10 +44,12 @@ _HOMES = {
     "RankError": "errors",
     "Report": "views.report",
     "UsageError": "errors",
+    "attach": "launcher.attaching",
     "check_placement": "placement",
     "current": "launcher.api",
     "launch": "launcher.api",
     "load": "recorded",
+    "record": "rank.record",
     "span": "spans",
     "start": "launcher.api",
 }

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from typing import Any, overload
 
 import msgspec
 
+from distdebug import aftermath
 from distdebug.diagnose import Verdict, assess
 from distdebug.diagnose.findings import Finding, paragraphs
 from distdebug.errors import UsageError
@@ -25,7 +26,8 @@ from distdebug.recording import opening
 from distdebug.recording.folder import Folder
 from distdebug.recording.logs import Log
 from distdebug.recording.model import Recording
-from distdebug.recording.reader import Reader
+from distdebug.recording.reader import Reader, collector_paused
+from distdebug.settings import seconds
 from distdebug.views import report, stacks, status
 from distdebug.views.collectives import Collectives
 from distdebug.views.display import AnyView, Panel
@@ -38,20 +40,28 @@ from distdebug.views.stacks import Stacks
 from distdebug.views.timeline import Timeline, window
 from distdebug.words import count, printable
 
+AnyPath = str | os.PathLike[str]
 
-def load(path: str | os.PathLike[str] | bytes) -> "RecordedJob":
+
+def load(path: AnyPath | Sequence[AnyPath] | bytes, *, hang_timeout: float | None = None) -> "RecordedJob":
     """Open a recording, finished or still being written. Nothing in it is run.
 
-    It may be a folder, an exported .zip or its bytes, or a repro notebook.
+    It may be a folder, several nodes' folders, an exported .zip or its bytes, a repro notebook, or Flight Recorder
+    dumps. For a job under `record`, a wait of `hang_timeout` seconds for a silent rank counts as a hang.
     """
-    if not isinstance(path, (str, bytes, os.PathLike)):
-        raise UsageError(f"load takes the path of a recording, not {type(path).__name__!r}.")
-    return RecordedJob(opening.open_any(path if isinstance(path, bytes) else Path(path).expanduser()))
+    paths: list[Any] = list(path) if isinstance(path, (list, tuple)) else [path]
+    if not isinstance(path, bytes) and not (paths and all(isinstance(each, (str, os.PathLike)) for each in paths)):
+        raise UsageError(f"load takes the path of a recording, not {path!r}.")
+    timeout = seconds("hang_timeout", hang_timeout, zero=False)
+    return RecordedJob(
+        opening.open_any(path if isinstance(path, bytes) else [Path(p).expanduser() for p in paths]), timeout
+    )
 
 
 class RecordedJob:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, hang_timeout: float | None = None) -> None:
         self._reader = Reader(folder)
+        self._hang_timeout = hang_timeout
         self._reading = threading.RLock()
         self._judged: tuple[object, Verdict] | None = None
         self._on_restart: list[Callable[[], None]] = []
@@ -172,12 +182,12 @@ class RecordedJob:
         return os.path.relpath(self.path) if self.path.is_relative_to(Path.cwd()) else str(self.path)
 
     def _logs(self) -> list[Log]:
-        return [Log(self._reader.folder, rank) for rank in range(self.nproc)]
+        return [Log(self._reader.folder, rank.number, rank.clock) for rank in self._reader.recording.ranks]
 
     def _brief(self, recording: Recording) -> Report:
         """A report without results, which can be slow to fetch."""
         verdict = self._verdict()
-        notes = report.notes(recording, verdict.status, time.time())
+        notes = [*self._reader.folder.remarks, *report.notes(recording, verdict.status, time.time())]
         scene = report.scene(recording, verdict.status)
         scrub = partial(scrubbed, recording.origin.configured)
         return Report(verdict.status, verdict.findings, {}, notes, recording.manifest.simulated_gpus, scene, scrub)
@@ -190,17 +200,21 @@ class RecordedJob:
     @contextmanager
     def _view(self) -> Iterator[Recording]:
         with self._reading:
-            recording = self._reader.recording
-            abandoned = not recording.manifest.launcher_is_alive()
-            self._reader.poll()
-            recording.closed |= abandoned
-            yield recording
+            manifest = self._reader.recording.manifest
+            if manifest.observed:
+                aftermath.update(self._reader, time.time(), self._hang_timeout)
+            else:
+                abandoned = not manifest.launcher_is_alive()
+                self._reader.poll()
+                self._reader.recording.closed |= abandoned
+            yield self._reader.recording
 
     def _verdict(self) -> Verdict:
         recording = self._reader.recording
         state = (recording.version, recording.closed)
         if self._judged is None or self._judged[0] != state or self._judged[1].status == "running":
-            self._judged = (state, assess(recording, time.time()))
+            with collector_paused():
+                self._judged = (state, assess(recording, time.time()))
         return self._judged[1]
 
     def _returned(self, finished: dict[int, ev.Finished]) -> dict[int, Any]:

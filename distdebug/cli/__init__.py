@@ -1,20 +1,25 @@
 """The `distdebug` command."""
 
+from importlib import import_module
 from typing import Any
 
 import click
 
 import distdebug
-from distdebug.cli.clean import clean
-from distdebug.cli.doctor import doctor
-from distdebug.cli.export import export
-from distdebug.cli.lab import lab
-from distdebug.cli.report import report
-from distdebug.cli.run import run
 from distdebug.errors import UsageError
+
+_NAMES = ("run", "record", "attach", "report", "export", "lab", "doctor", "clean")
 
 
 class _Commands(click.Group):
+    """Each is imported when it is asked for, so that `record` brings no more into a rank than it needs."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_NAMES)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        return getattr(import_module(f"distdebug.cli.{name}"), name) if name in _NAMES else None
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -22,7 +27,7 @@ class _Commands(click.Group):
             raise click.UsageError(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[run, report, export, lab, doctor, clean])
+@click.group(cls=_Commands)
 @click.version_option(distdebug.__version__, prog_name="distdebug")
 def main() -> None:
     """Debug multi-rank PyTorch jobs: which rank, which line, why, and what to try."""

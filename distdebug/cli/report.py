@@ -10,7 +10,6 @@ import click
 
 from distdebug.errors import UsageError
 from distdebug.recorded import RecordedJob, load
-from distdebug.settings import SILENT_CHECKS
 from distdebug.views.report import Report
 
 
@@ -27,9 +26,6 @@ json_option = click.option(
     callback=_writable,
     help="Also write the report to this file.",
 )
-silent_checks_option = click.option(
-    "--silent-checks", type=click.Choice(SILENT_CHECKS), help="How often to look for drift, NaN and the like."
-)
 strict_option = click.option("--strict", is_flag=True, help="Exit with 1 for warnings too.")
 
 
@@ -45,10 +41,13 @@ def conclude(job: RecordedJob, result: Report, json_path: Path | None, strict: b
 
 
 @click.command()
-@click.argument("path", type=click.Path(path_type=Path))
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--hang-timeout", type=float, metavar="SECONDS", help="In a recorded job, count so long a wait as a hang."
+)
 @json_option
 @strict_option
-def report(path: Path, json_path: Path | None, strict: bool) -> None:
-    """Explain the recording in PATH."""
-    job = load(path)
+def report(paths: tuple[Path, ...], hang_timeout: float | None, json_path: Path | None, strict: bool) -> None:
+    """Explain a recording: its folder or several nodes' folders, an export, or Flight Recorder dumps."""
+    job = load(paths, hang_timeout=hang_timeout)
     conclude(job, job.report(), json_path, strict)

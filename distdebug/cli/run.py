@@ -11,7 +11,8 @@ from typing import Any
 
 import click
 
-from distdebug.cli.report import conclude, json_option, silent_checks_option, strict_option
+from distdebug.cli.record import silent_checks_option
+from distdebug.cli.report import conclude, json_option, strict_option
 from distdebug.launcher import api, nvml
 from distdebug.launcher import options as check
 from distdebug.launcher.job import Job

@@ -34,11 +34,14 @@ def _status(situation: Situation, findings: list[Finding], now: float) -> Status
     if recording.interrupted and not (errors and any(rank.exited for rank in recording.ranks)):
         return "interrupted"
     if not errors:
-        if all(map(recording.has_ended, recording.ranks)):
+        present = recording.present
+        lost = recording.manifest.observed and any(rank.error for rank in present)
+        if present and all(map(recording.has_ended, present)) and not lost:
             return "ok"
         return "interrupted" if recording.closed else "paused" if situation.is_paused(now - GRACE) else "running"
     over = recording.closed or recording.timed_out or situation.settled
     if not over and now - situation.onset < GRACE:
         return "running"
-    failed = errors[0].family in ("crash", "device") or any(rank.error for rank in recording.ranks)
+    killed = any(rank.stopped or rank.vanished for rank in recording.ranks)
+    failed = errors[0].family in ("crash", "device") or (any(rank.error for rank in recording.ranks) and not killed)
     return "failed" if failed else "hung"

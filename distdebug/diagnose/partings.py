@@ -17,14 +17,21 @@ def is_collective(slot: dict[int, Op]) -> bool:
     op = next(iter(slot.values()))
     if op.call.op in (*contracts.TRANSFERS, *contracts.CREATIONS) or len(slot) < len(op.group.members):
         return False
-    return not any(each.call.purpose.startswith("join") for each in slot.values())
+    return not any(purpose.startswith("join") for purpose in {each.call.purpose for each in slot.values()})
 
 
 def partings(situation: Situation) -> Iterator[dict[int, Op]]:
     """Where some ranks are at a line that all ranks share at other times, and the rest are not."""
-    slots = [(slot, {lines(op) for op in slot.values()}) for slot in situation.slots() if is_collective(slot)]
-    shared = {next(iter(places)) for _, places in slots if len(places) == 1}
-    return (slot for slot, places in slots if len(places) > 1 and places & shared)
+    unlike = {id(slot): _places(slot) for slot in situation.unlike_slots if is_collective(slot)}
+    if all(len(places) == 1 for places in unlike.values()):
+        return iter(())
+    together = (slot for slot in situation.slots() if len(unlike.get(id(slot), [0])) == 1 and is_collective(slot))
+    shared = {lines(next(iter(slot.values()))) for slot in together}
+    return (slot for slot in situation.unlike_slots if len(at := unlike.get(id(slot), set())) > 1 and at & shared)
+
+
+def _places(slot: dict[int, Op]) -> set[tuple[tuple[str, int], ...]]:
+    return set(map(lines, {op.likeness: op for op in slot.values()}.values()))
 
 
 def fork(one: Stack, other: Stack) -> tuple[Stack, Frame | None]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from distdebug import syntax
 from distdebug.diagnose import describe, waits
 from distdebug.recording.events import Frame, Stack, user_frames
-from distdebug.recording.model import Op, Recording
+from distdebug.recording.model import Op, Recording, alike
 from distdebug.words import capital, fold, who
 
 
@@ -19,7 +19,8 @@ class Situation:
     @cached_property
     def settled(self) -> bool:
         """No rank can do anything more."""
-        return all(self.recording.has_ended(rank) or rank.number in self.doomed for rank in self.ranks)
+        present = self.recording.present
+        return bool(present) and all(self.recording.has_ended(rank) or rank.number in self.doomed for rank in present)
 
     @property
     def over(self) -> bool:
@@ -45,7 +46,12 @@ class Situation:
         return max([self.recording.run.t, *ends, *(op.start for op in self.doomed.values())])
 
     def missing(self, op: Op) -> set[int]:
-        return waits.missing(op, self.recording)
+        return self.needs[op] if op in self.needs else waits.missing(op, self.recording)
+
+    @cached_property
+    def needs(self) -> dict[Op, set[int]]:
+        """For the op of each doomed rank, the ranks that it lacks."""
+        return waits.by_slot(self.doomed.values(), lambda op: waits.missing(op, self.recording))
 
     def slots(self) -> Iterator[dict[int, Op]]:
         """The sets of paired ops that this run has added to, in the order that they were begun."""
@@ -53,8 +59,18 @@ class Situation:
 
     @cached_property
     def _slots(self) -> list[dict[int, Op]]:
-        ops = sorted((op for rank in self.ranks for op in rank.now.ops), key=lambda op: op.start)
-        return list({id(op.slot): op.slot for op in ops}.values())
+        run, slots = self.recording.run.run, list[dict[int, Op]]()
+        # Earlier runs of a notebook may have left many more than this one has.
+        if any(len(rank.now.ops) < len(rank.ops) for rank in self.ranks):
+            slots += {id(op.slot): op.slot for rank in self.ranks for op in rank.now.ops}.values()
+        else:
+            slots += (slot for channel in self.recording.channels.values() for slot in channel.slots.values())
+        return sorted(slots, key=lambda slot: min([op.start for op in slot.values() if op.run == run], default=0))
+
+    @cached_property
+    def unlike_slots(self) -> list[dict[int, Op]]:
+        """Those whose ops differ in an argument or in their stack."""
+        return [slot for slot in self._slots if not alike(slot)]
 
     def line(self, file: str, number: int) -> Frame:
         lines = self.recording.sources.get(file, "").split("\n")

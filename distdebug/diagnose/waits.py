@@ -1,13 +1,16 @@
 """Who waits for whom, and which of those waits can never end."""
 
 import re
-from collections.abc import Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
+from typing import TypeVar
 
 from distdebug.recording import contracts
 from distdebug.recording import events as ev
-from distdebug.recording.model import Op, Rank, Recording
+from distdebug.recording.model import Op, Rank, Recording, alike
 
+Answer = TypeVar("Answer")
+_ONE_SIDED = ("send", "recv", "gather", "scatter")
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Read error \[|Broken pipe.*gloo|gloo.*Broken pipe|"
     r"Timed out waiting \d+ms|pair closure|remote process exited|Watchdog caught collective|"
@@ -27,11 +30,27 @@ def stopped_in(rank: Rank) -> list[Op]:
     """The ops that a rank waits for, or was waiting for when its peer was lost."""
     if lost_its_peer(rank.error):
         return [op for op in rank.now.ops if op.end is None][-1:] or rank.now.ops[-1:]
+    if rank.stopped and rank.stopped.signal == "SIGABRT":  # by its backend, perhaps before the wait was noticed
+        return rank.waits_for or list(rank.unfinished.values())[:1]
     return rank.waits_for
 
 
 def missing(op: Op, recording: Recording) -> set[int]:
-    """The ranks that have yet to issue their part. A recv from any source needs only one of them."""
+    """The recorded ranks that have yet to issue their part. A recv from any source needs only one of them."""
+    ranks, everyone = recording.ranks, not recording.manifest.observed
+    if op.call.op == "recv" and op.call.peer is None and recording.absent:
+        return set()
+    return {n for n in _missing(op, recording) if everyone or (0 <= n < len(ranks) and ranks[n].started)}
+
+
+def by_slot(ops: Iterable[Op], answer: Callable[[Op], Answer]) -> dict[Op, Answer]:
+    """Asks once for all the ranks in a collective, so that the cost grows with their number and not its square."""
+    answers: dict[object, Answer] = {}
+    keys = {op: op if op.call.op in _ONE_SIDED else id(op.slot) for op in ops}
+    return {op: answers[key] if key in answers else answers.setdefault(key, answer(op)) for op, key in keys.items()}
+
+
+def _missing(op: Op, recording: Recording) -> set[int]:
     call, members = op.call, set(op.group.members)
     if call.op == "recv" and call.peer is None:
         return set() if _has_sender(op, recording) else members - {op.rank}
@@ -58,6 +77,8 @@ def _takes_any(recording: Recording, rank: int, send: ev.Call) -> bool:
 
 def conflicts(slot: dict[int, Op]) -> bool:
     """Whether ops that pair up disagree on what they are."""
+    if alike(slot):
+        return False
     first = next(iter(slot.values()))
     if first.call.op == "init_process_group":
         claimed = [op.call.peer for op in slot.values()]
@@ -77,8 +98,8 @@ def doomed(recording: Recording, frozen: Set[int] = frozenset()) -> dict[int, Op
     """
     waiting = {rank.number: ops for rank in recording.ranks if (ops := stopped_in(rank))}
     ended = {rank.number for rank in recording.ranks if recording.has_ended(rank) or rank.number in frozen}
-    needs = {op: missing(op, recording) for ops in waiting.values() for op in ops}
-    broken = {op for op in needs if op.held or ((not needs[op] or len(op.slot) > 1) and conflicts(op.slot))}
+    needs = by_slot((op for ops in waiting.values() for op in ops), lambda op: missing(op, recording))
+    broken = {op for op, clash in by_slot(needs, lambda op: conflicts(op.slot)).items() if clash or op.held}
 
     def is_sure(number: int, op: Op) -> bool:
         wait = recording.ranks[number].now.wait
@@ -114,12 +135,16 @@ class Stall:
 
 def stalls(recording: Recording) -> list[Stall]:
     ranks = recording.ranks
-    edges = {rank.number: _awaited_by(rank, recording) for rank in ranks if rank.waits_for}
+    awaited_in = by_slot((op for rank in ranks for op in rank.waits_for), lambda op: _awaited_in(op, recording))
+    edges = {rank.number: _union([awaited_in[op] for op in ops]) for rank in ranks if (ops := rank.waits_for)}
+    causes: dict[frozenset[int], tuple[int, ...]] = {}
     by_cause: dict[tuple[int, ...], list[int]] = {}
-    for number in edges:
-        reached = reachable(edges, number)
-        # With every rank waiting, and no proof, nobody is more awaited than anybody else.
-        by_cause.setdefault(tuple(sorted(reached - edges.keys() or reached | {number})), []).append(number)
+    for number, direct in edges.items():
+        if direct not in causes:
+            reached = reachable(edges, number)
+            # With every rank waiting, and no proof, nobody is more awaited than anybody else.
+            causes[direct] = tuple(sorted(reached - edges.keys() or reached | {number}))
+        by_cause.setdefault(causes[direct], []).append(number)
     found = []
     for awaited, waiting in by_cause.items():
         since = min(wait.since for number in waiting if (wait := ranks[number].now.wait))
@@ -128,17 +153,22 @@ def stalls(recording: Recording) -> list[Stall]:
     return found
 
 
-def _awaited_by(rank: Rank, recording: Recording) -> set[int]:
-    absent = {peer for op in rank.waits_for for peer in missing(op, recording)}
-    # All have issued it, so the hold-up is whoever has not finished it, such as a stopped process.
-    slow = {peer for op in rank.waits_for for peer, theirs in op.slot.items() if theirs.end is None}
-    return (absent or slow - {rank.number}) & set(range(len(recording.ranks)))
+def _awaited_in(op: Op, recording: Recording) -> frozenset[int]:
+    # If all have issued it, the hold-up is whoever has not finished it, such as a stopped process.
+    awaited = missing(op, recording) or {peer for peer, theirs in op.slot.items() if theirs.end is None}
+    return frozenset(rank for rank in awaited if 0 <= rank < len(recording.ranks))
 
 
-def reachable(edges: dict[int, set[int]], start: int) -> set[int]:
+def _union(sets: list[frozenset[int]]) -> frozenset[int]:
+    return sets[0] if len(sets) == 1 else frozenset().union(*sets)
+
+
+def reachable(edges: Mapping[int, Set[int]], start: int) -> set[int]:
     reached: set[int] = set()
-    frontier = edges.get(start, set())
+    frontier = set(edges.get(start, ()))
     while frontier:
         reached |= frontier
-        frontier = {target for source in frontier for target in edges.get(source, ())} - reached
+        # Ranks in one collective share their set.
+        following = {id(targets): targets for source in frontier if (targets := edges.get(source))}
+        frontier = set[int]().union(*following.values()) - reached
     return reached

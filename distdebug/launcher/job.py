@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
 
+from distdebug import settings
 from distdebug.diagnose import Verdict
 from distdebug.errors import UsageError
 from distdebug.launcher import comparing, interrupting, profiling, recipes
@@ -51,7 +52,7 @@ class Job(Stepping):
     def wait(self, timeout: float | None = None) -> Report:
         """Block until the ranks finish, fail or hang. If `timeout` runs out first, the status is "running"."""
         with self._stoppable():
-            self._settle(check.seconds("timeout", timeout))
+            self._settle(settings.seconds("timeout", timeout))
         return self.report()
 
     def run(
@@ -63,7 +64,7 @@ class Job(Stepping):
         pause_on: str | Sequence[str] | None = None,
     ) -> Report:
         """Run code, or call a function, among the ranks' variables, and wait for it."""
-        check.seconds("timeout", timeout)
+        settings.seconds("timeout", timeout)
         if callable(code_or_function):
             self._submit(check.target_of(code_or_function, (), None)[0], ranks, pause_on)
         else:
@@ -104,7 +105,7 @@ class Job(Stepping):
 
     def _evaluate(self, expression: str, ranks: Any, timeout: float, digest_budget: int = 0) -> dict[int, Any]:
         chosen = check.chosen_ranks(ranks, self.nproc)
-        seconds = check.seconds("timeout", timeout, zero=False) or threading.TIMEOUT_MAX - 1
+        seconds = settings.seconds("timeout", timeout, zero=False) or threading.TIMEOUT_MAX - 1
         request = p.Evaluate(check.checked_code(expression, "eval"), seconds, self._depth, digest_budget)
         self._require_ranks()
         silence = p.Refusal("no answer: the rank holds the GIL or is stopped; see job.stacks()")
@@ -174,7 +175,7 @@ class Job(Stepping):
 
     def profile(self, seconds: float = 3, ranks: int | Iterable[int] | None = None) -> Profile:
         """Watch the ranks with py-spy for some whole seconds, and give a flame graph for each."""
-        duration = math.ceil(check.seconds("seconds", seconds, zero=False) or 3)
+        duration = math.ceil(settings.seconds("seconds", seconds, zero=False) or 3)
         chosen = {rank: self._crew.ranks[rank] for rank in check.chosen_ranks(ranks, self.nproc)}
         self._require_ranks()
         pids = {rank: process.ps.pid for rank, process in chosen.items() if process.ps and process.poll() is None}

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import math
 import os
 import re
 import sys
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 from distdebug.errors import UsageError
@@ -23,7 +22,7 @@ from distdebug.rank import protocol as p
 from distdebug.rank import shipping
 from distdebug.recording.environment import configured
 from distdebug.recording.events import Configured
-from distdebug.settings import how_often
+from distdebug.settings import how_often, seconds
 from distdebug.words import count
 
 MOST_RANKS = 64
@@ -155,14 +154,6 @@ def _variables(env: Any) -> dict[str, str]:
         if not isinstance(value, (str, int, float, os.PathLike)) or "\0" in str(value):
             raise UsageError(f"env[{name!r}] must be text or a number, not {value!r}.")
     return {name: str(value) for name, value in (env or {}).items()}
-
-
-def seconds(name: str, value: Any, *, zero: bool = True) -> float | None:
-    if value is None or value == math.inf:
-        return None
-    if not isinstance(value, Real) or not (float(value) > 0 or (zero and value == 0)):
-        raise UsageError(f"{name} must be a positive number of seconds, not {value!r}.")
-    return float(value)
 
 
 def chosen_ranks(ranks: Any, nproc: int) -> tuple[int, ...]:

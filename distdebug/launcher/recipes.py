@@ -5,7 +5,6 @@ import builtins
 import inspect
 import linecache
 import math
-import os
 import sys
 import textwrap
 import types
@@ -18,7 +17,6 @@ from distdebug import syntax
 from distdebug.rank import protocol as p
 from distdebug.rank.shipping import namespace
 from distdebug.recording.events import Recipe
-from distdebug.recording.tracebacks import Files
 from distdebug.words import printable
 
 _MOST_ITEMS = 2_000
@@ -30,8 +28,7 @@ def of_target(target: p.Target) -> Recipe | None:
         return target.recipe
     if isinstance(target, p.Cell):
         return Recipe("cell", code=printable(target.source)) if target.source else None
-    name = target.path if target.is_module else Files(os.getcwd()).label(os.path.abspath(target.path))
-    return Recipe("module" if target.is_module else "script", name, tuple(map(printable, target.args)))
+    return target.recipe()
 
 
 def of_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recipe:

@@ -39,9 +39,11 @@ def py_spy(arguments: list[str], timeout: float = 30) -> str:
     return done.stdout
 
 
-def dump(pid: int, *, native: bool = False) -> list[dict[str, Any]]:
+def dump(pid: int, *, native: bool = False, pausing: bool = True) -> list[dict[str, Any]]:
     """py-spy's account of each thread."""
-    return json.loads(py_spy(["dump", "--json", f"--pid={pid}", *(["--native"] if native else [])]))
+    return json.loads(
+        py_spy(["dump", "--json", f"--pid={pid}", *["--native"] * native, *["--nonblocking"] * (not pausing)])
+    )
 
 
 class StackTaker:

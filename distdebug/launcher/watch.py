@@ -17,6 +17,7 @@ from distdebug.launcher.stacks import StackTaker
 from distdebug.rank.protocol import Outcome
 from distdebug.recording import events as ev
 from distdebug.recording.reader import Reader
+from distdebug.recording.trimming import trim
 
 _BUSY_TICK = 0.05
 _IDLE_TICK = 0.5
@@ -43,6 +44,7 @@ class Journal:
     def refresh(self, *, force: bool = False) -> None:
         with self.changed:
             if self.reader.poll() or force or self.verdict.status == "running":
+                trim(self.reader.recording)
                 self.verdict = assess(self.reader.recording, time.time())
                 self.changed.notify_all()
 

@@ -25,10 +25,12 @@ def digest(value: object) -> int:
 
 
 class Board:
-    def __init__(self, fd: int, rank: int, nproc: int) -> None:
+    def __init__(self, fd: int | None, rank: int, nproc: int) -> None:
+        """With no file it is this rank's alone, and never contradicted."""
         length = _ROWS * nproc * 8
-        os.ftruncate(fd, length)
-        self._cells = memoryview(mmap.mmap(fd, length)).cast("Q")
+        if fd is not None:
+            os.ftruncate(fd, length)
+        self._cells = memoryview(mmap.mmap(-1 if fd is None else fd, length)).cast("Q")
         self._rank = rank
         self._nproc = nproc
 

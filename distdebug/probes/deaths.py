@@ -53,7 +53,7 @@ class Deaths:
     def _exit(self, original: Callable[..., Any], status: int) -> None:
         if self._recorder.in_rank:
             positions = [position(frame) for frame in outwards(sys._getframe())]
-            self._recorder.write(ev.Exiting(self._recorder.stack(reversed(positions))))
+            self._recorder.write(ev.Exiting(self._recorder.stack(reversed(positions)), status))
         original(status)
 
     def _start_worker(self, original: Callable[[], None]) -> None:

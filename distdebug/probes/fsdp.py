@@ -49,7 +49,8 @@ class _Observed:
 
 
 class Fsdp:
-    def __init__(self, recorder: Recorder, models: Models, pauses: Pauses, board: Board) -> None:
+    def __init__(self, recorder: Recorder, models: Models, pauses: Pauses, board: Board, *, observing: bool) -> None:
+        self._observing = observing
         self._recorder = recorder
         self._models = models
         self._pauses = pauses
@@ -64,7 +65,8 @@ class Fsdp:
         first = FSDP1()
         for library in (FSDP2(), first):
             self._watch(patches, library)
-        patches.wrap(FullyShardedDataParallel, "__init__", _default_to_cpu)
+        if not self._observing:
+            patches.wrap(FullyShardedDataParallel, "__init__", _default_to_cpu)
         patches.wrap(FullyShardedDataParallel, "_assert_state", partial(self._assertion, first))
         patches.wrap(_runtime_utils, "_assert_in_training_states", partial(self._assertion, first))
         patches.wrap(_runtime_utils, "_p_assert", partial(self._handle_assertion, first))

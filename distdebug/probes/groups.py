@@ -54,7 +54,8 @@ class LiveGroup:
 
 
 class Groups:
-    def __init__(self, recorder: Recorder, flights: Flights, nproc: int, epoch: int) -> None:
+    def __init__(self, recorder: Recorder, flights: Flights, nproc: int, epoch: int, *, observing: bool) -> None:
+        self._observing = observing
         self._recorder = recorder
         self._flights = flights
         self._nproc = nproc
@@ -75,10 +76,28 @@ class Groups:
     def install(self, patches: Patches) -> None:
         # Every way to make a group, DeviceMesh included, ends in this helper.
         patches.wrap(c10d, "_new_process_group_helper", self._create)
+        if self._observing:
+            for name in ("_unregister_process_group", "_unregister_all_process_groups"):
+                patches.wrap(c10d, name, self._let_go)
+            self._adopt()
+
+    def _let_go(self, original: Callable[..., Any], *args: Any) -> Any:
+        """A destroyed group closes its sockets, as it would without distdebug."""
+        self._flights.sweep(devices=False)
+        self.live = {key: live for key, live in self.live.items() if not live.destroyed}
+        return original(*args)
+
+    def _adopt(self) -> None:
+        """The groups that were made before recording began."""
+        self.generation = int(dist.is_initialized())
+        for handle, (backend, _) in c10d._world.pg_map.items():
+            members = tuple(dist.get_process_group_ranks(handle))
+            group = self.announce(handle.group_name, members, _backend_name(backend), handle is dist.group.WORLD)
+            self.live[id(handle)] = LiveGroup(group, handle, _FOR_EVER)
 
     def wait_for_ever(self, patient: bool) -> None:
         """While ranks may pause, a peer's timeout would break the group."""
-        if patient != self._patient:
+        if patient != self._patient and not self._observing:
             self._patient = patient
             for group in self.live.values():
                 self.apply_timeout(group)
@@ -101,7 +120,8 @@ class Groups:
         if default:
             self.generation += 1
             # The store outlives a group, and a second init would read the first one's addresses.
-            given["store"] = dist.PrefixStore(self.prefix, given["store"])
+            if not self._observing:
+                given["store"] = dist.PrefixStore(self.prefix, given["store"])
             self._watching = given["group_size"] >= self._nproc and str(given["backend"]) != "fake"
         if self._watching:
             made = self._create_watched(lambda: original(*bound.args, **bound.kwargs), given, default)
@@ -133,7 +153,7 @@ class Groups:
         # NCCL connects on first use, and so does gloo when asked to.
         lazy = ("gloo" not in group.backend and not self.simulated) or os.environ.get("TORCH_GLOO_LAZY_INIT") == "1"
         began, timeout = time.time(), given["timeout"]
-        if self._patient or recorder.saw_breakpoint:
+        if (self._patient or recorder.saw_breakpoint) and not self._observing:
             given["timeout"] = _FOR_EVER
             given["store"].set_timeout(_FOR_EVER)
         with self._flights.blocked([flight], "blocked" if meets and not lazy else "soft"):

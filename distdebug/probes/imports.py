@@ -10,6 +10,10 @@ from distdebug.probes.patches import Patches
 
 
 def after_import(patches: Patches, name: str, action: Callable[[ModuleType], None]) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+        return
+
     class Finder:
         @staticmethod
         def find_spec(wanted: str, path: Any = None, target: Any = None) -> ModuleSpec | None:

@@ -21,9 +21,9 @@ from distdebug.probes.flights import Flights
 from distdebug.probes.frames import variables
 from distdebug.probes.models import Known, Models, parameters_named_in
 from distdebug.probes.patches import Patches, uncompiled
-from distdebug.probes.purposes import DDP_GRADIENTS
 from distdebug.probes.recorder import Recorder
 from distdebug.recording import events as ev
+from distdebug.recording.purposes import DDP_GRADIENTS
 from distdebug.words import printable, shorten
 
 

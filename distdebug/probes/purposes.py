@@ -1,4 +1,4 @@
-"""What a collective is for, read from the library frames between the user's line and the op."""
+"""What the frames of a collective's call say about it: its purpose, its FSDP unit, and the key of its loop."""
 
 import linecache
 import re
@@ -8,34 +8,12 @@ from types import FrameType
 from typing import Any
 
 from distdebug.probes.frames import variables
+from distdebug.recording.purposes import DDP_GRADIENTS, purpose_of
 from distdebug.recording.tracebacks import OWN_CODE, Files
 from distdebug.syntax import loop_key
 from distdebug.words import printable, shorten
 
-DDP_GRADIENTS = "DDP gradients"
-DDP_SETUP = "DDP setup"
-
-# Each pattern is searched in "file:function", and the first that matches any frame wins.
-_PURPOSES = {
-    r"algorithms/join\.py:__exit__": "join(), standing in for a rank that has finished",
-    r":(notify_join_context|_check_global_requires_backward_grad_sync)$": "join() bookkeeping",
-    r"distributed/checkpoint/utils\.py": "distributed checkpoint",
-    r":(\w*state_dict\w*|summon_full_params|_unshard_params)$": "state dict",
-    r":_?clip_grad_norm_$": "gradient clipping",
-    r"nn/parallel/distributed\.py:__init__": DDP_SETUP,
-    r"nn/parallel/distributed\.py:_sync_(module_)?buffers": "DDP buffer broadcast",
-    r"nn/parallel/distributed\.py:_pre_forward": "DDP bucket rebuild",
-    r"ddp_comm_hooks/": DDP_GRADIENTS,
-    r"nn/modules/_functions\.py": "SyncBatchNorm",
-    r"fsdp/.*:_prefetch_(handle|unshard)$": "FSDP prefetch",
-    r"fsdp/_exec_order_utils\.py": "FSDP order check",
-    r"distributed/tensor/_api\.py:full_tensor": "DTensor.full_tensor",
-    r"distributed/tensor/": "DTensor",
-    r"distributed/fsdp/|fully_sharded_data_parallel\.py": "FSDP",
-    r"distributed/pipelining/": "pipeline stage",
-}
 _DISPATCH = ("torch/_ops.py", "torch/_compile.py", "_dynamo/eval_frame.py")  # on the way through a dispatch mode
-_OBJECT_COLLECTIVE = r"distributed_c10d\.py:([a-z]\w+_object(_list)?)$"
 
 # For each FSDP library, the frames that know the unit, and how to get its module from their variables.
 _UNITS: dict[str, Callable[[dict[str, Any]], Any]] = {
@@ -85,17 +63,15 @@ def origin_of(frames: list[FrameType], files: Files) -> Origin:
     def depth_of(pattern: str) -> int | None:
         return next((depth for depth, place in library.items() if re.search(pattern, place)), None)
 
-    # Only DDP's reducer issues collectives from C++ while autograd runs.
-    if next(iter(library.values()), "").endswith(":_engine_run_backward"):
-        return Origin(DDP_GRADIENTS)
-    purpose = next((text for pattern, text in _PURPOSES.items() if depth_of(pattern) is not None), "")
+    purpose = purpose_of(list(library.values()))
+    if purpose == DDP_GRADIENTS:
+        return Origin(purpose)
     for pattern, module_of in _UNITS.items():
         if (depth := depth_of(pattern)) is not None:
             return Origin(purpose, unit_at=(depth, module_of))
-    if purpose:
+    if purpose and "_object" not in purpose:
         return Origin(purpose, ddp_at=depth_of(r"nn/parallel/distributed\.py:__init__"))
-    matches = (re.search(_OBJECT_COLLECTIVE, place) for place in library.values())
-    return Origin(next((match[1] for match in matches if match), ""), key_at=_find_key(frames, users[:2]))
+    return Origin(purpose, key_at=_find_key(frames, users[:2]))
 
 
 def _find_key(frames: list[FrameType], depths: list[int]) -> tuple[int, str] | None:

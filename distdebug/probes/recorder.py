@@ -46,6 +46,7 @@ class Recorder:
         """Set from an interrupt until the groups are rebuilt."""
         self.saw_breakpoint = False
         """In any of the user's source that has been on a stack."""
+        self.latest: ev.Event | None = None
         self._writer = writer
         self._ids = itertools.count(1)
         self._sites: dict[tuple[int, ...], CallSite] = {}
@@ -74,6 +75,7 @@ class Recorder:
     def write(self, event: ev.Event) -> None:
         if self.in_rank:
             self._writer.write(event)
+            self.latest = event
 
     def site(self, frames: list[FrameType]) -> CallSite:
         """The site of a call, from its frames, innermost first."""

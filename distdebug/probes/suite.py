@@ -23,18 +23,23 @@ from distdebug.recording.folder import Folder
 
 
 class Probes:
+    in_this_process = False
+    """Whether some are installed."""
+
     def __init__(
-        self, recorder: Recorder, folder: Folder, board: Board, nproc: int, epoch: int, silent_checks: str
+        self, recorder: Recorder, folder: Folder, board: Board | None, nproc: int, epoch: int, silent_checks: str
     ) -> None:
+        """With no board they only observe: no rank is held or paused, and nothing of the job is changed."""
+        observing, board = board is None, board or Board(None, 0, 1)
         self.recorder = recorder
         self.flights = Flights(recorder, board)
         self.models = Models(recorder.files)
         self.pauses = Pauses(recorder)
-        self.groups = Groups(recorder, self.flights, nproc, epoch)
+        self.groups = Groups(recorder, self.flights, nproc, epoch, observing=observing)
         self.collectives = Collectives(recorder, self.flights, self.groups, self.models, self.pauses)
         self.waits = Waits(recorder, self.flights)
         self.devices = Devices(recorder, self.models, self.pauses)
-        self.fsdp = Fsdp(recorder, self.models, self.pauses, board)
+        self.fsdp = Fsdp(recorder, self.models, self.pauses, board, observing=observing)
         self.progress = Progress(recorder, self.flights, self.collectives, self.models)
         self.progress.on_forward += [self.fsdp.before_forward, self.devices.before_forward]
         self.progress.on_recompute.append(self.fsdp.recomputing)
@@ -43,12 +48,14 @@ class Probes:
         self.deaths = Deaths(recorder, folder)
         parameters, every_step = Parameters(recorder, self.models, self.groups), silent_checks == "every-step"
         self.silent = Silent(recorder, self.progress, self.collectives, parameters, self.devices.optimizers, every_step)
-        self._all: list[Any] = [self.deaths, self.groups, self.collectives, self.waits, self.pauses, self.devices]
+        self._all: list[Any] = [self.deaths, self.groups, self.collectives, self.waits, self.devices]
+        self._all += [] if observing else [self.pauses]
         self._all += [self.fsdp, self.progress, *([] if silent_checks == "off" else [self.silent])]
 
     def install(self) -> Patches:
         """Closing the result uninstalls them."""
         installed = Patches()
+        installed.replace(Probes, "in_this_process", True)
         for probe in self._all:
             try:
                 with Patches() as patches:

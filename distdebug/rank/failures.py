@@ -1,5 +1,6 @@
 """Describes an exception for the recording, while its frames are still there to be asked."""
 
+import sys
 import traceback
 import types
 from collections.abc import Sized
@@ -17,7 +18,7 @@ from distdebug.rank.pickling import find_unpicklable
 from distdebug.rank.sharding import find_sharded_use
 from distdebug.rank.shipping import safe_repr
 from distdebug.recording import events as ev
-from distdebug.recording.tracebacks import Files
+from distdebug.recording.tracebacks import OWN_CODE, Files
 
 _MOST_LOCALS = 10
 _LONGEST_CHAIN = 5
@@ -29,6 +30,13 @@ def user_frames_of(error: BaseException, files: Files) -> list[types.FrameType]:
     """Innermost first."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return [frame for frame in reversed(frames) if files.is_users(frame.f_code.co_filename)]
+
+
+def describe_safely(error: BaseException, probes: Probes) -> ev.Error:
+    try:
+        return describe(error, probes)
+    except Exception:  # the details come from the user's objects, which may do anything
+        return probes.recorder.error(error)
 
 
 def describe(error: BaseException, probes: Probes, depth: int = 0) -> ev.Error:
@@ -92,3 +100,15 @@ def summarise(value: Any, depth: int = 0) -> str:
     if kind.__module__ in ("builtins", "collections") and isinstance(value, Sized):
         return f"{kind.__name__} of {len(value)}"
     return kind.__name__
+
+
+def print_uncaught(error: BaseException) -> None:
+    """Leave in the log what Python would have printed."""
+    if isinstance(error, SystemExit):
+        if not isinstance(error.code, int):
+            print(error.code, file=sys.stderr)
+        return
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_code.co_filename.startswith(OWN_CODE):
+        trace = trace.tb_next
+    traceback.print_exception(type(error), error, trace)

@@ -8,7 +8,9 @@ import io
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from distdebug.recording.folder import Folder
@@ -60,6 +62,22 @@ class _StampedFile(io.FileIO):
     def write(self, data: Any) -> int:
         self._clock.stamp()
         return super().write(data)
+
+
+def copy_python_output(folder: Folder, rank: int) -> None:
+    """Under another launcher, output has to go where it went before. What Python writes is logged as well."""
+    clock = LogClock(folder, rank)
+    for stream in {sys.stdout, sys.stderr}:
+        with suppress(AttributeError):
+            stream.write = partial(_write_both, stream.write, clock)  # type: ignore[method-assign]
+
+
+def _write_both(write: Callable[[str], int], clock: LogClock, text: str) -> int:
+    written = write(text)
+    with suppress(OSError, AttributeError):
+        clock.stamp()
+        os.write(clock.log, text.encode(errors="backslashreplace"))
+    return written
 
 
 def capture(folder: Folder, rank: int) -> LogClock:

@@ -1,10 +1,13 @@
 """The messages between the launcher and a rank. A request is (id, command), and its reply (id, value)."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
 from distdebug.recording.events import Failed, Finished, Recipe, Stack
 from distdebug.recording.folder import Folder
+from distdebug.recording.tracebacks import Files
+from distdebug.words import printable
 
 THREAD_PREFIX = "distdebug "
 """Begins the names of our threads in a rank, which are left out of its stacks."""
@@ -52,6 +55,10 @@ class Script:
     path: str
     args: tuple[str, ...]
     is_module: bool = False
+
+    def recipe(self) -> Recipe:
+        name = self.path if self.is_module else Files(os.getcwd()).label(os.path.abspath(self.path))
+        return Recipe("module" if self.is_module else "script", name, tuple(map(printable, self.args)))
 
 
 @dataclass(frozen=True)

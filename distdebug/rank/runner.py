@@ -1,10 +1,8 @@
 """Runs the user's code on the main thread, records how it ended, and can be made to stop."""
 
 import signal
-import sys
 import threading
 import time
-import traceback
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -18,7 +16,6 @@ from distdebug.rank import failures, inspection, shipping, targets
 from distdebug.rank.displays import Displays
 from distdebug.rank.protocol import Bundle, Cell, Function, Outcome, Parcel, Run, Script
 from distdebug.recording import events as ev
-from distdebug.recording.tracebacks import OWN_CODE
 from distdebug.words import shorten
 
 _SIGNAL_AGAIN_AFTER = 0.4
@@ -66,10 +63,10 @@ class Runner:
             if self._recorder.unwinding.is_set():
                 return Outcome(has_group=False)
             self.failure = error
-            ending = ev.Failed(command.run, self._describe(error))
+            ending = ev.Failed(command.run, failures.describe_safely(error, self._probes))
             if command.last:
-                with suppress(OSError, ValueError):  # the program may have closed stderr
-                    _print(error, ending.error)
+                with suppress(Exception):  # the program may have closed stderr
+                    failures.print_uncaught(error)
         self._recorder.harmless(self._probes.modules.look)
         with suppress(Exception):  # the user's models, or CUDA itself, may be broken by now
             self._probes.silent.end()
@@ -104,12 +101,6 @@ class Runner:
             targets.end_program()
         return result, exit_stack
 
-    def _describe(self, error: BaseException) -> ev.Error:
-        try:
-            return failures.describe(error, self._probes)
-        except Exception:  # the details come from the user's objects, which may do anything
-            return self._recorder.error(error)
-
     def _on_interrupt(self, _signal: int, _frame: FrameType | None) -> None:
         if self._interruptible:
             raise KeyboardInterrupt
@@ -132,15 +123,3 @@ class Runner:
         self._recorder.unwinding.set()
         if self._interruptible:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-
-
-def _print(error: BaseException, described: ev.Error) -> None:
-    """Leave in the log what Python would have printed."""
-    if isinstance(error, SystemExit):
-        if not isinstance(error.code, int):
-            print(described.message, file=sys.stderr)
-        return
-    trace = error.__traceback__
-    while trace is not None and trace.tb_frame.f_code.co_filename.startswith(OWN_CODE):
-        trace = trace.tb_next
-    traceback.print_exception(type(error), error, trace)

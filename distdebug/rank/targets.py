@@ -42,8 +42,8 @@ def notice_quick_edits() -> None:
     SourceFileLoader.get_code = get_fresh_code  # type: ignore[method-assign, assignment]
 
 
-def run_script(script: Script, recorder: Recorder) -> None:
-    files = recorder.files
+def run_script(script: Script, recorder: Recorder | None) -> None:
+    files = recorder.files if recorder else Files("")
     sys.argv = [script.path, *script.args]
     home = os.getcwd() if script.is_module else os.path.dirname(os.path.realpath(script.path))
     extra = os.environ.get("PYTHONPATH", "").split(os.pathsep)
@@ -56,7 +56,8 @@ def run_script(script: Script, recorder: Recorder) -> None:
         return
     path = os.path.abspath(script.path)
     files.user_paths = (path,)
-    recorder.stack([(path, 0, "")])  # records its source, whatever it goes on to do
+    if recorder:
+        recorder.stack([(path, 0, "")])  # records its source, whatever it goes on to do
     shipping.namespace().update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
     with open(path, "rb") as file:  # as bytes, so that a BOM or a coding line is honoured
         code = compile(file.read(), path, "exec", dont_inherit=True)

@@ -139,6 +139,24 @@ class Event(Struct, tag=True, tag_field="event", kw_only=True, omit_defaults=Tru
 class Started(Event):
     pid: int
     torch: str
+    node: str = ""
+    """Without a launcher: a hash of the host's name, which tells whose clock and whose process id this is."""
+    root: str = ""
+    """The folder that file names are relative to."""
+
+
+class Alive(Event):
+    """Without a launcher, a rank measures itself: CPU in percent of a core, and resident bytes."""
+
+    cpu: float
+    memory: int
+
+
+class Stopped(Event):
+    """A signal from outside ended the rank, through no fault of its own."""
+
+    signal: str
+    stack: Stack = ()
 
 
 class Source(Event):
@@ -440,6 +458,7 @@ class Exiting(Event):
     """`os._exit` was called."""
 
     stack: Stack
+    code: int = 0
 
 
 class Finished(Event):
@@ -503,6 +522,8 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
 
 
 class Commanded(Event):
+    """What no `RunStarted` tells: a push, or the script that another launcher started."""
+
     recipe: Recipe
 
 
@@ -546,7 +567,7 @@ class Seen(Event):
 
     rank: int
     stack: Stack
-    state: Literal["busy", "idle", "stopped"]
+    state: Literal["busy", "idle", "stopped", "unknown"]
     worker_stacks: tuple[Stack, ...] = ()
 
 

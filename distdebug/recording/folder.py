@@ -6,7 +6,9 @@ import socket
 import tempfile
 import time
 from dataclasses import dataclass
+from hashlib import blake2b
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import psutil
@@ -16,6 +18,7 @@ from distdebug.errors import UsageError
 FORMAT = 1
 DEFAULT_PARENT = Path("distdebug-runs")
 MOST_RANKS = 65_536
+_LARGEST_MANIFEST = 2**20
 FILE_NAME = re.compile(r"distdebug\.json|(launcher|notes)\.jsonl|rank\d{1,5}\.(jsonl|log|times|fault|worker-fault)")
 
 
@@ -32,25 +35,40 @@ class Manifest(_Versioned):
     pid: int = 0
     """The launcher's."""
     simulated_gpus: int = 0
-    observed: bool = False
-    """Another launcher was in charge, so there is no account of it, and ranks may be missing."""
+    source: Literal["launcher", "record", "dump", "attach"] = "launcher"
+    attempt: str = ""
+    """Under `record`, the same in the folders that different nodes wrote for one start of the job."""
+
+    @property
+    def observed(self) -> bool:
+        """Another launcher was in charge, so there is no account of it, and ranks may be missing."""
+        return self.source != "launcher"
 
     def launcher_is_alive(self) -> bool:
-        if self.host != socket.gethostname():
-            return False
-        try:
-            launcher = psutil.Process(self.pid)
-            # A later process may have been given the same id.
-            return launcher.create_time() <= self.created + 1 and launcher.status() != psutil.STATUS_ZOMBIE
-        except (psutil.Error, ValueError, OverflowError):
-            return False
+        return self.host == socket.gethostname() and is_running(self.pid, self.created)
 
 
-@dataclass(frozen=True)
+def is_running(pid: int, since: float) -> bool:
+    try:
+        process = psutil.Process(pid)
+        # A later process may have been given the same id.
+        return process.create_time() <= since + 2 and process.status() != psutil.STATUS_ZOMBIE
+    except (psutil.Error, ValueError, OverflowError):
+        return False
+
+
+def node_id() -> str:
+    return blake2b(socket.gethostname().encode(errors="replace"), digest_size=4).hexdigest()
+
+
+@dataclass
 class Folder:
     path: Path
     name: str = ""
     """For a temporary folder: what the user opened."""
+    others: tuple[Path, ...] = ()
+    """Other nodes' folders of the same attempt."""
+    remarks: tuple[str, ...] = ()
 
     @property
     def manifest(self) -> Path:
@@ -65,32 +83,37 @@ class Folder:
         return self.path / "notes.jsonl"
 
     def events(self, rank: int) -> Path:
-        return self.path / f"rank{rank}.jsonl"
+        return self._of(rank, "jsonl")
 
     def log(self, rank: int) -> Path:
-        return self.path / f"rank{rank}.log"
+        return self._of(rank, "log")
 
     def log_times(self, rank: int) -> Path:
-        return self.path / f"rank{rank}.times"
+        return self._of(rank, "times")
 
     def fault(self, rank: int) -> Path:
-        return self.path / f"rank{rank}.fault"
+        return self._of(rank, "fault")
 
     def worker_fault(self, rank: int) -> Path:
-        return self.path / f"rank{rank}.worker-fault"
+        return self._of(rank, "worker-fault")
+
+    def _of(self, rank: int, suffix: str) -> Path:
+        home = next((path for path in self.others if (path / f"rank{rank}.jsonl").exists()), self.path)
+        return home / f"rank{rank}.{suffix}"
 
     def read_manifest(self) -> Manifest:
         if not self.manifest.is_file():
             raise UsageError(f"{self.path} is not a recording: {self._what_it_is()}.")
         try:
-            data = self.manifest.read_bytes()
+            with self.manifest.open("rb") as file:
+                data = file.read(_LARGEST_MANIFEST)
             version = msgspec.json.decode(data, type=_Versioned).format
             if version > FORMAT:
                 raise UsageError(
                     f"{self.name or self.path} has format {version}, and this reads up to {FORMAT}: upgrade distdebug."
                 )
             manifest = msgspec.json.decode(data, type=Manifest)
-        except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise UsageError(f"{self.name or self.manifest} cannot be read: {error}.") from None
         if not 0 < manifest.nproc <= MOST_RANKS:
             raise UsageError(f"{self.name or self.manifest} is damaged: it gives {manifest.nproc} ranks.")

@@ -42,8 +42,9 @@ def as_shown(raw: bytes) -> str:
 
 
 class Log:
-    def __init__(self, folder: Folder, rank: int) -> None:
+    def __init__(self, folder: Folder, rank: int, clock: float = 0.0) -> None:
         self.rank = rank
+        self._clock = clock
         self._path = folder.log(rank)
         self._times = folder.log_times(rank)
 
@@ -78,7 +79,7 @@ class Log:
     def times(self, offsets: list[int]) -> list[float]:
         """When the bytes at these rising offsets were written."""
         with suppress(OSError), self._times.open("rb") as file:
-            return _times_at(file, offsets)
+            return [t - self._clock for t in _times_at(file, offsets)]
         return [0.0] * len(offsets)
 
     def _backwards(self, start: int, end: int, wanted: str) -> Iterator[tuple[int, bytes]]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from distdebug.recording import contracts
@@ -12,6 +14,9 @@ from distdebug.recording.folder import Manifest
 from distdebug.recording.origin import Origin
 from distdebug.recording.phases import Phases
 from distdebug.recording.units import History
+
+SAMPLE_PERIOD = 5.0
+"""Seconds between a rank's signs of life, where there is no launcher to watch it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +31,8 @@ class Op:
     seq: int
     start: float
     run: int
+    likeness: int
+    """Equal for ops with the same arguments and the same stack, which lets rules pass over them quickly."""
     key: str = ""
     handling: ev.Error | None = None
     end: float | None = None
@@ -52,6 +59,10 @@ class Channel:
     def add(self, op: Op) -> None:
         self.slots.setdefault(op.seq, {})[op.rank] = op
         self.counts[op.rank] += 1
+
+
+def alike(slot: dict[int, Op]) -> bool:
+    return len({op.likeness for op in slot.values()}) == 1
 
 
 @dataclass
@@ -108,6 +119,15 @@ class Rank:
     placed: ev.Placed | None = None
     placed_before: ev.Placed | None = None
     """As of the pause before this one."""
+    plans: dict[int, tuple[ev.Call, ev.Group, ev.Stack, Channel, int]] = field(default_factory=dict)
+    """By call: what all its ops share."""
+    # Known only without a launcher.
+    clock: float = 0.0
+    """How far its node's clock was ahead. Its times have been corrected by this."""
+    alive: float = 0.0
+    stopped: ev.Stopped | None = None
+    vanished: bool = False
+    """Its process is gone, and has left no word of why."""
 
     @property
     def waits_for(self) -> list[Op]:
@@ -139,6 +159,11 @@ class Recording:
         self.checks = Checks()
         self.origin = Origin()
         self.annotations: list[ev.Noted] = []
+        self._memberships: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self.likenesses: dict[Hashable, int] = {}
+        self.trimmed = 0.0
+        """The time before which details have been forgotten."""
+        self.trim_at = 0
         self.version = 0
         """Rises with each event."""
         self.damaged: Counter[str] = Counter()
@@ -148,6 +173,15 @@ class Recording:
         self.interrupted = False
         self.closed = False
 
+    @property
+    def absent(self) -> set[int]:
+        """The ranks of which there is no record, and so nothing can be said."""
+        return {rank.number for rank in self.ranks if rank.started is None} if self.manifest.observed else set()
+
+    @property
+    def present(self) -> list[Rank]:
+        return [rank for rank in self.ranks if rank.started] if self.manifest.observed else self.ranks
+
     def has_ended(self, rank: Rank) -> bool:
         """It will issue nothing more in this run."""
         return bool(rank.now.outcome or rank.exited) or rank.number not in self.run.ranks
@@ -155,6 +189,11 @@ class Recording:
     def apply(self, writer: int | None, event: ev.Event) -> None:
         """Take in the next event of a rank, or of the launcher if `writer` is None."""
         self.version += 1
+        if writer is not None and not (self.interrupted or self.closed):  # nearly all events are these two
+            if type(event) is ev.Issued:
+                return self._issue(self.ranks[writer], event)
+            if type(event) is ev.Completed:
+                return self._complete(self.ranks[writer], event)
         if isinstance(event, ev.Notice):
             self.notices.append((writer, event.text))
         elif writer is None:
@@ -164,6 +203,7 @@ class Recording:
             # What a rank does while it is being unwound or ended is not the job's own story.
             if not self._define(rank, event) and not (self.interrupted or self.closed):
                 self._advance(rank, event)
+        return None
 
     def _apply_launcher(self, event: ev.Event) -> None:
         self.origin.add(event)
@@ -195,7 +235,7 @@ class Recording:
     def _begin(self, run: ev.RunStarted) -> None:
         if run.fresh:
             self.ranks = [Rank(rank.number) for rank in self.ranks]
-            self.channels, self.samples = {}, []
+            self.channels, self.samples, self.trimmed = {}, [], 0.0
         for rank in self.ranks:
             rank.now = Activity(first_moment=len(rank.fsdp.moments), last_progress=run.t)
             if self.interrupted:
@@ -214,11 +254,12 @@ class Recording:
                 rank.started = event
             case ev.Source():
                 self.sources[event.file] = event.text
-            case ev.Imported():
+            case ev.Imported() | ev.Configured() | ev.Commanded():
                 self.origin.add(event)
             case ev.Site():
                 rank.sites[event.id] = event.stack
             case ev.Group():
+                event.members = self._memberships.setdefault(event.members, event.members)
                 rank.groups[event.id] = event
             case ev.Call():
                 rank.calls[event.id] = event
@@ -241,10 +282,6 @@ class Recording:
         if hasattr(event, "unit") and event.unit not in rank.fsdp.units:
             raise LookupError("its unit's record was lost")
         match event:
-            case ev.Issued():
-                self._issue(rank, event)
-            case ev.Completed():
-                self._complete(rank, event)
             case ev.Step():
                 rank.phases.add(event, rank.sites[event.site])
                 now.steps.append(event)
@@ -278,6 +315,12 @@ class Recording:
                 now.unpaused = now.last_progress = event.t
             case ev.Raised():
                 now.raised.append(event)
+            case ev.Seen():
+                now.seen = event
+            case ev.Stopped():
+                rank.stopped = event
+            case ev.Alive():
+                self._add_sample(rank, event)
             case ev.Exiting():
                 rank.exiting = event
             case ev.Finished() | ev.Failed() if event.run == self.run.run:
@@ -289,12 +332,38 @@ class Recording:
     def _channel(self, name: str) -> Channel:
         return self.channels.get(name) or self.channels.setdefault(name, Channel())
 
-    def _issue(self, rank: Rank, event: ev.Issued) -> None:
-        call = rank.calls[event.call]
+    def _add_sample(self, rank: Rank, event: ev.Alive) -> None:
+        """The ranks' own measurements, put together by the period that they fall in."""
+        rank.alive, start = event.t, event.t // SAMPLE_PERIOD * SAMPLE_PERIOD
+        index = bisect_left(self.samples, start, key=lambda sample: sample.t)
+        if index == len(self.samples) or self.samples[index].t >= start + SAMPLE_PERIOD:
+            self.samples.insert(index, ev.Sampled({}, t=event.t))
+        self.samples[index].ranks[rank.number] = (event.cpu, event.memory)
+
+    def _plan(self, rank: Rank, call: ev.Call) -> tuple[ev.Call, ev.Group, ev.Stack, Channel, int]:
         group, stack = rank.groups[call.group], rank.sites[call.site]
-        channel = self._channel(contracts.channel(call, rank.number))
-        op = Op(rank.number, call, group, stack, channel, event.seq, event.t, self.run.run)
-        op.key, op.handling = event.key, event.handling
+        # The terms of these depend on who issues them.
+        own = rank.number if call.op in ("all_to_all", "init_process_group") else None
+        arguments = (call.op, call.shapes, call.dtype, call.sizes, call.root, call.reduce, call.unit, call.purpose)
+        likeness = self.likenesses.setdefault((own, arguments, stack), self.version)
+        plan = rank.plans[call.id] = (call, group, stack, self._channel(contracts.channel(call, rank.number)), likeness)
+        return plan
+
+    def _issue(self, rank: Rank, event: ev.Issued) -> None:
+        call, group, stack, channel, likeness = rank.plans.get(event.call) or self._plan(rank, rank.calls[event.call])
+        op = Op(
+            rank.number,
+            call,
+            group,
+            stack,
+            channel,
+            event.seq,
+            event.t,
+            self.run.run,
+            likeness,
+            event.key,
+            event.handling,
+        )
         channel.add(op)
         rank.unfinished[event.id] = op
         rank.ops.append(op)

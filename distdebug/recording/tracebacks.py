@@ -12,7 +12,7 @@ from distdebug.words import printable, shorten
 
 OWN_CODE = str(Path(__file__).parents[1]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
+_INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib(?:64)?/python3\.\d+)/")
 _GENERATED = re.compile(r"/torchinductor_[^/]*/")
 _TRACEBACK_LINE = re.compile(r'^\s*File "(.+)", line (\d+),? in (.+)$', re.MULTILINE)
 
@@ -20,7 +20,9 @@ _TRACEBACK_LINE = re.compile(r'^\s*File "(.+)", line (\d+),? in (.+)$', re.MULTI
 class Files:
     """Knows what to call each source file of a job, and which are the user's."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, *, local: bool = True) -> None:
+        """Unless they are `local`, the files are another machine's, and none is opened."""
+        self._local = local
         self._root = os.path.join(root, "")
         self.labels: dict[str, str] = {}
         """The names of notebook cells, by the file name that they were compiled under."""
@@ -45,7 +47,8 @@ class Files:
         label = self.label(filename)
         if not self.is_users(filename):
             return Frame(label, line, function)
-        lines = self.texts[label].split("\n") if label in self.texts else linecache.getlines(filename)
+        lines = self.texts[label].split("\n") if label in self.texts else []
+        lines = lines or (linecache.getlines(filename) if self._local else [])
         code = lines[line - 1].strip() if 0 < line <= len(lines) else ""
         return Frame(label, line, function, printable(shorten(code, 200)), user=True)
 

@@ -1,6 +1,6 @@
 """How a run stands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from distdebug.views.display import View
 from distdebug.views.fsdp import paused_scene
 from distdebug.views.markdown import prose
 from distdebug.views.placement import Placement
-from distdebug.words import capital, count, fold, shorten, who
+from distdebug.words import capital, count, fold, shorten, size, who
 
 JSON_FORMAT = 1
 _WORTH_MENTIONING = 1.0
@@ -60,10 +60,45 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
     late = {r.number: r.exited.signal or f"code {r.exited.code}" for r in recording.ranks if r.exited and r.now.outcome}
     found += [f"After its code had ended, {who(ranks)} exited with {how}." for ranks, how in fold(late)]
     found += tracks.busy_only_waiting(recording) if status in ("running", "hung") else []
+    found += _without_launcher(recording) if recording.manifest.observed else []
+    if recording.trimmed > recording.run.t and status in ("hung", "failed"):
+        found.append(
+            "This run is long, so counts cover only its latest part. distdebug.load(job.path) reads all of it."
+        )
     found += map(_annotation, recording.annotations)
     if status == "interrupted" and recording.stopped_at:
         return found + [f"When it was stopped, {sentence}" for sentence in live_waits(recording, recording.stopped_at)]
     return found + (live_waits(recording, now) if status == "running" else [])
+
+
+def _without_launcher(recording: Recording) -> Iterator[str]:
+    if absent := recording.absent:
+        advice = (
+            "Attach on the other nodes too." if recording.manifest.source == "attach" else "Add the other nodes' files."
+        )
+        yield f"There is no record of {who(absent)}, and a fault there would not show. {advice}"
+    ends = {r.number: (r.stopped.signal, describe.at(r.stopped.stack)) for r in recording.ranks if r.stopped}
+    for ranks, (name, at) in fold(ends)[:4]:
+        yield f"{capital(who(ranks, 'was', 'were'))} ended by {name}{at}."
+    if (gone := [rank.number for rank in recording.ranks if rank.vanished]) and len(gone) == len(recording.present):
+        yield f"The record of {who(gone)} just stops, as after SIGKILL, or in a copy of a job that still runs."
+    yield from _gpu_lines(recording) if recording.manifest.source == "attach" else ()
+    clocks = fold({rank.number: rank.clock for rank in recording.ranks if abs(rank.clock) >= 1})
+    for ranks, offset in clocks[:3]:
+        yield f"Corrected: the clock of {who(ranks)} was {abs(offset):.1f} s {'ahead' if offset > 0 else 'behind'}."
+    waiting = {rank.number: ops[0] for rank in recording.ranks if (ops := waits.stopped_in(rank))}
+    for ranks, op in fold(waiting, lambda op: (op.likeness, op.seq))[:3] if absent else ():
+        yield f"{capital(who(ranks))} waited in {describe.op_text(op)}{describe.at(op.stack)}."
+
+
+def _gpu_lines(recording: Recording) -> Iterator[str]:
+    gpus = [gpu for sample in recording.samples[-1:] for gpu in sample.gpus]
+    for gpu in gpus:
+        busy = "utilisation unknown" if gpu.utilization is None else f"{gpu.utilization}% busy"
+        used = "memory unknown" if gpu.memory_used is None else f"{size(gpu.memory_used)} used"
+        yield f"GPU {gpu.index}: {busy}, {used}{f', by {who(gpu.processes)}' if gpu.processes else ''}."
+    if any((gpu.utilization or 0) >= 90 for gpu in gpus):
+        yield "A GPU also reads as busy while its rank only waits in a collective."
 
 
 def _annotation(note: Noted) -> str:
@@ -113,12 +148,12 @@ def blocked_by_pauses(recording: Recording) -> list[str]:
 
 def live_waits(recording: Recording, now: float) -> list[str]:
     sentences = []
-    for stall in waits.stalls(recording):
+    for stall in waits.stalls(recording)[:8] if recording.manifest.source != "dump" else ():
         seen = recording.ranks[stall.awaited[0]].now.seen
         if now - stall.since < _WORTH_MENTIONING or set(stall.awaited) & set(stall.waiting):
             continue
         sentence = f"{who(stall.waiting, 'has', 'have')} waited {now - stall.since:.0f} s for {who(stall.awaited)}"
-        if seen and seen.t >= stall.since and seen.stack:
+        if seen and seen.t >= recording.ranks[stall.awaited[0]].now.last_progress and seen.stack:
             which = ", which is" if len(stall.awaited) == 1 else f"; rank {stall.awaited[0]} is"
             sentence += f"{which} at {describe.place(seen.stack)} and {STATES[seen.state]}"
         if now - stall.silent_since < _WORTH_MENTIONING:

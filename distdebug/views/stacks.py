@@ -69,6 +69,10 @@ def _last(rank: Rank, recording: Recording) -> tuple[Stack, str]:
     if rank.exited and not rank.now.outcome:
         stack = rank.exiting.stack if rank.exiting else rank.exited.stack
         return stack, f"ended with {rank.exited.signal or f'code {rank.exited.code}'}"
+    if rank.stopped and rank.stopped.stack:
+        return rank.stopped.stack, f"when {rank.stopped.signal} ended it"
+    if recording.manifest.source == "attach" and rank.now.seen:
+        return rank.now.seen.stack, ""
     if recording.interrupted and not recording.closed:
         return (), "idle"
     if rank.error:

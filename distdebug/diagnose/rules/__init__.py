@@ -21,6 +21,7 @@ from distdebug.diagnose.rules import (
     pairing,
     slow,
     stuck,
+    unattended,
     unfreed,
     untrained,
 )
@@ -35,6 +36,9 @@ HANGS: tuple[Rule, ...] = (
     mismatch.find,
     abandoned.find,
     cycles.find,
+    unattended.vanished,
+    unattended.behind,
+    unattended.elsewhere,
     stuck.find,
     exceptions.lost_peers,
 )

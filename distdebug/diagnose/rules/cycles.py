@@ -18,8 +18,10 @@ _LONGEST_CYCLE = 8
 
 def find(situation: Situation) -> Iterator[Finding]:
     doomed = situation.doomed
-    edges = {rank: situation.missing(op) & doomed.keys() for rank, op in doomed.items()}
-    reach = {rank: waits.reachable(edges, rank) for rank in edges}
+    stuck = waits.by_slot(doomed.values(), lambda op: situation.missing(op) & doomed.keys())
+    edges = {rank: stuck[op] for rank, op in doomed.items()}
+    beyond = waits.by_slot(doomed.values(), lambda op: waits.reachable(edges, op.rank))
+    reach = {rank: beyond[op] for rank, op in doomed.items()}
     # The knot that waits for nobody outside itself; the rest only wait for it.
     knot = min((reach[rank] for rank in sorted(edges) if rank in reach[rank]), key=len, default=None)
     if knot is None:

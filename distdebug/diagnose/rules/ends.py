@@ -29,7 +29,8 @@ class End:
 
 
 def find(situation: Situation) -> Iterator[Finding]:
-    ended = {rank.number: end for rank in situation.ranks if (end := _end_of(rank, situation))}
+    needed = set[int]().union(*{id(ranks): ranks for ranks in situation.needs.values()}.values())
+    ended = {rank.number: end for rank in situation.ranks if (end := _end_of(rank, situation, rank.number in needed))}
     for ranks, end in fold(ended, lambda end: (end.how, describe.innermost(end.stack) if end.exact else None)):
         trace = describe.traceback(end.stack)
         cause = f"It was handling this exception:\n{describe.exception(end.cause)}" if end.cause else ""
@@ -50,7 +51,7 @@ def find(situation: Situation) -> Iterator[Finding]:
         )
 
 
-def _end_of(rank: Rank, situation: Situation) -> End | None:
+def _end_of(rank: Rank, situation: Situation, needed: bool) -> End | None:
     outcome, exited, error = rank.now.outcome, rank.exited, rank.error
     if error and error.type == "SystemExit" and not waits.lost_its_peer(error):
         code = error.message if error.message.lstrip("-").isdigit() else repr(error.message)
@@ -58,7 +59,6 @@ def _end_of(rank: Rank, situation: Situation) -> End | None:
             why = "argparse rejected the script's arguments, and has said why in the log."
             return End("exit", f"called sys.exit({code})", error.stack, why, "pass them after the script, or in args=.")
         return End("exit", f"called sys.exit({code})", error.stack, _locals(error), _EXIT_HINT, cause=error.cause)
-    needed = any(rank.number in situation.missing(op) for op in situation.doomed.values())
     if isinstance(outcome, ev.Finished) and needed and _is_early(outcome.exit_stack):
         why = "The code says success, but the other ranks still needed this one."
         return End("exit", "called sys.exit(0)", outcome.exit_stack, why, _EXIT_HINT)
@@ -67,7 +67,7 @@ def _end_of(rank: Rank, situation: Situation) -> End | None:
     if rank.exiting:
         why = "os._exit ends the process at once, with no traceback and no clean-up."
         return End("exit", f"called os._exit({exited.code})", rank.exiting.stack, why, _EXIT_HINT)
-    stack = exited.stack or _last_seen(rank)
+    stack = exited.stack or last_seen(rank)
     if not exited.signal:
         why = "Native code called exit()." if rank.started else "It ended before it could run anything."
         return End("exit", f"exited with code {exited.code}", stack, why, "read the end of its log.", exact=False)
@@ -91,7 +91,7 @@ def _locals(error: ev.Error) -> str:
     return f"There, {', '.join(shown)}." if shown else ""
 
 
-def _last_seen(rank: Rank) -> ev.Stack:
+def last_seen(rank: Rank) -> ev.Stack:
     now = rank.now
     sightings = [
         *((op.start, op.stack) for op in now.ops[-1:]),

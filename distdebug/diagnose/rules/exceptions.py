@@ -74,6 +74,8 @@ def lost_peers(situation: Situation) -> Iterator[Finding]:
         failed_at = min(outcome.t for rank in ranks if (outcome := situation.ranks[rank].now.outcome))
         arrived = {rank for op in ops for rank, theirs in op.slot.items() if theirs.start <= failed_at}
         late = sorted({rank for op in ops for rank in (*situation.missing(op), *op.slot)} - arrived)
+        if situation.recording.absent or any(rank.stopped for rank in situation.ranks):
+            return  # the peer was ended from outside, or is one of those without a record
         if not late:
             summary = f"{who(ranks)} lost contact with the other ranks."
             where = locate([(ranks, error.stack)])

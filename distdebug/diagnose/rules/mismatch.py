@@ -13,9 +13,9 @@ from distdebug.words import who
 
 
 def find(situation: Situation) -> Iterator[Finding]:
-    if not situation.doomed and not situation.settled:
+    if not situation.doomed and not situation.over:
         return
-    slot = next((slot for slot in situation.slots() if len(slot) > 1 and waits.conflicts(slot)), None)
+    slot = next((slot for slot in situation.unlike_slots if waits.conflicts(slot)), None)
     if slot is None:
         return
     first = next(iter(slot.values()))

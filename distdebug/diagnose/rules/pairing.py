@@ -6,7 +6,7 @@ Ranks with different roles may call matching collectives from different lines, s
 import ast
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
-from itertools import groupby
+from itertools import groupby, islice
 
 from distdebug import syntax
 from distdebug.diagnose import describe
@@ -41,6 +41,8 @@ def _split(situation: Situation, slot: dict[int, Op], key: Callable[[Op], Hashab
 
 def _keys(situation: Situation) -> Finding | None:
     """One loop over a mapping, whose keys come in another order on some ranks."""
+    if not any(op.key for slot in situation.slots() for op in islice(slot.values(), 1)):
+        return None
     for _, run in groupby(filter(is_collective, situation.slots()), key=lambda slot: _loop_of(situation, slot)):
         slots = [slot for slot in run if all(op.key for op in slot.values())]
         for slot in slots:
@@ -122,7 +124,7 @@ def _layouts(situation: Situation) -> Finding | None:
     def layout(op: Op) -> tuple[int, ...]:
         return tuple(size for shape in op.call.shapes[:1] for size in shape if size != 1)
 
-    for slot in situation.slots():
+    for slot in situation.unlike_slots:
         first = next(iter(slot.values()))
         if (
             len({op.call.dtype for op in slot.values()}) > 1

@@ -9,7 +9,7 @@ from distdebug.recording import events as ev
 from distdebug.recording.model import Rank
 from distdebug.words import capital, fold, who
 
-STATES = {"busy": "using CPU", "idle": "not using CPU", "stopped": "stopped by a signal"}
+STATES = {"busy": "using CPU", "idle": "not using CPU", "stopped": "stopped by a signal", "unknown": "silent"}
 
 # By a piece of the file of one of the library frames that the rank is in.
 _BLOCKERS = {
@@ -43,7 +43,7 @@ def find(situation: Situation) -> Iterator[Finding]:
     for stall in waits.stalls(situation.recording):
         if timed_out.t - stall.silent_since < timed_out.seconds:
             continue
-        seen = {number: situation.ranks[number].now.seen for number in stall.awaited}
+        seen = {number: _sighting(situation.ranks[number]) for number in stall.awaited}
         # A stopped process looks as if it waits, like those that wait for it.
         seen = {n: s for n, s in seen.items() if s and s.state == "stopped"} or seen
         sides = fold(seen, lambda s: s and (describe.innermost(s.stack), s.state))
@@ -53,7 +53,7 @@ def find(situation: Situation) -> Iterator[Finding]:
         queued = fold(waiting, lambda op: (id(op.slot), describe.innermost(op.stack)))
         rows = [describe.row(ranks, s.stack if s else (), STATES[s.state] if s else "") for ranks, s in sides]
         rows += [describe.op_row(ranks, op) for ranks, op in queued]
-        stack = first.now.seen.stack if first.now.seen else ()
+        stack = sides[0][1].stack if sides[0][1] else ()
         workers = first.now.seen.worker_stacks if first.now.seen and "DataLoader" in doing else ()
         died = [event.error for event in first.now.raised if event.where == "thread"][-1:]
         yield Finding(
@@ -82,8 +82,16 @@ def find(situation: Situation) -> Iterator[Finding]:
         )
 
 
-def _diagnosis(rank: Rank) -> tuple[str, str]:
+def _sighting(rank: Rank) -> ev.Seen | None:
+    """A rank that holds the GIL cannot say where it is, until a signal ends it."""
     seen = rank.now.seen
+    if rank.stopped and rank.stopped.stack:
+        return ev.Seen(rank.number, rank.stopped.stack, seen.state if seen else "unknown")
+    return seen
+
+
+def _diagnosis(rank: Rank) -> tuple[str, str]:
+    seen = _sighting(rank)
     if seen and seen.state == "stopped":
         return "is stopped by a signal", "send it SIGCONT, or detach the debugger that stopped it."
     if rank.waits_for:

@@ -1,0 +1,29 @@
+"""`distdebug record`."""
+
+import os
+from pathlib import Path
+
+import click
+
+from distdebug.errors import UsageError
+from distdebug.settings import SILENT_CHECKS
+
+silent_checks_option = click.option(
+    "--silent-checks", type=click.Choice(SILENT_CHECKS), help="How often to look for drift, NaN and the like."
+)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--out", required=True, type=click.Path(path_type=Path), metavar="DIR", help="The same on every rank.")
+@click.option("-m", "--module", is_flag=True, help="Run SCRIPT as a module, like python -m.")
+@silent_checks_option
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def record(out: Path, module: bool, silent_checks: str | None, script: str, args: tuple[str, ...]) -> None:
+    """Run one rank of SCRIPT and record it: torchrun ... -m distdebug record --out DIR SCRIPT ARGS"""
+    if not module and not os.path.isfile(script):
+        raise UsageError(f"There is no script to read at {os.path.abspath(script)}.")
+    from distdebug.rank.protocol import Script
+    from distdebug.rank.record import run  # imports torch, which --help should not wait for
+
+    run(out, silent_checks, Script(script, args, module))

@@ -1,0 +1,93 @@
+"""Keeps a live job's model within a fixed size, by forgetting its oldest details. The files keep everything."""
+
+import statistics
+from bisect import bisect_left, bisect_right
+from dataclasses import replace
+from itertools import islice
+
+from distdebug.recording.contracts import CREATIONS, TRANSFERS
+from distdebug.recording.model import Channel, Op, Rank, Recording
+from distdebug.recording.phases import Range
+
+MOST_RECORDS = 100_000
+"""Ops, steps and FSDP transitions, of all ranks together."""
+_MOST_SAMPLES = 4_000
+_COARSE_RANGES = 400
+_MOST_CALLS = 10_000
+"""As many as a rank's probe remembers."""
+_MOST_ERRORS = 100
+
+
+def trim(recording: Recording) -> None:
+    ranks = recording.ranks
+    if len(recording.samples) * len(ranks) > 4 * _MOST_SAMPLES:
+        del recording.samples[1:-1:2]
+        for rank in ranks:
+            del rank.gpu_memory[1:-8:2]
+    if _size(ranks) < max(recording.trim_at, MOST_RECORDS):
+        return
+    cuts = _cuts(recording)
+    recording.trimmed = max(cuts)
+    recording.likenesses.clear()
+    for channel in recording.channels.values():
+        channel.slots = {seq: slot for seq, slot in channel.slots.items() if not _is_past(channel, slot, cuts)}
+    for rank, cut in zip(ranks, cuts, strict=True):
+        _trim_rank(rank, cut)
+    # What cannot be dropped, such as ops that never pair up, must not make every call do all this.
+    recording.trim_at = _size(ranks) + MOST_RECORDS // 4
+
+
+def _size(ranks: list[Rank]) -> int:
+    steps = sum(max(len(rank.now.steps), len(rank.phases.training) + len(rank.phases.spans)) for rank in ranks)
+    return steps + sum(len(rank.ops) + len(rank.fsdp.moments) for rank in ranks)
+
+
+def _cuts(recording: Recording) -> list[float]:
+    """For each rank, a time halfway. If they met there, it is where they did, so that their counts stay comparable."""
+    ranks = recording.ranks
+    times = [op.start for rank in ranks for op in rank.ops] + [step.t for rank in ranks for step in rank.now.steps]
+    times += [each.start for rank in ranks for each in (*rank.phases.training, *rank.phases.spans)]
+    middle = statistics.median([t for t in times if t >= recording.trimmed] or [recording.trimmed])
+    ops = ranks[0].ops
+    first = bisect_left(ops, middle, key=lambda op: op.start)
+    meeting = next((op.slot for op in ops[first : first + 100] if len(op.slot) == len(ranks)), None)
+    return [meeting[rank.number].start if meeting else middle for rank in ranks]
+
+
+def _is_past(channel: Channel, slot: dict[int, Op], cuts: list[float]) -> bool:
+    first = next(iter(slot.values()))
+    needed = 1 if first.channel is not channel else 2 if first.call.op in TRANSFERS else len(first.group.members)
+    done = all(op.end is not None and op.start < cuts[op.rank] for op in slot.values())
+    return done and len(slot) >= needed and first.call.op not in CREATIONS
+
+
+def _trim_rank(rank: Rank, cut: float) -> None:
+    now, phases = rank.now, rank.phases
+    # New lists, since views that were made earlier hold the old ones.
+    rank.ops = [op for op in rank.ops if op.seq in op.channel.slots]
+    now.ops = [op for op in now.ops if op.seq in op.channel.slots]
+    old = bisect_left(now.steps, cut, key=lambda step: step.t)
+    going_on = {step.name for step in now.steps[old:] if step.kind in ("batch", "exhausted")}
+    now.steps = [step for step in now.steps[:old] if step.kind == "loader" and step.name in going_on] + now.steps[old:]
+    now.raised = now.raised[-_MOST_ERRORS:]
+    moments = bisect_left(rank.fsdp.moments, cut, key=lambda moment: moment.t)
+    rank.fsdp.moments, now.first_moment = rank.fsdp.moments[moments:], max(now.first_moment - moments, 0)
+    phases.training, phases.spans = _coarse(phases.training, cut), _coarse(phases.spans, cut)
+    rank.calls = dict(islice(rank.calls.items(), max(len(rank.calls) - _MOST_CALLS, 0), None))
+    rank.plans.clear()
+
+
+def _coarse(ranges: list[Range], cut: float) -> list[Range]:
+    """Before the cut, only what was running at evenly spaced moments."""
+    old = bisect_left(ranges, cut, key=lambda each: each.start)
+    if old <= _COARSE_RANGES:
+        return ranges
+    start, kept = ranges[0].start, []
+    width = (cut - start) / _COARSE_RANGES
+    for index in range(_COARSE_RANGES):
+        moment = start + width * (index + index * 0.618034 % 1)  # uneven, or a regular loop would show one phase
+        each = ranges[bisect_right(ranges, moment, hi=old, key=lambda each: each.start) - 1]
+        if each.end is not None and each.end >= moment:
+            kept.append(replace(each, start=start + width * index, end=start + width * (index + 1)))
+    still_open = [each for each in ranges[:old] if each.end is None]
+    return sorted(kept + still_open, key=lambda each: each.start) + ranges[old:]
