@@ -5,22 +5,22 @@ from collections.abc import Iterator
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import contracts
 from distdebug.recording.events import Frame, Stack, user_frames
-from distdebug.recording.model import Op
+from distdebug.recording.model import Op, Slot
 
 
 def lines(op: Op) -> tuple[tuple[str, int], ...]:
     return tuple((frame.file, frame.line) for frame in op.stack if frame.user)
 
 
-def is_collective(slot: dict[int, Op]) -> bool:
+def is_collective(slot: Slot) -> bool:
     """Issued by every member, and not by join() on behalf of a rank that has finished."""
     op = next(iter(slot.values()))
     if op.call.op in (*contracts.TRANSFERS, *contracts.CREATIONS) or len(slot) < len(op.group.members):
         return False
-    return not any(purpose.startswith("join") for purpose in {each.call.purpose for each in slot.values()})
+    return not any(each.call.purpose.startswith("join") for each in (slot.values() if slot.likeness is None else [op]))
 
 
-def partings(situation: Situation) -> Iterator[dict[int, Op]]:
+def partings(situation: Situation) -> Iterator[Slot]:
     """Where some ranks are at a line that all ranks share at other times, and the rest are not."""
     unlike = {id(slot): _places(slot) for slot in situation.unlike_slots if is_collective(slot)}
     if all(len(places) == 1 for places in unlike.values()):

@@ -6,7 +6,7 @@ from functools import cached_property
 from distdebug import syntax
 from distdebug.diagnose import describe, waits
 from distdebug.recording.events import Frame, Stack, user_frames
-from distdebug.recording.model import Op, Recording, alike
+from distdebug.recording.model import Op, Recording, Slot
 from distdebug.words import capital, fold, who
 
 
@@ -53,24 +53,24 @@ class Situation:
         """For the op of each doomed rank, the ranks that it lacks."""
         return waits.by_slot(self.doomed.values(), lambda op: waits.missing(op, self.recording))
 
-    def slots(self) -> Iterator[dict[int, Op]]:
+    def slots(self) -> Iterator[Slot]:
         """The sets of paired ops that this run has added to, in the order that they were begun."""
         return iter(self._slots)
 
     @cached_property
-    def _slots(self) -> list[dict[int, Op]]:
-        run, slots = self.recording.run.run, list[dict[int, Op]]()
+    def _slots(self) -> list[Slot]:
+        slots: list[Slot] = []
         # Earlier runs of a notebook may have left many more than this one has.
         if any(len(rank.now.ops) < len(rank.ops) for rank in self.ranks):
             slots += {id(op.slot): op.slot for rank in self.ranks for op in rank.now.ops}.values()
         else:
             slots += (slot for channel in self.recording.channels.values() for slot in channel.slots.values())
-        return sorted(slots, key=lambda slot: min([op.start for op in slot.values() if op.run == run], default=0))
+        return sorted(slots, key=lambda slot: slot.start)
 
     @cached_property
-    def unlike_slots(self) -> list[dict[int, Op]]:
+    def unlike_slots(self) -> list[Slot]:
         """Those whose ops differ in an argument or in their stack."""
-        return [slot for slot in self._slots if not alike(slot)]
+        return [slot for slot in self._slots if slot.likeness is None]
 
     def line(self, file: str, number: int) -> Frame:
         lines = self.recording.sources.get(file, "").split("\n")

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from distdebug.recording import contracts
 from distdebug.recording import events as ev
-from distdebug.recording.model import Op, Rank, Recording, alike
+from distdebug.recording.model import Op, Rank, Recording, Slot
 
 Answer = TypeVar("Answer")
 _ONE_SIDED = ("send", "recv", "gather", "scatter")
@@ -75,9 +75,9 @@ def _takes_any(recording: Recording, rank: int, send: ev.Call) -> bool:
     return any((c.op, c.peer, c.group, c.tag) == ("recv", None, send.group, send.tag) for c in calls)
 
 
-def conflicts(slot: dict[int, Op]) -> bool:
+def conflicts(slot: Slot) -> bool:
     """Whether ops that pair up disagree on what they are."""
-    if alike(slot):
+    if slot.likeness is not None:
         return False
     first = next(iter(slot.values()))
     if first.call.op == "init_process_group":

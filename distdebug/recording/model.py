@@ -30,7 +30,6 @@ class Op:
     channel: Channel
     seq: int
     start: float
-    run: int
     likeness: int
     """Equal for ops with the same arguments and the same stack, which lets rules pass over them quickly."""
     key: str = ""
@@ -42,27 +41,40 @@ class Op:
     """When an interrupt ended the wait for it."""
 
     @property
-    def slot(self) -> dict[int, Op]:
+    def slot(self) -> Slot:
         """This op and those that it pairs with, by rank."""
         return self.channel.slots[self.seq]
+
+
+class Slot(dict[int, Op]):
+    """Ops that pair up, by rank. What the rules ask of every slot is kept here, so that they need not visit each op."""
+
+    __slots__ = ("likeness", "start")
+    likeness: int | None
+    """None once two of them differ in an argument or in their stack."""
+    start: float
 
 
 @dataclass(eq=False)
 class Channel:
     """Ops that pair up in order: a group's collectives, or the transfers from one rank to another."""
 
-    slots: dict[int, dict[int, Op]] = field(default_factory=dict)
+    slots: dict[int, Slot] = field(default_factory=dict)
     counts: Counter[int] = field(default_factory=Counter)
     any_source: bool = False
     """A recv from any source took part, so the order of pairing is not known."""
 
     def add(self, op: Op) -> None:
-        self.slots.setdefault(op.seq, {})[op.rank] = op
+        slot = self.slots.get(op.seq)
+        if slot is None:
+            slot = self.slots[op.seq] = Slot()
+            slot.likeness, slot.start = op.likeness, op.start
+        elif op.likeness != slot.likeness:
+            slot.likeness = None
+        if op.start < slot.start:
+            slot.start = op.start
+        slot[op.rank] = op
         self.counts[op.rank] += 1
-
-
-def alike(slot: dict[int, Op]) -> bool:
-    return len({op.likeness for op in slot.values()}) == 1
 
 
 @dataclass
@@ -359,7 +371,6 @@ class Recording:
             channel,
             event.seq,
             event.t,
-            self.run.run,
             likeness,
             event.key,
             event.handling,

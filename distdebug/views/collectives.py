@@ -128,10 +128,17 @@ def _table(channel: Channel, suspects: set[int]) -> _Table:
     title += f", from #{numbers[0]}" if len(numbers) < len(channel.slots) else ""
     slots = [channel.slots[number] for number in numbers]
     # Ranks with one history share a column.
-    sides = fold({rank: tuple(_kind(slot.get(rank)) for slot in slots) for rank in ranks})
+    kinds: dict[Hashable, Hashable] = {}
+    codes: dict[Hashable, int] = {}
+
+    def code(op: Op | None) -> Hashable:
+        key = op and (op.likeness, op.key, op.end is None)
+        return kinds[key] if key in kinds else kinds.setdefault(key, codes.setdefault(_kind(op), len(codes)))
+
+    sides = fold({rank: tuple([code(slot.get(rank)) for slot in slots]) for rank in ranks})
     sides = sorted(sorted(sides, key=lambda side: len(side[0]))[:_MOST_COLUMNS])
     divergence = next((i for i, slot in enumerate(slots) if id(slot) in suspects or waits.conflicts(slot)), None)
-    keys = [(index == divergence, *(kinds[index] for _, kinds in sides)) for index in range(len(slots))]
+    keys = [(index == divergence, *(history[index] for _, history in sides)) for index in range(len(slots))]
     rows: list[list[str]] = []
     marked = []
     for start, period, times in _repeats(keys):
