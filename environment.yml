@@ -14,6 +14,7 @@ dependencies:
   - jupyterlab >=4.1
   - matplotlib-base >=3.7
   - msgspec >=0.18
+  - numpy >=1.23
   - nvidia-ml-py >=12.535
   - psutil >=6.0
   - py-spy >=0.4
