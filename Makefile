@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: env lab test test-slow test-gpu lint benchmarks
+.PHONY: env lab test test-slow test-gpu lint benchmarks stress
 
 env: $(READY)
 
@@ -29,5 +29,11 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: $(READY)
-	$(BIN)/python benchmarks/run.py
+# In an environment of its own, because one of the peers changes how JupyterLab starts kernels.
+benchmarks:
+	$(PYTHON) -m venv .venv-benchmarks
+	.venv-benchmarks/bin/pip install --quiet --constraint constraints.txt --editable ".[benchmarks]"
+	.venv-benchmarks/bin/python benchmarks/run.py
+
+stress: $(READY)
+	$(BIN)/python benchmarks/stress.py

@@ -41,12 +41,13 @@ def diagnose(path):
 
 
 def main():
+    print("Diagnosis of a recording with 1,000 collectives on each rank")
     for nproc in (256, 512, 1024):
         with tempfile.TemporaryDirectory() as folder:
             write(folder, nproc)
-            print(f"Diagnosis of {nproc:4} ranks:", end=" ", flush=True)
+            print(f"  {nproc:4} ranks:", end=" ", flush=True)
             subprocess.run([sys.executable, __file__, folder], check=True)
 
 
 if __name__ == "__main__":
-    diagnose(sys.argv[1]) if sys.argv[1:] else main()
+    diagnose(sys.argv[1])

@@ -8,6 +8,7 @@ from helpers import PRELUDE
 
 import distdebug
 from distdebug.launcher.job import open_jobs
+from distdebug.launcher.machine import torch_can_simulate
 
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
@@ -43,3 +44,18 @@ def cells():
         return job
 
     return start
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """On a torch that is too old to simulate GPUs, the tests that do so are skipped."""
+    if call.excinfo and "Simulated GPUs need torch" in str(call.excinfo.value) and not torch_can_simulate():
+        call.excinfo = pytest.ExceptionInfo.from_exc_info(_skipped(str(call.excinfo.value)[-80:]))
+    return (yield)
+
+
+def _skipped(reason):
+    try:
+        pytest.skip(reason)
+    except pytest.skip.Exception:
+        return sys.exc_info()

@@ -10,10 +10,14 @@ import io
 import linecache
 import marshal
 import pickle
+import signal
 import sys
+import threading
 import types
 import weakref
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
@@ -25,6 +29,7 @@ from distdebug.rank.protocol import Parcel, Shipment
 from distdebug.words import printable, shorten
 
 _LONGEST_REPR = 10_000
+_REPR_SECONDS = 3
 _NAMESPACE = object()
 _sent: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 """In the notebook: its definitions, by the token that they were sent under."""
@@ -146,9 +151,35 @@ class _Returner(cloudpickle.Pickler):
         return _tokens.get(value) if _is_definition(value) else None
 
 
+class _OutOfPatience(BaseException):
+    pass
+
+
+@contextmanager
+def _patience() -> Iterator[None]:
+    """A time limit for the main thread, unless the program is using the alarm itself."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGALRM) != signal.SIG_DFL:
+        yield
+        return
+
+    def give_up(*_: object) -> None:
+        raise _OutOfPatience
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(_REPR_SECONDS)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+
 def safe_repr(value: Any, most: int = _LONGEST_REPR) -> str:
     try:
-        return printable(shorten(repr(value), most))
+        with _patience():
+            return printable(shorten(repr(value), most))
+    except _OutOfPatience:
+        return f"<{type(value).__name__} whose repr did not return>"
     except Exception as error:
         return f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
 

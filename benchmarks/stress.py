@@ -1,0 +1,197 @@
+"""Runs a training job again and again, with a fault at a random moment: python benchmarks/stress.py [RUNS [SEED]]
+
+No run may leave a process, a port or a descriptor behind, lose a line that was written, leave a recording that cannot
+be read, or blame the wrong rank. A run's seed fixes its fault, its victim and its delay.
+"""
+
+import gc
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+import distdebug
+
+SCRIPT = """
+import itertools, os, sys, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+tally = os.open(f"{sys.argv[1]}.tally{rank}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+for n, batch in enumerate(torch.utils.data.DataLoader(torch.randn(200_000, 4), 2, num_workers=1)):
+    model(batch).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    print(f"line {n}")
+    os.write(tally, b".")
+"""
+SUM = "import torch, torch.distributed as dist; t = torch.ones(1); dist.all_reduce(t); t.item()"
+KERNEL = """
+import sys, distdebug
+distdebug.launch("train.py", int(sys.argv[2]), args=sys.argv[1:2], out=sys.argv[1]).wait()
+"""
+PATIENCE = 60
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Run:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.name = f"run{seed}"
+        self.nproc = self.random.randint(2, 4)
+        self.victim = self.random.randrange(self.nproc)
+        self.delay = self.random.random() * 0.2
+        self.family = []
+
+    def tally(self, rank):
+        path = Path(f"{self.name}.tally{rank}")
+        return path.stat().st_size if path.exists() else 0
+
+    def launch(self, **options):
+        return distdebug.launch("train.py", self.nproc, args=[self.name], out=self.name, **options)
+
+    def train_for_a_while(self, launcher=None):
+        eventually(lambda: all(map(self.tally, range(self.nproc))))
+        time.sleep(self.delay)
+        self.family = (launcher or psutil.Process()).children(recursive=True)
+
+    def training(self, job):
+        """Returns the victim's process."""
+        self.train_for_a_while()
+        return psutil.Process(job.eval("os.getpid()", self.victim, timeout=PATIENCE)[self.victim])
+
+    def blames_the_victim(self, job, *rules):
+        for report in (job.wait(PATIENCE), distdebug.load(self.name).report()):
+            errors = [finding for finding in report.findings if finding.severity == "error"]
+            assert [(each.rule in rules, each.ranks) for each in errors] == [(True, [self.victim])], report
+
+    def works_again(self, job):
+        report = job.interrupt()
+        assert report.status == "interrupted", report
+        report = job.run(SUM, timeout=PATIENCE)
+        assert report.results == dict.fromkeys(range(self.nproc), self.nproc), report
+
+    def check_recording(self):
+        job = distdebug.load(self.name)
+        assert "damaged" not in repr(job) and job.report().status != "running", job
+        for rank in range(self.nproc):
+            lines = [line for line in job.logs(rank).splitlines() if line.startswith("line ")][: self.tally(rank)]
+            assert lines == [f"line {n}" for n in range(self.tally(rank))], f"rank {rank} lost a line"
+
+
+def rank_killed(run):
+    with run.launch() as job:
+        run.training(job).send_signal(run.random.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV]))
+        run.blames_the_victim(job, "signal")
+
+
+def rank_stopped(run):
+    with run.launch(hang_timeout=2) as job:
+        run.training(job).suspend()
+        run.blames_the_victim(job, "stuck")
+
+
+def worker_killed(run):
+    with run.launch() as job:
+        run.training(job).children()[0].kill()
+        run.blames_the_victim(job, "worker-died")
+
+
+def kernel_killed(run):
+    with subprocess.Popen([sys.executable, "-c", KERNEL, run.name, str(run.nproc)]) as kernel:
+        try:
+            run.train_for_a_while(psutil.Process(kernel.pid))
+        finally:
+            kernel.kill()
+    eventually(lambda: not any(map(is_alive, run.family)))
+    assert not [each for each in distdebug.load(run.name).report().findings if each.severity == "error"]
+
+
+def interrupted_starting(run):
+    with run.launch() as job:
+        time.sleep(run.delay)
+        run.works_again(job)
+
+
+def interrupted_training(run):
+    with run.launch() as job:
+        run.training(job)
+        run.works_again(job)
+
+
+def interrupted_recovering(run):
+    """The stop button is pressed a second time, while the first interrupt is at work."""
+    with run.launch() as job:
+        run.training(job)
+        again = threading.Timer(run.delay / 4, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+        with suppress(KeyboardInterrupt):
+            again.start()
+            job.interrupt()
+            again.join()
+            time.sleep(PATIENCE)
+        run.works_again(job)
+
+
+FAULTS = [rank_killed, worker_killed, interrupted_starting, interrupted_training, interrupted_recovering] * 3
+FAULTS += [rank_stopped, rank_stopped, kernel_killed]
+
+
+def holdings():
+    gc.collect()
+    process = psutil.Process()
+    children = {child for child in process.children(recursive=True) if is_alive(child)}
+    ports = [connection for each in (process, *children) for connection in each.net_connections("tcp")]
+    return children, len(ports), process.num_fds()
+
+
+def stress(seed, fault=None):
+    Path("train.py").write_text(SCRIPT)
+    distdebug.launch(int, 2).wait()  # the fork server stays, and is no leak
+    before, run = holdings(), Run(seed)
+    fault = fault or run.random.choice(FAULTS)
+    fault(run)
+    eventually(lambda: holdings() == before and not any(is_alive(p) for p in run.family if p not in before[0]))
+    run.check_recording()
+    return fault.__name__
+
+
+def main(runs=500, first=0):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    passed, failed = Counter(), []
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for seed in range(first, first + runs):
+            try:
+                passed[stress(seed)] += 1
+            except Exception:
+                failed.append(seed)
+                print(f"Seed {seed} failed:\n{traceback.format_exc()}", flush=True)
+    print(f"{passed.total()} of {runs} runs passed: {dict(passed)}. Failed seeds: {failed or 'none'}.")
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
