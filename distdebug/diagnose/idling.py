@@ -1,13 +1,29 @@
 """When a rank stood still in an op."""
 
+from collections.abc import Iterator, Sequence
+
 from distdebug.recording.model import Op
 
 
-def waited(op: Op, following: Op | None, now: float) -> tuple[float, float] | None:
-    """`following` is the rank's next op. DDP waits in C++, so its wait is taken to last until the last rank came."""
-    if op.waited_since is not None:
-        return op.waited_since, now if op.end is None else op.end
-    if op.end is None or not op.call.purpose.startswith("DDP"):
-        return None
-    overlapped = following is not None and following.start < op.end and following.call.purpose == op.call.purpose
-    return None if overlapped else (op.start, min(op.end, max(theirs.start for theirs in op.slot.values())))
+def waits(ops: Sequence[Op], indices: range, now: float) -> Iterator[tuple[float, float, Op]]:
+    """Of one rank's ops, those that it waited for, each with the wait's start and end."""
+    for index in indices:
+        op = ops[index]
+        if op.waited_since is not None:
+            yield op.waited_since, op.end or op.given_up or now, op
+        elif op.end is not None and op.call.purpose.startswith("DDP"):
+            # DDP waits in C++ and only after its last bucket, so its wait is taken to last until the last rank came.
+            after = ops[index + 1] if index + 1 < len(ops) else None
+            if not (after and after.start < op.end and after.call.purpose == op.call.purpose):
+                yield op.start, min(op.end, max(theirs.start for theirs in op.slot.values())), op
+
+
+def standstills(ops: Sequence[Op], indices: range, now: float) -> list[tuple[float, float]]:
+    """In order, and without overlaps, since a rank may wait for several ops at once."""
+    merged: list[tuple[float, float]] = []
+    for start, end in sorted(wait[:2] for wait in waits(ops, indices, now)):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+        elif end > start:
+            merged.append((start, end))
+    return merged

@@ -12,6 +12,17 @@ class Range:
     start: float
     end: float | None
     stack: ev.Stack
+    parent: "Range | None" = None
+    """For a span, the one around it."""
+
+    @property
+    def ancestors(self) -> "list[Range]":
+        """Outermost first."""
+        found, parent = [], self.parent
+        while parent:
+            found.append(parent)
+            parent = parent.parent
+        return found[::-1]
 
 
 @dataclass
@@ -21,16 +32,19 @@ class Phases:
     training: list[Range] = field(default_factory=list)
     spans: list[Range] = field(default_factory=list)
     optimizer_steps: int = 0
+    sums: dict[tuple[float, int], list[float]] = field(default_factory=dict)
+    """The timeline's sums over stretches that can no longer change, by their length and index."""
     _open: list[Range] = field(default_factory=list)
 
     def add(self, step: ev.Step, stack: ev.Stack) -> None:
         if step.kind in ("forward", "backward", "span"):
-            self._open.append(Range(step.kind, step.name, step.t, None, stack))
+            around = (each for each in reversed(self._open) if each.kind == step.kind == "span")
+            self._open.append(Range(step.kind, step.name, step.t, None, stack, next(around, None)))
             (self.spans if step.kind == "span" else self.training).append(self._open[-1])
         elif step.since:
             self.optimizer_steps += step.kind == "optimizer"
             # An optimizer's closure runs a forward and a backward inside the step.
-            start = max(step.since, self.training[-1].end or 0) if self.training else step.since
+            start = max([step.since, *(last.end or last.start for last in self.training[-1:])])
             self.training.append(Range("optimizer" if step.kind == "optimizer" else "data", "", start, step.t, stack))
 
     def end(self, kind: str, t: float) -> None:

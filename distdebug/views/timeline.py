@@ -1,14 +1,17 @@
 """What each rank was doing, over the measurements of its CPU, memory and GPU, on one time axis."""
 
 import io
+import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from distdebug.diagnose import describe, idling
 from distdebug.diagnose.findings import Finding, paragraphs
-from distdebug.recording.model import Rank, Recording
+from distdebug.recording.events import Stack
+from distdebug.recording.model import Op, Rank, Recording
 from distdebug.recording.phases import Range
 from distdebug.views import tracks
 from distdebug.views.display import Panel, text_table
@@ -16,7 +19,13 @@ from distdebug.words import size
 
 PHASES = {"data": "data loading", "forward": "forward", "backward": "backward", "optimizer": "optimizer"}
 PHASES |= {"wait": "waiting in a collective", "span": "your spans"}
+SUMMED = ("data", "forward", "backward", "optimizer", "wait")
+"""The phases that exclude each other: a wait inside a backward counts as waiting only."""
+
 _SEGMENTS_IN_ALL = 6_000
+_LOOK_BACK = 64
+"""An op may be waited for long after later ones were issued."""
+_START = attrgetter("start")
 
 
 class Segment(NamedTuple):
@@ -24,6 +33,8 @@ class Segment(NamedTuple):
     start: float
     end: float
     text: str
+    depth: int = 0
+    """How many spans are around a span."""
 
 
 @dataclass(frozen=True)
@@ -34,35 +45,63 @@ class Window:
     end: float
     total: float
     lanes: list[list[Segment]]
+    """Only the spans, if the window is downsampled."""
+    shares: list[list[list[float]]]
+    """For each rank and slot, the share of each of SUMMED. The first slot is the one that holds `start`."""
+    slot: float
+    sampled: bool
+    """The ranges are too many to draw, so the shares stand for them."""
     tracks: list[tracks.Track]
     marks: list[tuple[float, str]]
+    blamed: list[int]
     notes: list[str]
-    sampled: bool
 
 
 def window(recording: Recording, findings: list[Finding], bounds: Sequence[float] | None = None) -> Window:
     zero, now = _bounds(recording)
     start, end = (zero + bounds[0], zero + bounds[1]) if bounds else (zero, now)
-    most = max(min(_SEGMENTS_IN_ALL // len(recording.ranks) // 2, 400), 40)
-    lanes, sampled = [], False
-    for rank in recording.ranks:
+    ranks = recording.ranks
+    most = max(min(_SEGMENTS_IN_ALL // len(ranks), 800), 40)
+    sampled = any(len(_near(r.phases.training, start, end)) + len(_near(r.ops, start, end)) > most for r in ranks)
+    # A power of two, so that slots stay put as the job runs and their sums can be kept.
+    slot = 2.0 ** math.ceil(math.log2(max(end - start, 1e-4) / min(most, 160)))
+    slots = range(int((start - zero) // slot), int((end - zero) // slot) + 1)
+    lanes, shares, thinned = [], [], False
+    for rank in ranks:
         stop = min(now, rank.exited.t) if rank.exited else now
-        lane: list[Segment] = []
-        for items, segment_of in _layers(rank, stop):
-            segments, thinned = _visible(items, segment_of, start, end, most)
-            lane += [Segment(s.kind, round(s.start - zero, 6), round(s.end - zero, 6), s.text) for s in segments]
-            sampled |= thinned
-        lanes.append(lane)
-    measured = list(tracks.tracks(recording, start, end, most))
-    for series in (series for track in measured for series in track.series):
-        series.points[:] = [(round(t - zero, 3), value and round(value, 4)) for t, value in series.points]
+        spans = _spans(rank, start, end)
+        thinned |= len(spans) > most
+        spans = sorted(spans, key=lambda span: span.start - (span.end or stop))[:most]
+        lane = [] if sampled else list(_segments(rank, start, end, stop))
+        lane += [_segment(span, stop) for span in sorted(spans, key=_START)]
+        lanes.append([s._replace(start=round(s.start - zero, 6), end=round(s.end - zero, 6)) for s in lane])
+        shares.append([[seconds / slot for seconds in each] for each in _sums(rank, zero, slot, slots, stop)])
+    length = f"{slot:g} s" if slot >= 1 else f"{1000 * slot:.3g} ms"
     notes = [
-        f"Downsampled: each lane shows what ran at {most} moments. Zoom in to see every range." if sampled else "",
-        tracks.gpu_note(recording),
+        f"Downsampled: each column shows how {length} was shared between the phases. Zoom in to see every range."
+        * sampled,
+        f"Downsampled: only a rank's {most} longest spans are shown." * thinned,
+        *tracks.gpu_notes(recording),
         *tracks.busy_only_waiting(recording),
     ]
-    marks = [(onset - zero, finding.summary) for finding in findings if (onset := _onset(recording, finding))]
-    return Window(start - zero, end - zero, now - zero, lanes, measured, marks, list(filter(None, notes)), sampled)
+    return Window(
+        start=bounds[0] if bounds else 0.0,
+        end=bounds[1] if bounds else now - zero,
+        total=now - zero,
+        lanes=lanes,
+        shares=shares,
+        slot=slot,
+        sampled=sampled,
+        tracks=list(tracks.tracks(recording, start, end, min(most, 300), zero)),
+        marks=[(onset - zero, finding.summary) for finding in findings if (onset := _onset(recording, finding))],
+        blamed=blamed(recording, findings),
+        notes=list(filter(None, notes)),
+    )
+
+
+def blamed(recording: Recording, findings: list[Finding]) -> list[int]:
+    """The leading finding's ranks, unless that singles out none."""
+    return findings[0].ranks if findings and len(findings[0].ranks) < len(recording.ranks) else []
 
 
 def _bounds(recording: Recording) -> tuple[float, float]:
@@ -75,49 +114,82 @@ def _bounds(recording: Recording) -> tuple[float, float]:
     return zero, max(*ends, zero + 0.001)
 
 
-def _layers(rank: Rank, now: float) -> list[tuple[Sequence[Any], Callable[[int], Segment | None]]]:
-    """Lists in the order of their starts, each with the way to draw its nth item."""
-
-    def of_range(each: Range) -> Segment:
-        name = each.name if each.kind == "span" else f"{PHASES[each.kind]} {each.name}".strip()
-        return Segment(each.kind, each.start, each.end or now, f"{name}{_where(each.stack)}")
-
-    def of_op(index: int) -> Segment | None:
-        op = rank.ops[index]
-        wait = idling.waited(op, next(iter(rank.ops[index + 1 : index + 2]), None), op.given_up or now)
-        bits = "".join(filter(str.isdigit, op.call.dtype)) or "8"
-        nbytes = sum(op.call.sizes) * int(bits) // 8
-        details = ", ".join(filter(None, (op.call.purpose, size(nbytes) if nbytes else "")))
-        return wait and Segment(
-            "wait", *wait, f"{describe.op_text(op)}{f' ({details})' * bool(details)}{_where(op.stack)}"
-        )
-
-    training, spans = rank.phases.training, rank.phases.spans
-    return [(training, lambda i: of_range(training[i])), (rank.ops, of_op), (spans, lambda i: of_range(spans[i]))]
+def _near(items: Sequence[Range] | Sequence[Op], start: float, end: float, back: int = 0) -> range:
+    """The indices of the items that begin in a window, and of `back` earlier ones, which may reach into it."""
+    return range(max(bisect_left(items, start, key=_START) - back, 0), bisect_right(items, end, key=_START))
 
 
-def _where(stack: Any) -> str:
+def _training(rank: Rank, start: float, end: float, now: float) -> Iterator[Range]:
+    ranges = rank.phases.training
+    return (ranges[i] for i in _near(ranges, start, end, _LOOK_BACK) if (ranges[i].end or now) >= start)
+
+
+def _spans(rank: Rank, start: float, end: float) -> list[Range]:
+    indices = _near(rank.phases.spans, start, end, 1)
+    spans = rank.phases.spans[indices.start : indices.stop]
+    return [span for span in (*spans[0].ancestors, *spans) if (span.end or end) >= start] if spans else []
+
+
+def _segments(rank: Rank, start: float, end: float, now: float) -> Iterator[Segment]:
+    """Waits come last, to be drawn over the phase that they are in."""
+    yield from (_segment(each, now) for each in _training(rank, start, end, now))
+    for since, until, op in idling.waits(rank.ops, _near(rank.ops, start, end, _LOOK_BACK), now):
+        if until >= start and until > since:
+            bits = "".join(filter(str.isdigit, op.call.dtype.partition("_")[0])) or "8"
+            nbytes = sum(map(math.prod, op.call.shapes)) * int(bits) // 8
+            details = ", ".join(filter(None, (op.call.purpose, size(nbytes) if nbytes else "")))
+            text = f"{describe.op_text(op)}{f' ({details})' * bool(details)}{_where(op.stack)}"
+            yield Segment("wait", since, until, text)
+
+
+def _segment(each: Range, now: float) -> Segment:
+    name = each.name if each.kind == "span" else f"{PHASES[each.kind]} {each.name}".strip()
+    return Segment(each.kind, each.start, each.end or now, f"{name}{_where(each.stack)}", len(each.ancestors))
+
+
+def _where(stack: Stack) -> str:
     frame = describe.innermost(stack)
     return f"\n{frame.place}  {frame.code}" if frame and frame.user else ""
 
 
-def _visible(
-    items: Sequence[Any], segment_of: Callable[[int], Segment | None], start: float, end: float, most: int
-) -> tuple[list[Segment], bool]:
-    """Every item in the window or, if they are too many, what was running at evenly spaced moments."""
-    first = max(bisect_left(items, start, key=lambda item: item.start) - 3, 0)
-    last = bisect_right(items, end, key=lambda item: item.start)
-    if last - first <= most:
-        return [s for index in range(first, last) if (s := segment_of(index)) and s.end >= start], False
-    step, found = (end - start) / most, []
-    for slot in range(most):
-        # Uneven within its slot, so that a regular loop cannot keep the same phase under every moment.
-        left = start + slot * step
-        moment = left + step * (slot * 0.618034 % 1)
-        index = bisect_right(items, moment, first, last, key=lambda item: item.start) - 1
-        if index >= 0 and (segment := segment_of(index)) and segment.start <= moment <= segment.end:
-            found.append(segment._replace(start=left, end=left + step))
-    return found, True
+def _exclusive(rank: Rank, start: float, end: float, now: float) -> Iterator[tuple[str, float, float]]:
+    """The waits, and what they leave of the other phases. No two overlap."""
+    waits = idling.standstills(rank.ops, _near(rank.ops, start, end, _LOOK_BACK), now)
+    yield from (("wait", *wait) for wait in waits)
+    reached, following = start, 0
+    for each in _training(rank, start, end, now):
+        reached, until = max(reached, each.start), each.end or now
+        while following < len(waits) and waits[following][0] < until:
+            yield each.kind, reached, waits[following][0]
+            reached = max(reached, waits[following][1])
+            following += 1
+        yield each.kind, reached, until
+        reached = max(reached, until)
+
+
+def _sums(rank: Rank, zero: float, slot: float, slots: range, now: float) -> list[list[float]]:
+    """Seconds in each phase for each slot. Past slots are kept, so that an update reads only what is new."""
+    kept = rank.phases.sums
+    for index in (index for index in slots if (slot, index) not in kept):
+        left, right = kept.get((slot / 2, 2 * index)), kept.get((slot / 2, 2 * index + 1))
+        if left and right:
+            kept[slot, index] = [a + b for a, b in zip(left, right, strict=True)]
+    new = {index: [0.0] * len(SUMMED) for index in slots if (slot, index) not in kept}
+    if new:
+        first, last = min(new) * slot, (max(new) + 1) * slot
+        for kind, start, end in _exclusive(rank, zero + first, zero + last, now):
+            start, end, column = max(start - zero, first), min(end - zero, last), SUMMED.index(kind)
+            while start < end:
+                index = int(start // slot)
+                edge = min(end, (index + 1) * slot)
+                if index in new:
+                    new[index][column] += edge - start
+                start = edge
+    # A batch is recorded only as it ends, and a wait may be too.
+    latest = [each.start for each in rank.phases.training[-1:] or rank.ops[-1:]]
+    settled = min([*(latest or [zero]), *(op.start for op in rank.unfinished.values())])
+    kept.update({(slot, index): sums for index, sums in new.items() if zero + (index + 1) * slot <= settled})
+    return [new.get(index) or kept[slot, index] for index in slots]
 
 
 def _onset(recording: Recording, finding: Finding) -> float | None:
@@ -155,14 +227,19 @@ class Timeline(Panel):
     def _text(self) -> str:
         shown = self._window
         rows = []
+        for rank, shares in enumerate(shown.shares):
+            seconds = [sum(column) * shown.slot for column in zip(*shares, strict=True)]
+            seconds.append(max(shown.total - sum(seconds), 0))
+            rows.append([f"rank {rank}", *(f"{each:.2f} s" if each else "-" for each in seconds)])
+        table = text_table([f"of {shown.total:.1f} s", *map(PHASES.__getitem__, SUMMED), "the rest"], rows)
+        spans: dict[str, dict[int, float]] = {}
         for rank, lane in enumerate(shown.lanes):
-            seconds = dict.fromkeys(PHASES, 0.0)
-            for segment in lane:
-                seconds[segment.kind] += segment.end - segment.start
-            rows.append([f"rank {rank}", *(f"{seconds[kind]:.2f} s" if seconds[kind] else "-" for kind in PHASES)])
-        peaks = []
+            for span in (segment for segment in lane if segment.kind == "span"):
+                by_rank = spans.setdefault(span.text.partition("\n")[0], {})
+                by_rank[rank] = by_rank.get(rank, 0) + span.end - span.start
+        lines = [f"Span {name!r}: up to {max(by.values()):.2f} s on a rank" for name, by in list(spans.items())[:12]]
         for track in shown.tracks:
-            values = [value for series in track.series for _, value in series.points if value is not None]
-            peaks.append(f"{track.title}: {f'up to {max(values):.3g} {track.unit}' if values else 'not available'}")
-        table = text_table([f"of {shown.total:.1f} s", *PHASES.values()], rows)
-        return paragraphs(table, "\n".join(peaks), "\n".join(shown.notes))
+            peak = "not available" if track.peak is None else f"up to {track.peak:.4g} {track.unit}"
+            lines.append(f"{track.title}: {peak}")
+        notes = shown.notes[shown.sampled :]  # the table is exact, however the lanes are drawn
+        return paragraphs(table, "\n".join(lines), "\n".join([*(f"At {t:.2f} s: {s}" for t, s in shown.marks), *notes]))

@@ -1,19 +1,25 @@
-"""Measurements over time: each GPU's, and each rank's CPU and memory."""
+"""Measurements over time: the GPUs', and each rank's CPU and memory."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
 
 from distdebug.recording import events as ev
 from distdebug.recording.model import Recording
+from distdebug.words import listing, size, spans, who
 
 Points = list[tuple[float, float | None]]
 """A value of None is a reading that was not available."""
 Timed = TypeVar("Timed", bound=ev.Event)
 
-_GIB = 2**30
+_BYTES = "B"
 _BUSY = 90
+_NVML_PERIOD = 1.0
+"""NVML's utilisation looks back at most this many seconds."""
+_GAP = 5.0
+"""Nothing is sampled between runs, and a line must not bridge that."""
 
 
 @dataclass(frozen=True)
@@ -28,17 +34,63 @@ class Track:
     title: str
     unit: str
     series: list[Series]
-
-    @property
-    def missing(self) -> bool:
-        return all(value is None for series in self.series for _, value in series.points)
+    peak: float | None
+    """The highest reading before any downsampling, or None if there is no reading at all."""
 
 
-def within(events: Sequence[Timed], start: float, end: float, most: int) -> Sequence[Timed]:
-    """At most `most` of them, evenly spaced, with one more on each side so that lines reach the edges."""
+class _Readings(NamedTuple):
+    name: str
+    rank: int | None
+    slots: list[tuple[float, slice]]
+    values: Sequence[float | None]
+
+
+def tracks(recording: Recording, start: float, end: float, most: int, zero: float) -> Iterator[Track]:
+    """Each series has about `most` points at most, timed from `zero`."""
+    samples = _within(recording.samples, start, end)
+    slots = _slots([sample.t - zero for sample in samples], most, _GAP)
+    yield from _gpu_tracks(recording, samples, slots)
+    yield from _torch_memory(recording, start, end, most, zero)
+    usage = [[sample.ranks.get(rank.number, (None, None)) for sample in samples] for rank in recording.ranks]
+    for column, (title, unit) in enumerate((("CPU of each rank", "%"), ("RAM of each rank", _BYTES))):
+        lines = [_Readings(f"rank {n}", n, slots, [each[column] for each in used]) for n, used in enumerate(usage)]
+        yield _track(title, unit, lines)
+
+
+def _within(events: Sequence[Timed], start: float, end: float) -> Sequence[Timed]:
+    """With one more on each side, so that lines reach the edges."""
     first = max(bisect_left(events, start, key=lambda event: event.t) - 1, 0)
-    last = bisect_left(events, end, key=lambda event: event.t) + 1
-    return events[first : last : max(-(-(last - first) // most), 1)]
+    return events[first : bisect_left(events, end, key=lambda event: event.t) + 1]
+
+
+def _slots(times: list[float], most: int, gap: float = float("inf")) -> list[tuple[float, slice]]:
+    """Which readings each point stands for. An empty slice breaks the line."""
+    step = max(-(-len(times) // most), 1)
+    breaks = [index for index, (a, b) in enumerate(pairwise(times), 1) if b - a > gap]
+    slots = []
+    for first, last in pairwise([0, *breaks, len(times)]):
+        slots += [(times[first - 1], slice(0))] if first else []
+        parts = (slice(index, min(index + step, last)) for index in range(first, last, step))
+        slots += [(times[part.stop - 1], part) for part in parts]
+    return [(round(t, 3), part) for t, part in slots]
+
+
+def _track(title: str, unit: str, lines: list[_Readings]) -> Track:
+    """Rates are averaged. Memory keeps its peaks, since those are what runs out."""
+    known = [[[v for v in line.values[part] if v is not None] for _, part in line.slots] for line in lines]
+    peak = max((max(values) for line in known for values in line if values), default=None)
+    memory, scale = unit == _BYTES, 1
+    if memory:
+        unit, scale = ("GiB", 2**30) if (peak or 0) >= 2**30 else ("MiB", 2**20)
+
+    def point(values: list[float]) -> float | None:
+        return round((max(values) if memory else sum(values) / len(values)) / scale, 3) if values else None
+
+    series = [
+        Series(line.name, line.rank, [(t, point(values)) for (t, _), values in zip(line.slots, groups, strict=True)])
+        for line, groups in zip(lines, known, strict=True)
+    ]
+    return Track(title, unit, series, peak and peak / scale)
 
 
 def _users(recording: Recording, gpu: ev.GpuReading) -> dict[int, str]:
@@ -50,74 +102,99 @@ def _users(recording: Recording, gpu: ev.GpuReading) -> dict[int, str]:
 def _gpus(recording: Recording) -> dict[int, ev.GpuReading]:
     """Those that ranks use, or all if none does, each with a reading from before any loss."""
     samples = recording.samples
-    readings = (
-        gpu for sample in (*samples[:1], *samples[len(samples) // 2 :][:1], *samples[-1:]) for gpu in sample.gpus
-    )
     known: dict[int, ev.GpuReading] = {}
-    for gpu in readings:
+    for gpu in (gpu for sample in (*samples[:: len(samples) // 32 + 1], *samples[-1:]) for gpu in sample.gpus):
         if gpu.index not in known or (gpu.uuid and len(gpu.processes) >= len(known[gpu.index].processes)):
             known[gpu.index] = gpu
     return {index: gpu for index, gpu in known.items() if _users(recording, gpu)} or known
 
 
-def tracks(recording: Recording, start: float, end: float, most: int) -> Iterator[Track]:
-    samples = within(recording.samples, start, end, most)
-    for index, gpu in _gpus(recording).items():
+def _gpu_tracks(
+    recording: Recording, samples: Sequence[ev.Sampled], slots: list[tuple[float, slice]]
+) -> Iterator[Track]:
+    """One line for each GPU, in the colour of its rank."""
+    gpus = _gpus(recording)
+    by_index = [{each.index: each for each in sample.gpus} for sample in samples] if gpus else []
+    busy, used, power, held = [], [], [], []
+    for index, gpu in gpus.items():
         users = _users(recording, gpu)
-        names = sorted({f"{device} of rank {rank}" for rank, device in users.items() if device})
-        title = f"GPU {index}" + (f" ({names[0]})" if len(names) == 1 else "")
-        readings = [(sample.t, each) for sample in samples for each in sample.gpus if each.index == index]
-        held = [Series(f"rank {r}", r, [(t, _gib(each.processes.get(r))) for t, each in readings]) for r in users]
-        used = Series("all processes", None, [(t, _gib(each.memory_used)) for t, each in readings])
-        yield Track(f"{title} utilisation", "%", [Series("", None, [(t, each.utilization) for t, each in readings])])
-        yield Track(f"{title} memory", "GiB", [used, *held])
-        yield Track(f"{title} power", "W", [Series("", None, [(t, each.watts) for t, each in readings])])
-    yield from _torch_memory(recording, start, end, most)
-    for title, unit, column, scale in (("CPU", "%", 0, 1), ("memory", "GiB", 1, _GIB)):
-        series = [
-            Series(f"rank {n}", n, [(s.t, s.ranks[n][column] / scale if n in s.ranks else None) for s in samples])
-            for n in range(len(recording.ranks))
-        ]
-        yield Track(f"ranks' {title}", unit, series)
+        readings = [each.get(index) or ev.GpuReading(index) for each in by_index]
+        # A rank may keep a stray context on another's GPU, so the owner is the one that holds most.
+        owner = max(users, key=lambda rank: gpu.processes.get(rank) or 0, default=None)
+        name = f"GPU {index}"
+        if owner is not None:
+            name += f" ({users[owner]} of rank {owner})" if users[owner] else f" (rank {owner})"
+        busy.append(_Readings(name, owner, slots, [each.utilization for each in readings]))
+        used.append(_Readings(name, owner, slots, [each.memory_used for each in readings]))
+        power.append(_Readings(name, owner, slots, [each.watts for each in readings]))
+        for rank in sorted(users):
+            nbytes = [each.processes.get(rank) for each in readings]
+            held.append(_Readings(f"rank {rank} on GPU {index}", rank, slots, nbytes))
+    if gpus:
+        totals = {gpu.memory_total for gpu in gpus.values() if gpu.memory_total}
+        capacity = f" out of {size(totals.pop())}" if len(totals) == 1 else ""
+        yield _track("GPU utilisation", "%", busy)
+        yield _track("GPU power", "W", power)
+        yield _track(f"GPU memory in use{capacity}", _BYTES, used)
+    if held:
+        yield _track("GPU memory of each rank", _BYTES, held)
 
 
-def _torch_memory(recording: Recording, start: float, end: float, most: int) -> Iterator[Track]:
-    simulated = recording.manifest.simulated_gpus
-    titles = (
-        {"allocated": "simulated GPU memory"}
-        if simulated
-        else {name: f"torch {name}" for name in ("allocated", "reserved")}
-    )
-    for field, title in titles.items():
-        series: dict[tuple[int, str], Points] = {}
-        for rank in recording.ranks:
-            for event in within(rank.gpu_memory, start, end, most):
-                series.setdefault((rank.number, event.device), []).append((event.t, getattr(event, field) / 2**20))
-        if series:
-            yield Track(title, "MiB", [Series(f"rank {n} on {device}", n, p) for (n, device), p in series.items()])
+def _torch_memory(recording: Recording, start: float, end: float, most: int, zero: float) -> Iterator[Track]:
+    allocated, reserved = [], []
+    for rank in recording.ranks:
+        by_device: dict[str, list[ev.GpuMemory]] = {}
+        for event in _within(rank.gpu_memory, start, end):
+            by_device.setdefault(event.device, []).append(event)
+        for device, events in by_device.items():
+            line = f"rank {rank.number} on {device}", rank.number, _slots([each.t - zero for each in events], most)
+            allocated.append(_Readings(*line, [each.allocated for each in events]))
+            reserved.append(_Readings(*line, [each.reserved for each in events]))
+    if allocated and recording.manifest.simulated_gpus:
+        yield _track("Simulated GPU memory", _BYTES, allocated)
+    elif allocated:
+        yield _track("Allocated by torch", _BYTES, allocated)
+        yield _track("Reserved by torch", _BYTES, reserved)
 
 
-def _gib(nbytes: int | None) -> float | None:
-    return None if nbytes is None else nbytes / _GIB
-
-
-def gpu_note(recording: Recording) -> str:
+def gpu_notes(recording: Recording) -> list[str]:
+    """Why a track or a line is not there."""
     if recording.manifest.simulated_gpus:
-        return "The GPUs are simulated: their memory is shown, and they have no utilisation or power."
-    measured = any(sample.gpus for sample in recording.samples[:1]) or any(r.gpu_memory for r in recording.ranks)
-    return "" if measured else "No GPU was found, so there are no GPU tracks."
+        return ["The GPUs are simulated: their memory is shown, and they have no utilisation or power."]
+    gpus = _gpus(recording)
+    if not gpus and any(rank.gpu_memory for rank in recording.ranks):
+        return ["NVML gave no readings, so only torch's own GPU memory is shown."]
+    if not gpus:
+        return ["No GPU was found, so there are no GPU tracks."] if recording.samples else []
+    lost = [gpu.index for gpu in recording.samples[-1].gpus if gpu.index in gpus and gpu == ev.GpuReading(gpu.index)]
+    notes = [f"{_named(lost)} stopped answering NVML: see nvidia-smi and dmesg."] if lost else []
+    for field, word in (("utilization", "utilisation"), ("watts", "power"), ("memory_used", "memory")):
+        if without := [index for index, gpu in gpus.items() if gpu.uuid and getattr(gpu, field) is None]:
+            notes.append(f"NVML gives no {word} for {_named(without)}.")
+    return notes
+
+
+def _named(indices: list[int]) -> str:
+    return f"GPU{'s' * (len(indices) > 1)} {spans(indices)}"
 
 
 def busy_only_waiting(recording: Recording) -> list[str]:
     """NVML counts the time in which any kernel runs, and NCCL's kernel runs for as long as it waits."""
-    notes = []
+    busy, ops = {}, []
     for sample in recording.samples[-1:]:
-        for gpu in sample.gpus:
+        for gpu in (gpu for gpu in sample.gpus if (gpu.utilization or 0) >= _BUSY):
             ranks = [recording.ranks[number] for number in _users(recording, gpu) if number < len(recording.ranks)]
-            waiting = [rank for rank in ranks if rank.waits_for and rank.now.wait and rank.now.wait.since < sample.t]
-            if (gpu.utilization or 0) >= _BUSY and waiting and len(waiting) == len(ranks):
-                notes.append(
-                    f"GPU {gpu.index} reads {gpu.utilization}% only because rank {waiting[0].number} waits in "
-                    f"{waiting[0].waits_for[0].call.op}: a waiting collective keeps it busy, but no work is being done."
-                )
-    return notes
+            stopped = [r for r in ranks if r.waits_for and r.now.wait and r.now.wait.since <= sample.t - _NVML_PERIOD]
+            # Neither gloo nor an op that was held back runs a kernel.
+            spinning = [op for r in stopped for op in r.waits_for if "nccl" in op.group.backend and not op.held]
+            if spinning and len(stopped) == len(ranks):
+                busy[gpu.index] = gpu.utilization or 0
+                ops += spinning
+    if not busy:
+        return []
+    low, high = min(busy.values()), max(busy.values())
+    return [
+        f"{_named(list(busy))} {'read' if len(busy) > 1 else 'reads'} {f'{low}-' * (low < high)}{high}% only because "
+        f"{who((op.rank for op in ops), 'waits', 'wait')} in {listing(sorted({op.call.op for op in ops}))}: "
+        "a waiting collective keeps a GPU busy, but no work is being done."
+    ]

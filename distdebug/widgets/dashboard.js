@@ -17,7 +17,8 @@ function connection(model, name) {
     model.save_changes();
   };
   const send = (action, options) => model.send({ action, options });
-  return { data: () => model.get(name), query, ask, send, ranks: model.get("summary").ranks.length };
+  const summary = () => model.get("summary");
+  return { data: () => model.get(name), summary, query, ask, send, ranks: summary().ranks.length };
 }
 
 export default {
@@ -33,10 +34,13 @@ export default {
       const handle = element("button", "dd-tab", label);
       handle.setAttribute("role", "tab");
       panel.node.setAttribute("role", "tabpanel");
+      panel.node.setAttribute("aria-label", label);
       handle.addEventListener("click", () => select(name));
       handle.addEventListener("keydown", (event) => {
-        const next = tabs.at((index + ({ ArrowRight: 1, ArrowLeft: -1 }[event.key] ?? 0)) % names.length);
-        if (next.handle === handle) return;
+        const target = { ArrowRight: index + 1, ArrowLeft: index - 1, Home: 0, End: -1 }[event.key];
+        if (target === undefined) return;
+        const next = tabs.at(target % names.length);
+        event.preventDefault();
         select(next.name);
         next.handle.focus();
       });
@@ -55,6 +59,9 @@ export default {
     const showEvidence = (name, ranks) => {
       if (name === "logs") connection(model, name).ask({ ranks, search: "", end: null });
       select(name);
+      const { handle, node } = tabs.find((tab) => tab.name === name);
+      handle.focus({ preventScroll: true });
+      node.scrollIntoView({ block: "nearest" });
     };
     const top = summaryPanel(model, showEvidence);
     const list = element("div", "dd-tabs", ...tabs.map(({ handle }) => handle));

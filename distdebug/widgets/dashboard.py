@@ -1,32 +1,33 @@
 """The widget that a job displays as, whole or one tab alone. It follows the job from a thread of its own."""
 
-import base64
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import anywidget
 import traitlets
 from IPython import get_ipython
 from IPython.display import display
 
-from distdebug.diagnose.findings import paragraphs
 from distdebug.errors import UsageError
-from distdebug.recording.logs import without_escapes
 from distdebug.widgets import tabs
+from distdebug.widgets.twin import Twin, stage
 
 if TYPE_CHECKING:
     from distdebug.recorded import RecordedJob
 
-_PARTS = ("shared", "summary", "logs", "timeline", "tables", "fsdp", "dashboard")
+_PARTS = ("shared", "summary", "logs", "plot", "timeline", "tables", "fsdp", "dashboard")
 _TICK = 0.3  # well under Jupyter's message limits
 _HIDDEN_EVERY = 2.0
 """Hidden tabs are kept fresh too, because a busy kernel cannot answer a click."""
 # After an update that cost one unit of CPU, a part rests for this many. That keeps the sum under 5% of a core.
-_REST_SHOWN, _REST_HIDDEN = 70, 500
+_REST_SHOWN, _REST_HIDDEN = 150, 700
+_LONGEST_REST = 20.0
+"""For what is on screen: one costly update, such as the first of a long run, must not freeze it."""
 _TAKEN_FROM_RANKS = ("stacks", "placement")
 
 
@@ -48,6 +49,8 @@ class _Part:
 class Dashboard(anywidget.AnyWidget):
     _esm = _bundled(".js")
     _css = _bundled(".css")
+    _busy: ClassVar[set["Dashboard"]] = set()
+    """Those that follow a running job. They share one allowance of CPU."""
 
     shown = traitlets.List().tag(sync=True)
     tab = traitlets.Unicode().tag(sync=True)
@@ -65,9 +68,8 @@ class Dashboard(anywidget.AnyWidget):
     def __init__(self, job: "RecordedJob", only: str | None = None) -> None:
         super().__init__(shown=[only] if only else list(tabs.TABS), tab=only or "logs")
         self._job = job
-        self._only = only
-        self._parts = {name: _Part() for name in ("summary", *self.shown, "static")}
-        self._static: Any = None
+        self._parts = {name: _Part() for name in ("summary", *self.shown)}
+        self._twin = Twin(job, only)
         self._wake = threading.Event()
         self._lock = threading.Lock()
         self._updating = False
@@ -77,34 +79,36 @@ class Dashboard(anywidget.AnyWidget):
     def show(self) -> None:
         """Two outputs: the widget, and a static twin that its CSS hides. Without a kernel, the twin is what shows."""
         if getattr(get_ipython(), "kernel", None) is None:  # IPython in a terminal
-            print(self._as_text())
+            print(self._twin.text())
             return
         self._update(["summary", self.tab])
         view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
         display({"text/plain": self.summary["title"], "application/vnd.jupyter.widget-view+json": view}, raw=True)
-        self._parts["static"].version = self._version("static")
-        self._static = display(self._static_bundle(), raw=True, display_id=True)
+        self._update([name for name in self.shown if name == "timeline"])  # the twin keeps the kernel busy for a moment
+        self._twin.show()
         self._job._on_restart.append(self.keep_updated)
         self.keep_updated()
 
     def keep_updated(self, _change: object = None) -> None:
-        """All updates come from one thread, because traits have no lock. It runs while there can be news."""
+        """All traits are set from one thread, because they have no lock. It runs while there can be news."""
         with self._lock:
             self._wake.set()
             if not self._updating:
                 self._updating = True
-                threading.Thread(target=self._follow, daemon=True).start()
+                threading.Thread(target=self._follow, name="distdebug dashboard", daemon=True).start()
 
     def _follow(self) -> None:
         while True:
             asked = self._wake.wait(_TICK)
             self._wake.clear()
             with self._job._view() as recording:
-                closed = recording.closed or self.comm is None
+                closed, running = recording.closed or self.comm is None, self._job._verdict().status == "running"
+            (self._busy.add if running and not closed else self._busy.discard)(self)
             if self.comm is not None:
-                stopped = self._job._verdict().status != "running"
-                urgent = self._parts if closed else ("summary", self.tab) if asked or stopped else ()
+                urgent = self._parts if closed else ("summary", self.tab) if asked or not running else ()
                 self._update([n for n, part in self._parts.items() if n in urgent or part.due <= time.monotonic()])
+                with self._reporting("saved copy"):
+                    self._twin.follow(at_once=closed)
             with self._lock:
                 if closed and not self._wake.is_set():
                     self._updating = False
@@ -114,49 +118,34 @@ class Dashboard(anywidget.AnyWidget):
         """Changes whenever a part may have."""
         if name == "logs":
             return [log.size() for log in self._job._logs()]
+        if name == "stacks":
+            return stage(self._job)
         with self._job._view() as recording:
             status = self._job._verdict().status
-            if name in ("static", "stacks"):
-                pauses = [rank.now.paused for rank in recording.ranks]
-                return recording.run.run, status, status == "paused" and pauses, name == "stacks" and recording.closed
             return recording.version, status, name == "summary" and status == "running" and time.monotonic()
 
     def _update(self, names: list[str]) -> None:
         for name in names:
-            part, query, version = self._parts[name], self.queries.get(name, {}), self._version(name)
-            if (part.query, part.version) == (query, version) or (name == "static" and part.version == version):
-                continue
             began = time.thread_time()
-            if name == "static":
-                self._static.update(self._static_bundle(), raw=True)
-            else:
-                # A click on Refresh asks the ranks once.
-                asks = query if name not in _TAKEN_FROM_RANKS or query != part.query else {}
+            part, query, version = self._parts[name], self.queries.get(name, {}), self._version(name)
+            if (part.query, part.version) == (query, version):
+                continue
+            # A click on Refresh asks the ranks once.
+            asks = query if name not in _TAKEN_FROM_RANKS or query != part.query else {}
+            with self._reporting(name):
                 setattr(self, name, (tabs.TABS.get(name) or tabs.summary)(self._job, asks))
-            shown = name in ("summary", "static", self.tab)
-            rest = (time.thread_time() - began) * (_REST_SHOWN if shown else _REST_HIDDEN)
-            part.query, part.version = query, version
-            part.due = time.monotonic() + (
-                min(rest, 5) if name == "static" else rest if shown else max(rest, _HIDDEN_EVERY)
-            )
+            cost = (time.thread_time() - began) * max(len(self._busy), 1)
+            shown = name in ("summary", self.tab)
+            rest = min(cost * _REST_SHOWN, _LONGEST_REST) if shown else max(cost * _REST_HIDDEN, _HIDDEN_EVERY)
+            part.query, part.version, part.due = query, version, time.monotonic() + rest
 
-    def _as_text(self) -> str:
-        job = self._job
-        if self._only is None:
-            return paragraphs(repr(job), str(job.logs()))
-        return str(getattr(job, self._only)())
-
-    def _static_bundle(self) -> dict[str, Any]:
-        text = self._as_text()
-        bundle, picture = {"text/plain": text}, ""
-        if self._only == "timeline" or (self._only is None and self._job._verdict().status != "running"):
-            bundle["image/png"] = base64.b64encode(self._job.timeline()._png()).decode()
-            picture = f'<img alt="The timeline of the ranks" src="data:image/png;base64,{bundle["image/png"]}">'
-        classes = "dd-static tex2jax_ignore mathjax_ignore"
-        return {
-            **bundle,
-            "text/html": f'<div class="{classes}"><pre>{escape(without_escapes(text))}</pre>{picture}</div>',
-        }
+    @contextmanager
+    def _reporting(self, what: str) -> Iterator[None]:
+        """One part's error must not freeze the others."""
+        try:
+            yield
+        except Exception as error:
+            self.problem = f"Could not update the {what}: {type(error).__name__}: {error}"
 
     def _on_click(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
         self.problem = ""

@@ -24,10 +24,12 @@ _EVIDENCE = {"crash": "logs", "device": "placement", "stuck": "stacks", "slow": 
 def summary(job: "RecordedJob", _query: Data) -> Data:
     with job._view() as recording:
         report = job._brief(recording)
+        states = {rank.number: status.state_of(rank, recording) for rank in recording.ranks}
         return {
             "title": status.title(recording),
             "status": report.status,
-            "ranks": [[*status.state_of(rank, recording), status.progress_of(rank)] for rank in recording.ranks],
+            "ranks": [[*states[rank.number], status.progress_of(rank)] for rank in recording.ranks],
+            "blamed": timeline.blamed(recording, report.findings),
             "findings": [[each.severity, str(each), _evidence(each), each.ranks] for each in report.findings],
             "scene": report._scene.partition("\n\n")[0],  # the tabs have the rest
             "notes": report.notes,
@@ -62,9 +64,11 @@ def timeline_window(job: "RecordedJob", query: Data) -> Data:
         window = timeline.window(recording, job._verdict().findings, query.get("bounds"))
     # A loop's ranges have the same few texts, so each is sent once.
     texts = {text: n for n, text in enumerate(dict.fromkeys(s.text for lane in window.lanes for s in lane))}
+    shares = window.shares if window.sampled else []
     return {
         **vars(window),
-        "lanes": [[[s.kind, s.start, s.end, texts[s.text]] for s in lane] for lane in window.lanes],
+        "lanes": [[[s.kind, s.start, s.end, texts[s.text], s.depth] for s in lane] for lane in window.lanes],
+        "shares": [[[round(1000 * share) for share in slot] for slot in lane] for lane in shares],
         "texts": list(texts),
         "tracks": [{**vars(track), "series": list(map(vars, track.series))} for track in window.tracks],
         "phases": timeline.PHASES,

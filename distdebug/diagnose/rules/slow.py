@@ -4,7 +4,6 @@ import statistics
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import zip_longest
 
 from distdebug.diagnose import describe, idling
 from distdebug.diagnose.findings import Finding, locate
@@ -20,6 +19,8 @@ _LEAST_SHARE = 0.25
 _NOTICEABLE = 0.01
 
 _OTHER = "other code"
+_SPAN = "the span "
+_MOST_ROWS = 8
 _HINTS = {
     "data loading": "see what makes its samples slower to load: their size, or the disk that they are on.",
     "forward": "compare the sizes of the ranks' batches, and balance them by length.",
@@ -33,30 +34,18 @@ def find(situation: Situation) -> Iterator[Finding]:
 
 
 def _times(rank: Rank, since: float) -> tuple[dict[str, float], dict[str, ev.Stack]]:
-    """Seconds in each phase of this run, waiting left out, and a line for each."""
-    seconds: dict[str, float] = defaultdict(float)
-    stacks = {}
-    waits = _waits(rank)
+    """Seconds in each phase of this run, waiting left out, and the line that took most of each."""
+    seconds: dict[str, dict[ev.Stack, float]] = defaultdict(lambda: defaultdict(float))
+    waits = idling.standstills(rank.now.ops, range(len(rank.now.ops)), 0)
     for each in (*rank.phases.training, *rank.phases.spans):
         if each.start >= since and each.end is not None:
-            name = {"data": "data loading", "span": f"the span {each.name!r}"}.get(each.kind, each.kind)
+            name = {"data": "data loading", "span": f"{_SPAN}{each.name!r}"}.get(each.kind, each.kind)
             first = bisect_left(waits, (each.start,))
             inside = waits[first : bisect_left(waits, (each.end,), first)]
-            seconds[name] += each.end - each.start - sum(min(end, each.end) - start for start, end in inside)
-            stacks[name] = each.stack
-    return seconds, stacks
-
-
-def _waits(rank: Rank) -> list[tuple[float, float]]:
-    """In order, and without overlaps, since a rank may wait for several ops at once."""
-    ops = [op for op in rank.now.ops if op.end is not None]
-    waits: list[tuple[float, float]] = []
-    for start, end in sorted(filter(None, (idling.waited(op, after, 0) for op, after in zip_longest(ops, ops[1:])))):
-        if waits and start <= waits[-1][1]:
-            waits[-1] = (waits[-1][0], max(end, waits[-1][1]))
-        else:
-            waits.append((start, end))
-    return waits
+            waited = sum(min(end, each.end) - start for start, end in inside)
+            seconds[name][each.stack] += each.end - each.start - waited
+    totals = defaultdict(float, {name: sum(by_line.values()) for name, by_line in seconds.items()})
+    return totals, {name: max(by_line, key=by_line.__getitem__) for name, by_line in seconds.items()}
 
 
 def _duration(rank: Rank) -> float:
@@ -85,9 +74,11 @@ def _straggler(situation: Situation) -> Iterator[Finding]:
     own, stacks = _times(slowest, run)
     others = [_times(rank, run)[0] for rank in situation.ranks if rank is not slowest and rank.now.ops]
     usual = {phase: statistics.median(times[phase] for times in others) for phase in own}
-    phase = max(usual, key=lambda phase: own[phase] - usual[phase], default=_OTHER)
-    phase = phase if own[phase] - usual.get(phase, 0) > lost / 2 else _OTHER
-    rows = [[name, f"{own[name]:.1f} s", f"{usual[name]:.1f} s"] for name in usual]
+    enough = [phase for phase in usual if own[phase] - usual[phase] > lost / 2]
+    # A span around the whole step is as slow as the phase inside it, and says less.
+    phase = min(enough, key=lambda phase: (phase.startswith(_SPAN), own[phase]), default=_OTHER)
+    telling = sorted(usual, key=lambda name: usual[name] - own[name])[:_MOST_ROWS]
+    rows = [[name, f"{own[name]:.1f} s", f"{usual[name]:.1f} s"] for name in usual if name in telling]
     stack = stacks.get(phase, ())
     yield Finding(
         "slow",
@@ -106,9 +97,11 @@ def _starved(situation: Situation) -> Iterator[Finding]:
     starved = {}
     for rank in situation.ranks:
         kinds = Counter(step.kind for step in rank.now.steps)
-        loading = sum(step.t - step.since for step in rank.now.steps if step.kind == "batch")
+        batches = [step.t - step.since for step in rank.now.steps if step.kind == "batch"]
+        loading = sum(batches)
         trains = min(kinds["batch"], kinds["forward"]) >= _FEWEST_TIMES
-        if trains and loading >= max(_LEAST_SECONDS, 2 * _LEAST_SHARE * _duration(rank)):
+        # One slow batch is the workers starting.
+        if trains and max(batches) < loading / 2 and loading >= max(_LEAST_SECONDS, 2 * _LEAST_SHARE * _duration(rank)):
             starved[rank.number] = loading / _duration(rank)
     if starved:
         first = situation.ranks[min(starved)]

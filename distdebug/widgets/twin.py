@@ -1,0 +1,91 @@
+"""The dashboard's static twin: text and a picture in an output of their own, which is what a saved notebook keeps."""
+
+import base64
+import threading
+import time
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from IPython import get_ipython
+from IPython.display import display
+
+from distdebug.diagnose.findings import paragraphs
+from distdebug.recording.logs import without_escapes
+
+if TYPE_CHECKING:
+    from distdebug.recorded import RecordedJob
+
+# Seconds between drawings, since a picture is costly and nobody looks at it while the widget lives.
+_AFTER_A_STOP, _OTHERWISE = 2.0, 60.0
+# Without a kernel, JupyterLab shows an error in the widget's place, just above.
+_STYLE = (
+    ".jp-OutputArea-child:has(+ .jp-OutputArea-child .dd-static):not(:has(.distdebug)) {display: none}"
+    ".dd-static pre {white-space: pre-wrap; word-break: normal} .dd-static img {max-width: 100%}"
+)
+
+
+def stage(job: "RecordedJob") -> tuple[object, ...]:
+    """Changes when the job starts, stops, pauses or is closed."""
+    with job._view() as recording:
+        status = job._verdict().status
+        pauses = [rank.now.paused for rank in recording.ranks] if status == "paused" else None
+        return status, recording.run.run, pauses, recording.closed
+
+
+class Twin:
+    def __init__(self, job: "RecordedJob", only: str | None) -> None:
+        self._job = job
+        self._only = only
+        self._lock = threading.Lock()
+        self._bundle: dict[str, str] = {}
+        self._delivered = self._bundle
+        self._handle: Any = None
+        self._drawn_from: tuple[object, ...] = ()
+        self._drawn_at = 0.0
+
+    def text(self) -> str:
+        if self._only is None:
+            return paragraphs(repr(self._job), str(self._job.logs()))
+        return str(getattr(self._job, self._only)())
+
+    def show(self) -> None:
+        # A job that has just begun has nothing to picture, and its cell should return at once.
+        self._draw(picture=self._only == "timeline" or stage(self._job)[0] != "running")
+        self._handle, self._delivered = display(self._bundle, raw=True, display_id=True), self._bundle
+        shell = get_ipython()
+        if not shell.kernel.get_parent().get("content", {}).get("allow_stdin"):  # nobody is at a keyboard
+            shell.events.register("post_run_cell", self._after_cell)
+
+    def follow(self, *, at_once: bool) -> None:
+        with self._lock:
+            age = time.monotonic() - self._drawn_at
+            if not at_once and age < _AFTER_A_STOP:
+                return
+            now = stage(self._job)
+            stopped = now[0] != "running" and now != self._drawn_from[0]
+            if (at_once or stopped or age >= _OTHERWISE) and self._sources() != self._drawn_from:
+                self._draw(picture=True)
+                self._handle.update(self._bundle, raw=True)
+
+    def _after_cell(self, _result: object) -> None:
+        """nbconvert hears only what is sent while a cell runs, and ends the kernel after the last one."""
+        with self._lock:
+            if stage(self._job) != self._drawn_from[0]:
+                self._draw(picture=True)
+            if self._bundle is not self._delivered:
+                self._handle.update(self._bundle, raw=True)
+                self._delivered = self._bundle
+
+    def _sources(self) -> tuple[object, ...]:
+        with self._job._view() as recording:
+            version = recording.version
+        return stage(self._job), version, [log.size() for log in self._job._logs()]
+
+    def _draw(self, *, picture: bool) -> None:
+        self._drawn_from, self._drawn_at = self._sources(), time.monotonic()
+        bundle = {"text/plain": self.text()}
+        html = f"<style>{_STYLE}</style><pre>{escape(without_escapes(bundle['text/plain']))}</pre>"
+        if picture and self._only in (None, "timeline"):
+            bundle["image/png"] = base64.b64encode(self._job.timeline()._png()).decode()
+            html += f'<img alt="The timeline of the ranks" src="data:image/png;base64,{bundle["image/png"]}">'
+        self._bundle = {**bundle, "text/html": f'<div class="dd-static tex2jax_ignore mathjax_ignore">{html}</div>'}
