@@ -27,16 +27,17 @@ def sample(
     for process in processes.values():
         _usage(process)
     with nullcontext(0) if simulated else nvml.session() as gpus:
-        pause = _EVERY / 5  # so that a short job has a sample too
-        while not stop.wait(pause):
-            pause = _EVERY
+        first = True  # comes early and whatever the ranks do, so that a short job has a sample too
+        while not stop.wait(_EVERY / 5 if first else _EVERY):
             usage = {number: used for number, process in processes.items() if (used := _usage(process))}
-            if running():
+            if first or running():
                 write(ev.Sampled(usage, tuple(nvml.read(index, ranks) for index in range(gpus))))
+            first = False
 
 
 def _usage(process: psutil.Process) -> tuple[float, int] | None:
     try:
-        return process.cpu_percent(), process.memory_info().rss
+        percent, resident = process.cpu_percent(), process.memory_info().rss
     except psutil.Error:
         return None
+    return (percent, resident) if resident else None  # a process that has ended reads as zero until it is reaped

@@ -1,5 +1,6 @@
 """What held a device's memory when an allocation failed."""
 
+import re
 from collections import Counter
 from types import FrameType
 
@@ -11,6 +12,8 @@ from distdebug.probes.suite import Probes
 
 _ROLES = {"parameter": "parameters", "gradient": "gradients", "optimizer": "optimizer state"}
 _MOST_HOLDERS = 6
+_ASKED = re.compile(r"[Tt]ried to allocate (\d+(?:\.\d+)?) (bytes|KiB|MiB|GiB)")
+_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -40,4 +43,7 @@ def find_holders(error: BaseException, frames: list[FrameType], probes: Probes) 
     if on_gpu:
         allocated = sum(map(torch.cuda.memory_allocated, range(torch.cuda.device_count())))
         held["activations kept for backward, and the rest"] = allocated - held.total()
+    # One outsized tensor is the fault, and then the largest holder must not be blamed.
+    if (asked := _ASKED.search(str(error))) and (nbytes := float(asked[1]) * _UNITS[asked[2]]) > held.total():
+        held["asked for at once, and refused"] = int(nbytes)
     return {holder: nbytes for holder, nbytes in held.most_common(_MOST_HOLDERS) if nbytes > 0}

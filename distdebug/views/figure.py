@@ -64,9 +64,12 @@ def _draw_lanes(axes: Any, window: Window) -> None:
         for index, shares in enumerate(window.shares[rank] if window.sampled else (), int(window.start // window.slot)):
             left = index * window.slot
             filled = min(window.slot, window.total - left)  # the last slot is not over yet
-            edges = [rank + 0.42 - 0.7 * up * window.slot / (filled or 1) for up in accumulate(shares, initial=0)]
-            for kind, bottom, top in zip(SUMMED, edges, edges[1:], strict=False):
-                add(kind, left, left + filled, top, bottom)
+            edges = [each * window.slot / (filled or 1) for each in accumulate(shares, initial=0)]
+            for kind, low, high in zip(SUMMED, edges, edges[1:], strict=False):
+                if window.stacked:
+                    add(kind, left, left + filled, rank + 0.42 - 0.7 * high, rank + 0.42 - 0.7 * low)
+                else:
+                    add(kind, left + low * filled, left + high * filled, rank - 0.28, rank + 0.42)
     for kind, colour in PHASE_COLOURS.items():
         axes.add_collection(PolyCollection(boxes[kind], color=colour, lw=0, antialiased=False), autolim=False)
     every = math.ceil(len(window.lanes) / 16)

@@ -51,6 +51,8 @@ class Window:
     slot: float
     sampled: bool
     """The ranges are too many to draw, so the shares stand for them."""
+    stacked: bool
+    """A slot's shares are drawn above each other. In the thin lanes of many ranks they are side by side."""
     tracks: list[tracks.Track]
     marks: list[tuple[float, str]]
     blamed: list[int]
@@ -63,8 +65,9 @@ def window(recording: Recording, findings: list[Finding], bounds: Sequence[float
     ranks = recording.ranks
     most = max(min(_SEGMENTS_IN_ALL // len(ranks), 800), 40)
     sampled = any(len(_near(r.phases.training, start, end)) + len(_near(r.ops, start, end)) > most for r in ranks)
+    stacked = len(ranks) <= 24
     # A power of two, so that slots stay put as the job runs and their sums can be kept.
-    slot = 2.0 ** math.ceil(math.log2(max(end - start, 1e-4) / min(most, 160)))
+    slot = 2.0 ** math.ceil(math.log2(max(end - start, 1e-4) / (160 if stacked else 32)))
     slots = range(int((start - zero) // slot), int((end - zero) // slot) + 1)
     lanes, shares, thinned = [], [], False
     for rank in ranks:
@@ -92,6 +95,7 @@ def window(recording: Recording, findings: list[Finding], bounds: Sequence[float
         shares=shares,
         slot=slot,
         sampled=sampled,
+        stacked=stacked,
         tracks=list(tracks.tracks(recording, start, end, min(most, 300), zero)),
         marks=[(onset - zero, finding.summary) for finding in findings if (onset := _onset(recording, finding))],
         blamed=blamed(recording, findings),

@@ -77,19 +77,16 @@ def _slots(times: list[float], most: int, gap: float = float("inf")) -> list[tup
 
 def _track(title: str, unit: str, lines: list[_Readings]) -> Track:
     """Rates are averaged. Memory keeps its peaks, since those are what runs out."""
-    known = [[[v for v in line.values[part] if v is not None] for _, part in line.slots] for line in lines]
-    peak = max((max(values) for line in known for values in line if values), default=None)
-    memory, scale = unit == _BYTES, 1
+    memory = unit == _BYTES
+    peak, scale = max((value for line in lines for value in line.values if value is not None), default=None), 1
     if memory:
         unit, scale = ("GiB", 2**30) if (peak or 0) >= 2**30 else ("MiB", 2**20)
 
-    def point(values: list[float]) -> float | None:
-        return round((max(values) if memory else sum(values) / len(values)) / scale, 3) if values else None
+    def point(values: Sequence[float | None]) -> float | None:
+        known = [value for value in values if value is not None]
+        return round((max(known) if memory else sum(known) / len(known)) / scale, 3) if known else None
 
-    series = [
-        Series(line.name, line.rank, [(t, point(values)) for (t, _), values in zip(line.slots, groups, strict=True)])
-        for line, groups in zip(lines, known, strict=True)
-    ]
+    series = [Series(line.name, line.rank, [(t, point(line.values[s])) for t, s in line.slots]) for line in lines]
     return Track(title, unit, series, peak and peak / scale)
 
 
@@ -165,7 +162,7 @@ def gpu_notes(recording: Recording) -> list[str]:
     if not gpus and any(rank.gpu_memory for rank in recording.ranks):
         return ["NVML gave no readings, so only torch's own GPU memory is shown."]
     if not gpus:
-        return ["No GPU was found, so there are no GPU tracks."] if recording.samples else []
+        return ["No GPU was found, so there are no GPU tracks." if recording.samples else "No readings were taken."]
     lost = [gpu.index for gpu in recording.samples[-1].gpus if gpu.index in gpus and gpu == ev.GpuReading(gpu.index)]
     notes = [f"{_named(lost)} stopped answering NVML: see nvidia-smi and dmesg."] if lost else []
     for field, word in (("utilization", "utilisation"), ("watts", "power"), ("memory_used", "memory")):

@@ -26,7 +26,7 @@ _HIDDEN_EVERY = 2.0
 """Hidden tabs are kept fresh too, because a busy kernel cannot answer a click."""
 # After an update that cost one unit of CPU, a part rests for this many. That keeps the sum under 5% of a core.
 _REST_SHOWN, _REST_HIDDEN = 150, 700
-_LONGEST_REST = 20.0
+_LONGEST_REST = 30.0
 """For what is on screen: one costly update, such as the first of a long run, must not freeze it."""
 _TAKEN_FROM_RANKS = ("stacks", "placement")
 

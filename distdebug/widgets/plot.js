@@ -78,11 +78,12 @@ function drawLane(pen, data, rank, at, colour) {
   data.shares[rank]?.forEach((_, index) => {
     const { from, to, shares } = slotAt(data, rank, index);
     const [left, right] = [Math.round(at.x(from)), Math.round(at.x(to))];
-    let y = top + at.bar;
+    let before = 0;
     shares.forEach((share, column) => {
       pen.fillStyle = colour(`--dd-phase-${SUMMED[column]}`);
-      y -= share * at.bar;
-      pen.fillRect(left, y, right - left, share * at.bar);
+      if (data.stacked) pen.fillRect(left, top + (1 - before - share) * at.bar, right - left, share * at.bar);
+      else pen.fillRect(left + before * (right - left), top, share * (right - left), at.bar);
+      before += share;
     });
   });
   for (const [kind, from, to, text, depth] of data.lanes[rank]) {

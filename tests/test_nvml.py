@@ -1,0 +1,177 @@
+"""The real pynvml against a stub of NVML, with three GPUs. GPU 1 supports little, as under MIG."""
+
+import ctypes
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pynvml
+import pytest
+from test_rules import Story
+
+from distdebug.launcher import nvml
+from distdebug.recording import events as ev
+from distdebug.views import tracks
+from distdebug.views.timeline import Timeline, window
+
+GIB = 2**30
+STUB = r"""
+#include <stdio.h>
+#include <stdlib.h>
+typedef unsigned long long bytes;
+typedef struct { unsigned pid; bytes used; unsigned gpu_instance, compute_instance; } Process;
+enum { OK = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, NO_DRIVER = 9, LOST = 15 };
+
+static int setting(const char *name) { const char *text = getenv(name); return text ? atoi(text) : -1; }
+#define GPU long index = handle - 1; if (index == setting("STUB_LOST")) return LOST
+
+int users;
+int nvmlInitWithFlags(unsigned flags) { if (setting("STUB_NO_DRIVER") > 0) return NO_DRIVER; users++; return OK; }
+int nvmlShutdown(void) { users--; return OK; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = 3; return OK; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) {
+    *handle = index + 1;
+    return (int)index == setting("STUB_NO_HANDLE") ? LOST : OK;
+}
+int nvmlDeviceGetUUID(long handle, char *text, unsigned n) { GPU; snprintf(text, n, "GPU-id%ld", index); return OK; }
+int nvmlDeviceGetName(long handle, char *text, unsigned n) { GPU; snprintf(text, n, "Stub"); return OK; }
+int nvmlDeviceGetUtilizationRates(long handle, unsigned *rates) {
+    GPU; rates[0] = 50 * index; rates[1] = 7; return index == 1 ? NOT_SUPPORTED : OK;
+}
+int nvmlDeviceGetPowerUsage(long handle, unsigned *milliwatts) {
+    GPU; *milliwatts = 70500 + 100000 * index; return index == 1 ? NOT_SUPPORTED : OK;
+}
+int nvmlDeviceGetMemoryInfo(long handle, bytes *memory) {
+    GPU; memory[0] = 16ULL << 30; memory[2] = (index + 1ULL) << 30; memory[1] = memory[0] - memory[2]; return OK;
+}
+int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, Process *processes) {
+    GPU; *count = 1;
+    if (!processes) return INSUFFICIENT_SIZE;
+    int pid = index == 2 && setting("STUB_PID") > 0 ? setting("STUB_PID") : 9000000 + index;
+    processes[0] = (Process){pid, index == 1 ? ~0ULL : 1ULL << 29};
+    return OK;
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    if not shutil.which("gcc"):
+        (pytest.fail if os.environ.get("DISTDEBUG_REQUIRE_BROWSER") else pytest.skip)("gcc is not on PATH")
+    path = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-x", "c", "-o", path, "-"], input=STUB, text=True, check=True)
+    return path
+
+
+@pytest.fixture
+def stub(library, monkeypatch):
+    """LD_LIBRARY_PATH is read only as a process starts, so here pynvml is handed the library."""
+    loaded = ctypes.CDLL(str(library))
+    monkeypatch.setattr(pynvml, "nvmlLib", loaded)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    yield
+    assert ctypes.c_int.in_dll(loaded, "users").value == 0
+
+
+def sample(story, t, ranks=None):
+    with nvml.session() as count:
+        story.tell(None, ev.Sampled({}, tuple(nvml.read(index, ranks or {}) for index in range(count))), t)
+
+
+def lines(story, title):
+    (track,) = (track for track in window(story.recording, []).tracks if track.title.startswith(title))
+    return {series.name: [value for _, value in series.points] for series in track.series}
+
+
+def test_each_gpu_is_read_and_an_unsupported_field_is_none(stub):
+    with nvml.session() as count:
+        assert [nvml.read(index, {9000001: 4, 9000002: 5}) for index in range(count)] == [
+            ev.GpuReading(0, "id0", "Stub", 0, GIB, 16 * GIB, 70.5),
+            ev.GpuReading(1, "id1", "Stub", None, 2 * GIB, 16 * GIB, None, {4: None}),
+            ev.GpuReading(2, "id2", "Stub", 100, 3 * GIB, 16 * GIB, 270.5, {5: GIB // 2}),
+        ]
+
+
+def test_without_a_driver_there_are_no_gpus(stub, monkeypatch):
+    monkeypatch.setenv("STUB_NO_DRIVER", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    assert nvml.visible_count() == 0
+
+
+@pytest.mark.parametrize(
+    ("visible", "count"), [(None, 3), ("2,0", 2), ("0, 1, 2", 3), ("0,-1,1", 1), ("", 0), ("1,3", 1), ("GPU-id2", 1)]
+)
+def test_visible_devices_are_counted_as_cuda_counts_them(stub, monkeypatch, visible, count):
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert nvml.visible_count() == count
+
+
+def test_reordered_gpus_are_matched_to_ranks_by_uuid(stub, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
+    story = Story(2, "nccl")
+    story.tell(0, ev.GpuMemory("cuda:0", "id2", GIB, 2 * GIB))
+    story.tell(1, ev.GpuMemory("cuda:1", "id0", GIB, 3 * GIB))
+    sample(story, 1)  # as in a container, no process id is a rank's
+    assert lines(story, "GPU utilisation") == {"GPU 0 (cuda:1 of rank 1)": [0], "GPU 2 (cuda:0 of rank 0)": [100]}
+    assert lines(story, "GPU memory of each rank") == {"rank 1 on GPU 0": [None], "rank 0 on GPU 2": [None]}
+    assert lines(story, "Reserved by torch") == {"rank 0 on cuda:0": [2], "rank 1 on cuda:1": [3]}
+
+
+def test_a_missing_field_is_shown_as_missing(stub):
+    story = Story(1, "nccl")
+    sample(story, 1, {9000001: 0})
+    timeline = Timeline(window(story.recording, []))
+    for line in ("GPU utilisation: not available", "out of 16.0 GiB: up to 2 GiB", "NVML gives no power for GPU 1."):
+        assert line in str(timeline)
+    assert "GPU power: not available" in [axes.get_title("left") for axes in timeline.figure().axes]
+
+
+@pytest.mark.parametrize("how", ["STUB_LOST", "STUB_NO_HANDLE"])
+def test_a_lost_gpu_leaves_a_gap_and_a_note(stub, monkeypatch, how):
+    story, ranks = Story(2, "nccl"), {9000000: 0, 9000002: 1}
+    sample(story, 1, ranks)
+    monkeypatch.setenv(how, "2")
+    sample(story, 2, ranks)
+    assert lines(story, "GPU power") == {"GPU 0 (rank 0)": [70.5, 70.5], "GPU 2 (rank 1)": [270.5, None]}
+    assert tracks.gpu_notes(story.recording) == ["GPU 2 stopped answering NVML: see nvidia-smi and dmesg."]
+
+
+@pytest.mark.parametrize(
+    ("backend", "wait", "seconds", "said"),
+    [
+        ("nccl", "device", 2, True),
+        ("nccl", "device", 0.1, False),
+        ("nccl", "held", 2, False),
+        ("nccl", None, 2, False),
+        ("gloo", "blocked", 2, False),
+    ],
+)
+def test_a_gpu_that_is_busy_only_with_waiting_is_pointed_out(stub, backend, wait, seconds, said):
+    story = Story(2, backend)
+    story.issue(0, "all_reduce", wait=wait)
+    sample(story, seconds, {9000002: 0, 9000000: 1})
+    notes = [note.partition(":")[0] for note in tracks.busy_only_waiting(story.recording)]
+    assert notes == ["GPU 2 reads 100% only because rank 0 waits in all_reduce"] * said
+
+
+LAUNCHER = """
+import json, os, distdebug
+from helpers import eventually
+with distdebug.launch("train.py", 1, backend="gloo") as job:
+    os.environ["STUB_PID"] = str(job.eval("__import__('os').getpid()")[0])
+    eventually(lambda: "GPU memory of each rank: up to 512 MiB" in str(job.timeline()))
+print(json.dumps([series.name for series in distdebug.load(job.path).timeline()._window.tracks[0].series]))
+"""
+
+
+def test_a_job_records_the_gpu_that_its_rank_is_on(library):
+    Path("train.py").write_text("import threading; threading.Event().wait()")
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "LD_LIBRARY_PATH": str(library.parent), "PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, "-c", LAUNCHER], env=env, stdout=subprocess.PIPE, check=True)
+    assert json.loads(done.stdout) == ["GPU 2 (rank 0)"]
