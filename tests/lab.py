@@ -4,9 +4,10 @@ import json
 import os
 import shutil
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import nbformat
+import psutil
 import pytest
 from helpers import eventually
 from playwright.sync_api import expect, sync_playwright
@@ -18,10 +19,24 @@ class Lab:
         self.errors = []
         page.on("pageerror", lambda error: self.errors.append(error) if "blob:" in str(error.stack) else None)
         page.on("dialog", lambda dialog: (self.errors.append(dialog.message), dialog.dismiss()))
+        self.requests = []
+        page.on("request", lambda request: self.requests.append(request.url))
 
     def run_cell(self, index):
         self.page.locator(".jp-Cell .cm-content").nth(index).click()
         self.page.keyboard.press("Control+Enter")
+
+    def save(self):
+        self.page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
+
+    def reopen_without_its_kernel(self):
+        self.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        self.save()
+        self.page.reload()
+        self.wait_for_kernel()
+
+    def wait_for_kernel(self):
+        expect(self.page.locator("#jp-main-statusbar")).to_contain_text("| Idle")
 
 
 def _chromium():
@@ -37,6 +52,18 @@ def _server_info(runtime):
         if (text := path.read_text()).endswith("}"):
             return json.loads(text)
     return None
+
+
+def _stop(server):
+    """Jupyter can wait for ever on a kernel that is still starting."""
+    server.terminate()
+    try:
+        server.wait(20)
+    except subprocess.TimeoutExpired:
+        for child in psutil.Process(server.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        server.kill()
 
 
 @contextmanager
@@ -62,7 +89,7 @@ def running_lab(folder, cells, *, theme="JupyterLab Light"):
             lab = Lab(browser.new_page(viewport={"width": 1400, "height": 1500}))
             expect.set_options(timeout=60_000)
             lab.page.goto(f"{info['url']}lab/tree/test.ipynb?token={info['token']}")
-            expect(lab.page.locator("#jp-main-statusbar")).to_contain_text("| Idle")
+            lab.wait_for_kernel()
             yield lab
         finally:
-            server.terminate()
+            _stop(server)

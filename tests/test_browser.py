@@ -1,9 +1,12 @@
 """Real JupyterLab, in Chromium."""
 
 import re
+import subprocess
 from pathlib import Path
 
+import nbformat
 import pytest
+from helpers import eventually
 from lab import running_lab
 from playwright.sync_api import expect
 
@@ -109,4 +112,135 @@ def test_clicking_step_changes_the_grid_and_the_slider_goes_back(workspace):
         expect(widget.locator(".dd-status")).to_have_text("ok")
         widget.get_by_label("History").fill("2")
         expect(first_layer).to_have_text(["FORWARD ●", "FORWARD ●"])
+        assert lab.errors == []
+
+
+UNEVEN = """
+import threading, distdebug
+def train():
+    import torch, torch.distributed as dist
+    rank = dist.get_rank()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    print("hello from rank", rank)
+    for batch in torch.utils.data.DataLoader(torch.ones(3 + (rank == 2), 2)):
+        model(batch).sum().backward()
+    with distdebug.span("validation"):
+        dist.barrier()
+job = distdebug.launch(train, 3, env={"CUDA_VISIBLE_DEVICES": ""})
+job
+"""
+UPDATES_END = """
+for thread in threading.enumerate():
+    if thread.name == "distdebug dashboard":
+        thread.join()
+print("no", "more updates")
+"""
+HEADLINE = "rank 2 ran one batch more than ranks 0-1"
+
+
+def check_static(html):
+    for words in (HEADLINE, "hello from rank 1", 'alt="The timeline of the ranks" src="data:image/png'):
+        assert words in html
+
+
+@pytest.mark.timeout(300)
+def test_a_hang_shows_in_every_tab_and_in_the_saved_notebook(workspace):
+    with running_lab(workspace, [UNEVEN, UPDATES_END]) as lab:
+        page, press = lab.page, lab.page.keyboard.press
+        lab.run_cell(0)
+        widget = page.locator(".distdebug")
+        panel, selected = widget.get_by_role("tabpanel"), widget.get_by_role("tab", selected=True)
+        expect(widget.locator(".dd-status")).to_have_text("hung")
+        expect(widget.locator(".dd-chip")).to_contain_text(["waits in barrier"] * 2 + ["waits in all_reduce"])
+        expect(widget.locator(".dd-blamed b")).to_have_text("2")
+        expect(panel).to_contain_text("hello from rank 2")
+        expect(page.locator(".dd-static")).to_be_hidden()
+
+        widget.get_by_role("button", name=HEADLINE).click()
+        expect(selected).to_have_text("Collectives")
+        expect(panel.locator(".dd-marked")).to_contain_text("first divergence")
+        for name, words in (("Stacks", "dist.barrier()"), ("FSDP", "No FSDP unit"), ("Placement", "cpu float32")):
+            press("ArrowRight")
+            expect(selected).to_have_text(name)
+            expect(panel).to_contain_text(words)
+
+        press("Home")
+        press("ArrowRight")
+        expect(panel).to_contain_text("No GPU was found")
+        canvas = panel.locator("canvas")
+
+        def last_in_first_lane():
+            canvas.hover(position={"x": canvas.bounding_box()["width"] - 9, "y": 35})
+            return panel.locator(".dd-tip").text_content()
+
+        eventually(lambda: re.search(r"barrier #\d+.*dist\.barrier\(\).*validation", last_in_first_lane(), re.S))
+        for _ in range(4):
+            press("Tab")
+        expect(canvas).to_be_focused()
+        whole = float(canvas.get_attribute("data-seconds"))
+        for _ in range(6):
+            press("+")
+        assert float(canvas.get_attribute("data-seconds")) < whole / 2
+        press("0")
+        assert float(canvas.get_attribute("data-seconds")) >= whole
+
+        page.set_viewport_size({"width": 700, "height": 1500})
+        eventually(lambda: widget.evaluate("node => node.clientWidth < 600 && node.scrollWidth <= node.clientWidth"))
+        page.set_viewport_size({"width": 1400, "height": 1500})
+
+        widget.get_by_role("button", name="Close").press("Enter")
+        expect(widget.locator(".dd-actions")).to_have_text("Restart")
+        lab.run_cell(1)
+        expect(page.locator(".jp-Cell").nth(1)).to_contain_text("no more updates")
+        expect(page.locator(".jp-Cell").nth(1).locator(".jp-OutputArea-child")).to_have_count(1)
+        assert lab.errors == []
+        server = page.url.partition("/lab")[0]
+        assert [url for url in lab.requests if not url.removeprefix("blob:").startswith(server)] == []
+
+        lab.reopen_without_its_kernel()
+        static = page.locator(".dd-static")
+        expect(static).to_contain_text(HEADLINE)
+        expect(static.locator("img")).to_be_visible()
+        expect(page.locator(".jp-Cell").first.locator(".jp-OutputArea-child:visible")).to_have_count(1)
+    subprocess.run(["jupyter", "nbconvert", "--to=html", "test.ipynb"], check=True)
+    check_static(Path("test.html").read_text())
+
+
+@pytest.mark.slow
+def test_a_notebook_that_nbconvert_executes_shows_how_its_job_ended():
+    cells = [nbformat.v4.new_code_cell(code) for code in (UNEVEN, "job.wait();")]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), "test.ipynb")
+    subprocess.run(["jupyter", "nbconvert", "--execute", "--to=html", "test.ipynb"], check=True)
+    check_static(Path("test.html").read_text())
+
+
+PAUSING = """
+import distdebug
+def train():
+    import os, time
+    breakpoint()
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+    breakpoint()
+job = distdebug.launch(train, 14, env={"CUDA_VISIBLE_DEVICES": ""})
+job
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_many_ranks_share_a_caption_resume_keeps_the_focus_and_a_lost_kernel_is_noticed(workspace):
+    with running_lab(workspace, [PAUSING], theme="JupyterLab Dark") as lab:
+        lab.run_cell(0)
+        widget = lab.page.locator(".distdebug")
+        expect(widget.locator(".dd-crowd p")).to_contain_text("ranks 0-13: paused at")
+        expect(widget.locator(".dd-chip")).to_have_count(14)
+        resume = widget.get_by_role("button", name="Resume")
+        resume.press("Enter")
+        expect(widget.locator(".dd-status")).to_have_text("running")
+        Path("go").touch()
+        expect(resume).to_be_focused()
+        lab.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        expect(widget.locator(".dd-notes")).to_contain_text("The kernel is gone")
+        expect(resume).to_have_count(0)
         assert lab.errors == []

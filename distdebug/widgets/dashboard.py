@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from distdebug.recorded import RecordedJob
 
 _PARTS = ("shared", "summary", "logs", "plot", "timeline", "tables", "fsdp", "dashboard")
-_TICK = 0.3  # well under Jupyter's message limits
+_TICK = 0.5  # well under Jupyter's message limits
 _HIDDEN_EVERY = 2.0
 """Hidden tabs are kept fresh too, because a busy kernel cannot answer a click."""
 # After an update that cost one unit of CPU, a part rests for this many. That keeps the sum under 5% of a core.
@@ -108,7 +108,7 @@ class Dashboard(anywidget.AnyWidget):
                 urgent = self._parts if closed else ("summary", self.tab) if asked or not running else ()
                 self._update([n for n, part in self._parts.items() if n in urgent or part.due <= time.monotonic()])
                 with self._reporting("saved copy"):
-                    self._twin.follow(at_once=closed)
+                    self._twin.follow(running=running, closed=closed)
             with self._lock:
                 if closed and not self._wake.is_set():
                     self._updating = False

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from distdebug.recorded import RecordedJob
 
 # Seconds between drawings, since a picture is costly and nobody looks at it while the widget lives.
-_AFTER_A_STOP, _OTHERWISE = 2.0, 60.0
+_AFTER_A_STOP, _TEXT_EVERY, _PICTURE_EVERY = 2.0, 10.0, 120.0
 # Without a kernel, JupyterLab shows an error in the widget's place, just above.
 _STYLE = (
     ".jp-OutputArea-child:has(+ .jp-OutputArea-child .dd-static):not(:has(.distdebug)) {display: none}"
@@ -41,7 +41,8 @@ class Twin:
         self._delivered = self._bundle
         self._handle: Any = None
         self._drawn_from: tuple[object, ...] = ()
-        self._drawn_at = 0.0
+        self._drawn_at = self._pictured_at = time.monotonic()
+        self._picture = ""
 
     def text(self) -> str:
         if self._only is None:
@@ -56,15 +57,14 @@ class Twin:
         if not shell.kernel.get_parent().get("content", {}).get("allow_stdin"):  # nobody is at a keyboard
             shell.events.register("post_run_cell", self._after_cell)
 
-    def follow(self, *, at_once: bool) -> None:
+    def follow(self, *, running: bool, closed: bool) -> None:
         with self._lock:
-            age = time.monotonic() - self._drawn_at
-            if not at_once and age < _AFTER_A_STOP:
+            now = time.monotonic()
+            if not closed and now - self._drawn_at < (_TEXT_EVERY if running else _AFTER_A_STOP):
                 return
-            now = stage(self._job)
-            stopped = now[0] != "running" and now != self._drawn_from[0]
-            if (at_once or stopped or age >= _OTHERWISE) and self._sources() != self._drawn_from:
-                self._draw(picture=True)
+            if self._sources() != self._drawn_from:
+                stopped = not running and stage(self._job) != self._drawn_from[0]
+                self._draw(picture=closed or stopped or now - self._pictured_at >= _PICTURE_EVERY)
                 self._handle.update(self._bundle, raw=True)
 
     def _after_cell(self, _result: object) -> None:
@@ -86,6 +86,8 @@ class Twin:
         bundle = {"text/plain": self.text()}
         html = f"<style>{_STYLE}</style><pre>{escape(without_escapes(bundle['text/plain']))}</pre>"
         if picture and self._only in (None, "timeline"):
-            bundle["image/png"] = base64.b64encode(self._job.timeline()._png()).decode()
-            html += f'<img alt="The timeline of the ranks" src="data:image/png;base64,{bundle["image/png"]}">'
+            self._picture, self._pictured_at = base64.b64encode(self._job.timeline()._png()).decode(), self._drawn_at
+        if self._picture:
+            bundle["image/png"] = self._picture
+            html += f'<img alt="The timeline of the ranks" src="data:image/png;base64,{self._picture}">'
         self._bundle = {**bundle, "text/html": f'<div class="dd-static tex2jax_ignore mathjax_ignore">{html}</div>'}
