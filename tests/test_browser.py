@@ -233,7 +233,7 @@ def test_many_ranks_share_a_caption_resume_keeps_the_focus_and_a_lost_kernel_is_
     with running_lab(workspace, [PAUSING], theme="JupyterLab Dark") as lab:
         lab.run_cell(0)
         widget = lab.page.locator(".distdebug")
-        expect(widget.locator(".dd-crowd p")).to_contain_text("ranks 0-13: paused at")
+        expect(widget.locator(".dd-crowd p")).to_contain_text(["ranks 0-13: paused at"])
         expect(widget.locator(".dd-chip")).to_have_count(14)
         resume = widget.get_by_role("button", name="Resume")
         resume.press("Enter")
