@@ -1,14 +1,22 @@
 """`distdebug.span`: the user's own ranges on the timeline."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, _GeneratorContextManager, contextmanager, nullcontext
+
+from distdebug.errors import UsageError
 
 recorder: Callable[[str], AbstractContextManager[object]] = nullcontext
 """In a rank, the progress probe puts its own here."""
 
 
-@contextmanager
-def span(name: str) -> Iterator[None]:
+def span(name: str) -> "_GeneratorContextManager[None]":
     """Mark a range on this rank's timeline, as a `with` block or a decorator. Outside a rank it does nothing."""
-    with recorder(str(name)):
+    if callable(name):
+        raise UsageError('span needs a name: write @distdebug.span("name").')
+    return _span(str(name))
+
+
+@contextmanager
+def _span(name: str) -> Iterator[None]:
+    with recorder(name):
         yield

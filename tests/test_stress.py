@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import distdebug
 from distdebug import flight_recorder
-from distdebug.recording import trimming
+from distdebug.launcher import trimming
 from distdebug.recording.folder import Folder
 
 SAMPLE = Path(__file__).parent / "samples" / "format-1"
@@ -122,7 +122,11 @@ def test_a_long_run_is_trimmed_and_its_hang_still_explained(script, monkeypatch)
     job = script(body, 3)
     check(job.wait(), "hung", "uneven-batches", [2], "one batch more")
     assert "counts cover only its latest part" in str(job.report())
-    assert len(job.collectives()) < 900 and "forward" in str(job.timeline())
+    assert len(job.collectives()) < 900
+    live, whole = (each.timeline()._window for each in (job, distdebug.load(job.path)))
+    for ours, theirs in zip(live.shares, whole.shares, strict=True):
+        forwards = sum(slot[1] for slot in ours) * live.slot, sum(slot[1] for slot in theirs) * whole.slot
+        assert forwards[0] == pytest.approx(forwards[1], rel=0.01)
     check(distdebug.load(job.path).report(), "hung", "uneven-batches", [2], "501 batches")
 
 

@@ -246,3 +246,9 @@ def test_a_flame_graph_escapes_code_and_reaches_the_users_frames_in_a_deep_model
     assert "net.py:7 a &lt;b&gt; c" in profile._repr_html_()
     with pytest.raises(UsageError, match="Rank 1"):
         profile.svg(1)
+
+
+def test_span_as_a_decorator_needs_a_name():
+    assert distdebug.span("load")(lambda: 3)() == 3
+    with pytest.raises(distdebug.UsageError, match="needs a name"):
+        distdebug.span(print)

@@ -14,12 +14,13 @@ from distdebug.diagnose.waits import Stall, stalls
 from distdebug.launcher import machine, sampling
 from distdebug.launcher.crew import Crew
 from distdebug.launcher.stacks import StackTaker
+from distdebug.launcher.trimming import trim
 from distdebug.rank.protocol import Outcome
 from distdebug.recording import events as ev
 from distdebug.recording.reader import Reader
-from distdebug.recording.trimming import trim
 
-_BUSY_TICK = 0.05
+_ALERT_TICK = 0.05
+_BUSY_TICK = 0.15
 _IDLE_TICK = 0.5
 _LOOK_AFTER = 1.0
 """How long ranks wait for a peer before it is asked where it is, and how often after that."""
@@ -95,11 +96,17 @@ class Watch:
                 self._journal.write(event)
 
     def _follow(self, on_verdict: Callable[[], None]) -> None:
+        woken = measured = 0.0
         while not self._stopping.is_set():
-            woken = self._wake.wait(_BUSY_TICK if self._journal.verdict.status == "running" else _IDLE_TICK)
-            self._wake.clear()
-            if not woken:
+            # A finding can come only after a reply, a death or a wait, so a job that just trains is read less often.
+            alert = time.monotonic() - woken < 1 or any(rank.now.wait for rank in self._recording.ranks)
+            tick = _IDLE_TICK if self._journal.verdict.status != "running" else _ALERT_TICK if alert else _BUSY_TICK
+            if self._wake.wait(tick):
+                woken = time.monotonic()
+            elif time.monotonic() - measured >= _BUSY_TICK:
+                measured = time.monotonic()
                 self._sample_memory()
+            self._wake.clear()
             self._notice_exits()
             with self._journal.changed:
                 outcomes = self._crew.outcomes(range(len(self._crew.ranks)), timeout=0)
@@ -153,7 +160,7 @@ class Watch:
 
     def _look_at_stalls(self) -> None:
         looked = 0.0
-        while not self._stopping.wait(4 * _BUSY_TICK):
+        while not self._stopping.wait(2 * _BUSY_TICK):
             with self._journal.changed:
                 if self._journal.verdict.status != "running":
                     continue

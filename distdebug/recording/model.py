@@ -176,6 +176,7 @@ class Recording:
         self.trimmed = 0.0
         """The time before which details have been forgotten."""
         self.trim_at = 0
+        self.sample_spacing = SAMPLE_PERIOD if manifest.observed else 0.0
         self.version = 0
         """Rises with each event."""
         self.damaged: Counter[str] = Counter()
@@ -354,6 +355,9 @@ class Recording:
 
     def _plan(self, rank: Rank, call: ev.Call) -> tuple[ev.Call, ev.Group, ev.Stack, Channel, int]:
         group, stack = rank.groups[call.group], rank.sites[call.site]
+        fits = group.members and min(group.members) >= 0 and max(group.members) < len(self.ranks)
+        if not fits and call.op not in contracts.CREATIONS:
+            raise LookupError("its group's record is damaged")
         # The terms of these depend on who issues them.
         own = rank.number if call.op in ("all_to_all", "init_process_group") else None
         arguments = (call.op, call.shapes, call.dtype, call.sizes, call.root, call.reduce, call.unit, call.purpose)

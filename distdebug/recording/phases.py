@@ -34,6 +34,10 @@ class Phases:
     optimizer_steps: int = 0
     sums: dict[tuple[float, int], list[float]] = field(default_factory=dict)
     """The timeline's sums over stretches that can no longer change, by their length and index."""
+    archive: dict[int, list[float]] = field(default_factory=dict)
+    """Such sums for the time before `archived_until`, whose ranges are forgotten."""
+    archive_slot: float = 0.125
+    archived_until: float = 0.0
     _open: list[Range] = field(default_factory=list)
 
     def add(self, step: ev.Step, stack: ev.Stack) -> None:

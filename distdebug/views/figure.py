@@ -9,7 +9,8 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from distdebug.views.timeline import PHASES, SUMMED, Window
+from distdebug.views.shares import SUMMED
+from distdebug.views.timeline import PHASES, Window
 from distdebug.views.tracks import Track
 from distdebug.words import shorten
 

@@ -2,7 +2,6 @@
 
 import io
 import math
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -10,21 +9,18 @@ from typing import Any, NamedTuple
 
 from distdebug.diagnose import describe, idling
 from distdebug.diagnose.findings import Finding, paragraphs
-from distdebug.recording.events import Stack
-from distdebug.recording.model import Op, Rank, Recording
+from distdebug.recording.events import Event, Stack
+from distdebug.recording.model import Rank, Recording
 from distdebug.recording.phases import Range
 from distdebug.views import tracks
 from distdebug.views.display import Panel, text_table
+from distdebug.views.shares import LOOK_BACK, SUMMED, near, sums, training
 from distdebug.words import size
 
 PHASES = {"data": "data loading", "forward": "forward", "backward": "backward", "optimizer": "optimizer"}
 PHASES |= {"wait": "waiting in a collective", "span": "your spans"}
-SUMMED = ("data", "forward", "backward", "optimizer", "wait")
-"""The phases that exclude each other: a wait inside a backward counts as waiting only."""
 
 _SEGMENTS_IN_ALL = 6_000
-_LOOK_BACK = 64
-"""An op may be waited for long after later ones were issued."""
 _START = attrgetter("start")
 
 
@@ -64,7 +60,9 @@ def window(recording: Recording, findings: list[Finding], bounds: Sequence[float
     start, end = (zero + bounds[0], zero + bounds[1]) if bounds else (zero, now)
     ranks = recording.ranks
     most = max(min(_SEGMENTS_IN_ALL // len(ranks), 800), 40)
-    sampled = any(len(_near(r.phases.training, start, end)) + len(_near(r.ops, start, end)) > most for r in ranks)
+    sampled = any(len(near(r.phases.training, start, end)) + len(near(r.ops, start, end)) > most for r in ranks)
+    forgotten = start < recording.trimmed
+    sampled |= forgotten
     stacked = len(ranks) <= 24
     # A power of two, so that slots stay put as the job runs and their sums can be kept.
     slot = 2.0 ** math.ceil(math.log2(max(end - start, 1e-4) / (160 if stacked else 32)))
@@ -78,15 +76,19 @@ def window(recording: Recording, findings: list[Finding], bounds: Sequence[float
         lane = [] if sampled else list(_segments(rank, start, end, stop))
         lane += [_segment(span, stop) for span in sorted(spans, key=_START)]
         lanes.append([s._replace(start=round(s.start - zero, 6), end=round(s.end - zero, 6)) for s in lane])
-        shares.append([[seconds / slot for seconds in each] for each in _sums(rank, zero, slot, slots, stop)])
+        shares.append([[seconds / slot for seconds in each] for each in sums(rank, zero, slot, slots, stop)])
     length = f"{slot:g} s" if slot >= 1 else f"{1000 * slot:.3g} ms"
     notes = [
         f"Downsampled: each column shows how {length} was shared between the phases. Zoom in to see every range."
         * sampled,
         f"Downsampled: only a rank's {most} longest spans are shown." * thinned,
+        f"Before {recording.trimmed - zero:.0f} s only those shares are kept; distdebug.load(job.path) has every range."
+        * forgotten,
         *tracks.gpu_notes(recording),
         *tracks.busy_only_waiting(recording),
     ]
+    marks = [(onset - zero, finding.summary) for finding in findings if (onset := _onset(recording, finding))]
+    marks += [(note.moment, f"Note: {note.text}") for note in recording.annotations if note.moment is not None]
     return Window(
         start=bounds[0] if bounds else 0.0,
         end=bounds[1] if bounds else now - zero,
@@ -97,7 +99,7 @@ def window(recording: Recording, findings: list[Finding], bounds: Sequence[float
         sampled=sampled,
         stacked=stacked,
         tracks=list(tracks.tracks(recording, start, end, min(most, 300), zero)),
-        marks=[(onset - zero, finding.summary) for finding in findings if (onset := _onset(recording, finding))],
+        marks=marks,
         blamed=blamed(recording, findings),
         notes=list(filter(None, notes)),
     )
@@ -118,26 +120,16 @@ def _bounds(recording: Recording) -> tuple[float, float]:
     return zero, max(*ends, zero + 0.001)
 
 
-def _near(items: Sequence[Range] | Sequence[Op], start: float, end: float, back: int = 0) -> range:
-    """The indices of the items that begin in a window, and of `back` earlier ones, which may reach into it."""
-    return range(max(bisect_left(items, start, key=_START) - back, 0), bisect_right(items, end, key=_START))
-
-
-def _training(rank: Rank, start: float, end: float, now: float) -> Iterator[Range]:
-    ranges = rank.phases.training
-    return (ranges[i] for i in _near(ranges, start, end, _LOOK_BACK) if (ranges[i].end or now) >= start)
-
-
 def _spans(rank: Rank, start: float, end: float) -> list[Range]:
-    indices = _near(rank.phases.spans, start, end, 1)
+    indices = near(rank.phases.spans, start, end, 1)
     spans = rank.phases.spans[indices.start : indices.stop]
     return [span for span in (*spans[0].ancestors, *spans) if (span.end or end) >= start] if spans else []
 
 
 def _segments(rank: Rank, start: float, end: float, now: float) -> Iterator[Segment]:
     """Waits come last, to be drawn over the phase that they are in."""
-    yield from (_segment(each, now) for each in _training(rank, start, end, now))
-    for since, until, op in idling.waits(rank.ops, _near(rank.ops, start, end, _LOOK_BACK), now):
+    yield from (_segment(each, now) for each in training(rank, start, end, now))
+    for since, until, op in idling.waits(rank.ops, near(rank.ops, start, end, LOOK_BACK), now):
         if until >= start and until > since:
             bits = "".join(filter(str.isdigit, op.call.dtype.partition("_")[0])) or "8"
             nbytes = sum(map(math.prod, op.call.shapes)) * int(bits) // 8
@@ -156,51 +148,17 @@ def _where(stack: Stack) -> str:
     return f"\n{frame.place}  {frame.code}" if frame and frame.user else ""
 
 
-def _exclusive(rank: Rank, start: float, end: float, now: float) -> Iterator[tuple[str, float, float]]:
-    """The waits, and what they leave of the other phases. No two overlap."""
-    waits = idling.standstills(rank.ops, _near(rank.ops, start, end, _LOOK_BACK), now)
-    yield from (("wait", *wait) for wait in waits)
-    reached, following = start, 0
-    for each in _training(rank, start, end, now):
-        reached, until = max(reached, each.start), each.end or now
-        while following < len(waits) and waits[following][0] < until:
-            yield each.kind, reached, waits[following][0]
-            reached = max(reached, waits[following][1])
-            following += 1
-        yield each.kind, reached, until
-        reached = max(reached, until)
-
-
-def _sums(rank: Rank, zero: float, slot: float, slots: range, now: float) -> list[list[float]]:
-    """Seconds in each phase for each slot. Past slots are kept, so that an update reads only what is new."""
-    kept = rank.phases.sums
-    for index in (index for index in slots if (slot, index) not in kept):
-        left, right = kept.get((slot / 2, 2 * index)), kept.get((slot / 2, 2 * index + 1))
-        if left and right:
-            kept[slot, index] = [a + b for a, b in zip(left, right, strict=True)]
-    new = {index: [0.0] * len(SUMMED) for index in slots if (slot, index) not in kept}
-    if new:
-        first, last = min(new) * slot, (max(new) + 1) * slot
-        for kind, start, end in _exclusive(rank, zero + first, zero + last, now):
-            start, end, column = max(start - zero, first), min(end - zero, last), SUMMED.index(kind)
-            while start < end:
-                index = int(start // slot)
-                edge = min(end, (index + 1) * slot)
-                if index in new:
-                    new[index][column] += edge - start
-                start = edge
-    # A batch is recorded only as it ends, and a wait may be too.
-    latest = [each.start for each in rank.phases.training[-1:] or rank.ops[-1:]]
-    settled = min([*(latest or [zero]), *(op.start for op in rank.unfinished.values())])
-    kept.update({(slot, index): sums for index, sums in new.items() if zero + (index + 1) * slot <= settled})
-    return [new.get(index) or kept[slot, index] for index in slots]
-
-
 def _onset(recording: Recording, finding: Finding) -> float | None:
     if finding.severity == "info":
         return None
     ranks = [recording.ranks[number] for number in finding.ranks]
     lines = {(at.file, at.line) for at in finding.locations}
+    if finding.family == "silent":
+        checks = recording.checks
+        drifts = (trail.steps[min(steps)] for trail in checks.trails.values() for steps in trail.differing.values())
+        signs: list[Event] = [*(checks.nonfinite.values() or (each for by_rank in drifts for each in by_rank.values()))]
+        # The others are wrong from the start.
+        return None if finding.rule.startswith(("same", "stale")) else min((sign.t for sign in signs), default=None)
     if finding.severity == "warning":
         places = ((op.start, describe.innermost(op.stack)) for rank in ranks for op in rank.now.ops)
         return next((t for t, frame in places if frame and (frame.file, frame.line) in lines), None)

@@ -48,7 +48,7 @@ class _Readings(NamedTuple):
 def tracks(recording: Recording, start: float, end: float, most: int, zero: float) -> Iterator[Track]:
     """Each series has about `most` points at most, timed from `zero`."""
     samples = _within(recording.samples, start, end)
-    slots = _slots([sample.t - zero for sample in samples], most, _GAP)
+    slots = _slots([sample.t - zero for sample in samples], most, max(_GAP, 3 * recording.sample_spacing))
     yield from _gpu_tracks(recording, samples, slots)
     yield from _torch_memory(recording, start, end, most, zero)
     usage = [[sample.ranks.get(rank.number, (None, None)) for sample in samples] for rank in recording.ranks]

@@ -65,7 +65,7 @@ def _straggler(situation: Situation) -> Iterator[Finding]:
     if not delays:
         return
     slowest = situation.ranks[max(delays, key=lambda rank: sum(delays[rank]))]
-    lost, run = sum(delays[slowest.number]), situation.recording.run.t
+    lost, run = sum(delays[slowest.number]), max(situation.recording.run.t, situation.recording.trimmed)
     duration = slowest.now.ops[-1].start - slowest.now.ops[0].start
     usually = lost > 0.7 * sum(map(sum, delays.values()))
     repeated = len(delays[slowest.number]) if max(delays[slowest.number]) < lost / 2 else 1

@@ -1,18 +1,20 @@
 """Keeps a live job's model within a fixed size, by forgetting its oldest details. The files keep everything."""
 
+import math
 import statistics
-from bisect import bisect_left, bisect_right
-from dataclasses import replace
-from itertools import islice
+from bisect import bisect_left
+from itertools import chain, islice
 
 from distdebug.recording.contracts import CREATIONS, TRANSFERS
 from distdebug.recording.model import Channel, Op, Rank, Recording
 from distdebug.recording.phases import Range
+from distdebug.views.shares import archive
+from distdebug.views.tracks import Timed
 
 MOST_RECORDS = 100_000
 """Ops, steps and FSDP transitions, of all ranks together."""
-_MOST_SAMPLES = 4_000
-_COARSE_RANGES = 400
+_MOST_SAMPLES = 32_000
+_MOST_OLD_SPANS = 400
 _MOST_CALLS = 10_000
 """As many as a rank's probe remembers."""
 _MOST_ERRORS = 100
@@ -20,15 +22,21 @@ _MOST_ERRORS = 100
 
 def trim(recording: Recording) -> None:
     ranks = recording.ranks
-    if len(recording.samples) * len(ranks) > 4 * _MOST_SAMPLES:
-        del recording.samples[1:-1:2]
+    samples, most = recording.samples, _MOST_SAMPLES // len(ranks)
+    if len(samples) > most:
+        recording.sample_spacing = spacing = 2 * (samples[-1].t - samples[0].t) / most or 1.0
+        recording.samples = _spaced(samples, spacing)
         for rank in ranks:
-            del rank.gpu_memory[1:-8:2]
+            devices = {event.device for event in rank.gpu_memory}
+            kept = (_spaced([each for each in rank.gpu_memory if each.device == name], spacing) for name in devices)
+            rank.gpu_memory = sorted(chain.from_iterable(kept), key=lambda event: event.t)
     if _size(ranks) < max(recording.trim_at, MOST_RECORDS):
         return
     cuts = _cuts(recording)
     recording.trimmed = max(cuts)
     recording.likenesses.clear()
+    for rank, cut in zip(ranks, cuts, strict=True):
+        archive(rank, cut)
     for channel in recording.channels.values():
         channel.slots = {seq: slot for seq, slot in channel.slots.items() if not _is_past(channel, slot, cuts)}
     for rank, cut in zip(ranks, cuts, strict=True):
@@ -72,22 +80,18 @@ def _trim_rank(rank: Rank, cut: float) -> None:
     now.raised = now.raised[-_MOST_ERRORS:]
     moments = bisect_left(rank.fsdp.moments, cut, key=lambda moment: moment.t)
     rank.fsdp.moments, now.first_moment = rank.fsdp.moments[moments:], max(now.first_moment - moments, 0)
-    phases.training, phases.spans = _coarse(phases.training, cut), _coarse(phases.spans, cut)
+    phases.training = [each for each in phases.training if each.end is None or each.end > cut]
+    phases.spans = _longest(phases.spans, cut)
     rank.calls = dict(islice(rank.calls.items(), max(len(rank.calls) - _MOST_CALLS, 0), None))
     rank.plans.clear()
 
 
-def _coarse(ranges: list[Range], cut: float) -> list[Range]:
-    """Before the cut, only what was running at evenly spaced moments."""
-    old = bisect_left(ranges, cut, key=lambda each: each.start)
-    if old <= _COARSE_RANGES:
-        return ranges
-    start, kept = ranges[0].start, []
-    width = (cut - start) / _COARSE_RANGES
-    for index in range(_COARSE_RANGES):
-        moment = start + width * (index + index * 0.618034 % 1)  # uneven, or a regular loop would show one phase
-        each = ranges[bisect_right(ranges, moment, hi=old, key=lambda each: each.start) - 1]
-        if each.end is not None and each.end >= moment:
-            kept.append(replace(each, start=start + width * index, end=start + width * (index + 1)))
-    still_open = [each for each in ranges[:old] if each.end is None]
-    return sorted(kept + still_open, key=lambda each: each.start) + ranges[old:]
+def _longest(spans: list[Range], cut: float) -> list[Range]:
+    old = bisect_left(spans, cut, key=lambda span: span.start)
+    kept = sorted(spans[:old], key=lambda span: span.start - (span.end or math.inf))[:_MOST_OLD_SPANS]
+    return sorted(kept, key=lambda span: span.start) + spans[old:]
+
+
+def _spaced(events: list[Timed], spacing: float) -> list[Timed]:
+    """One from each stretch of that many seconds."""
+    return list({event.t // spacing: event for event in events}.values())

@@ -1,0 +1,96 @@
+"""How a rank's time was shared between the phases, in slots of equal length."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+
+from distdebug.diagnose import idling
+from distdebug.recording.model import Op, Rank
+from distdebug.recording.phases import Range
+
+SUMMED = ("data", "forward", "backward", "optimizer", "wait")
+"""The phases that exclude each other: a wait inside a backward counts as waiting only."""
+LOOK_BACK = 64
+"""An op may be waited for long after later ones were issued."""
+_START = attrgetter("start")
+_MOST_ARCHIVED = 1024
+
+
+def near(items: Sequence[Range] | Sequence[Op], start: float, end: float, back: int = 0) -> range:
+    """The indices of the items that begin in a window, and of `back` earlier ones, which may reach into it."""
+    return range(max(bisect_left(items, start, key=_START) - back, 0), bisect_right(items, end, key=_START))
+
+
+def training(rank: Rank, start: float, end: float, now: float) -> Iterator[Range]:
+    ranges = rank.phases.training
+    return (ranges[i] for i in near(ranges, start, end, LOOK_BACK) if (ranges[i].end or now) >= start)
+
+
+def _exclusive(rank: Rank, start: float, end: float, now: float) -> Iterator[tuple[str, float, float]]:
+    """The waits, and what they leave of the other phases. No two overlap."""
+    waits = idling.standstills(rank.ops, near(rank.ops, start, end, LOOK_BACK), now)
+    yield from (("wait", *wait) for wait in waits)
+    reached, following = start, 0
+    for each in training(rank, start, end, now):
+        reached, until = max(reached, each.start), each.end or now
+        while following < len(waits) and waits[following][0] < until:
+            yield each.kind, reached, waits[following][0]
+            reached = max(reached, waits[following][1])
+            following += 1
+        yield each.kind, reached, until
+        reached = max(reached, until)
+
+
+def _pieces(start: float, end: float, slot: float) -> Iterator[tuple[int, float]]:
+    """The slots that a stretch falls in, each with its seconds there."""
+    while start < end:
+        index = int(start // slot)
+        edge = min(end, (index + 1) * slot)
+        yield index, edge - start
+        start = edge
+
+
+def archive(rank: Rank, cut: float) -> None:
+    """Keep the sums up to `cut`, for ranges and ops that are about to be forgotten."""
+    phases = rank.phases
+    since = phases.archived_until or (rank.started.t if rank.started else cut)
+    for kind, start, end in _exclusive(rank, since, cut, cut):
+        for index, seconds in _pieces(max(start, since), min(end, cut), phases.archive_slot):
+            phases.archive.setdefault(index, [0.0] * len(SUMMED))[SUMMED.index(kind)] += seconds
+    phases.archived_until = max(cut, since)
+    while len(phases.archive) > _MOST_ARCHIVED:
+        finer, phases.archive, phases.archive_slot = phases.archive, {}, phases.archive_slot * 2
+        for index, each in finer.items():
+            phases.archive[index // 2] = _added(each, phases.archive.get(index // 2, [0.0] * len(SUMMED)))
+
+
+def _added(ours: Iterable[float], theirs: Iterable[float]) -> list[float]:
+    return [a + b for a, b in zip(ours, theirs, strict=True)]
+
+
+def sums(rank: Rank, zero: float, slot: float, slots: range, now: float) -> list[list[float]]:
+    """Seconds in each phase for each slot. Past slots are kept, so that an update reads only what is new."""
+    phases, kept = rank.phases, rank.phases.sums
+    for index in (index for index in slots if (slot, index) not in kept):
+        left, right = kept.get((slot / 2, 2 * index)), kept.get((slot / 2, 2 * index + 1))
+        if left and right:
+            kept[slot, index] = _added(left, right)
+    new = {index: [0.0] * len(SUMMED) for index in slots if (slot, index) not in kept}
+    if new:
+        first, last = min(new) * slot, (max(new) + 1) * slot
+        detailed = max(first, phases.archived_until - zero)
+        for kind, start, end in _exclusive(rank, zero + detailed, zero + last, now):
+            for index, seconds in _pieces(max(start - zero, detailed), min(end - zero, last), slot):
+                if index in new:
+                    new[index][SUMMED.index(kind)] += seconds
+        for old, archived in phases.archive.items() if first < detailed else ():
+            start = max(old * phases.archive_slot - zero, 0)
+            end = min((old + 1) * phases.archive_slot, phases.archived_until) - zero
+            for index, seconds in _pieces(max(start, first), min(end, last), slot):
+                if index in new:
+                    new[index] = _added(new[index], (each * seconds / (end - start) for each in archived))
+    # A batch is recorded only as it ends, and a wait may be too.
+    latest = [each.start for each in phases.training[-1:] or rank.ops[-1:]]
+    settled = min([*(latest or [zero]), *(op.start for op in rank.unfinished.values())])
+    kept.update({(slot, index): each for index, each in new.items() if zero + (index + 1) * slot <= settled})
+    return [new.get(index) or kept[slot, index] for index in slots]
