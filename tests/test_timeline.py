@@ -14,7 +14,8 @@ from distdebug.diagnose import assess
 from distdebug.errors import UsageError
 from distdebug.recording import events as ev
 from distdebug.views.profile import Profile
-from distdebug.views.timeline import SUMMED, Timeline, window
+from distdebug.views.shares import SUMMED
+from distdebug.views.timeline import Timeline, window
 
 LINES = {"data": 1, "forward": 2, "backward": 3, "optimizer": 4, "other": 5, "span": 6}
 USUAL = {"data": 0.01, "forward": 0.03, "backward": 0.05, "optimizer": 0.01, "other": 0.0}
