@@ -21,6 +21,7 @@ def train(steps=4):
     for _ in range(steps): step(model(batch()).square().mean())
 """
 WRAPPED = "model = DDP(net); optimizer = sgd(model)\n"
+HSDP = FSDP + "def hsdp(m): return fully_shard(m, mesh=init_device_mesh('cpu', (world, 1), mesh_dim_names='rs'))\n"
 ALL = [0, 1, 2]
 
 BUGS = {
@@ -179,6 +180,92 @@ for epoch in range(2):
     for (x,) in loader:  # here
         step(model(x).sum())""",
     ),
+    "a sampler that is given a fixed rank": (
+        "same-data",
+        [0, 2],
+        "not the local rank",
+        WRAPPED
+        + """
+sampler = DistributedSampler(data, rank=rank % 2)  # here
+for (x,) in DataLoader(data, 4, sampler=sampler): step(model(x).sum())""",
+    ),
+    "same data, and a gathered loss": (
+        "same-data",
+        ALL,
+        "sampler=",
+        WRAPPED
+        + """for (x,) in DataLoader(data, 8):
+    loss = model(x).sum(); dist.all_gather([torch.zeros(()) for _ in range(world)], loss.detach()); step(loss)""",
+    ),
+    "same data, reduced by hand": (
+        "same-data",
+        ALL,
+        "`net`",
+        """optimizer = sgd(net)
+for (x,) in DataLoader(data, 8):  # here
+    net(x).sum().backward()
+    for p in net.parameters(): dist.all_reduce(p.grad)
+    optimizer.step()""",
+    ),
+    "same noise": (
+        "same-data",
+        ALL,
+        "noise",
+        """generator, critic = DDP(nn.Linear(3, 4)), DDP(net); optimizer = sgd(generator, critic)
+for (x,) in DataLoader(data, 4, sampler=DistributedSampler(data)):
+    fake = generator(torch.randn(4, 3))  # here
+    step(critic(torch.cat([x, fake])).sum())""",
+    ),
+    "a method of the module": (
+        "forward-bypasses-ddp",
+        ALL,
+        "one of its methods",
+        WRAPPED + "train(2); step(nn.functional.linear(batch(), net[0].weight).sum())",
+    ),
+    "one of two models bypassed": (
+        "forward-bypasses-ddp",
+        ALL,
+        "`.module`",
+        """generator, critic = DDP(nn.Linear(4, 4)), DDP(net); first, second = sgd(critic), sgd(generator)
+fake = generator.module(batch())  # here
+critic(fake.detach()).sum().backward(); first.step()
+critic(fake).sum().backward()
+second.step()""",
+    ),
+    "never wrapped": (
+        "outside-ddp",
+        ALL,
+        "a model of its own",
+        """torch.manual_seed(rank); model = nn.Linear(4, 2); optimizer = sgd(model)
+for (x,) in DataLoader(data, 4, sampler=DistributedSampler(data)): step(model(x).sum())""",
+    ),
+    "HSDP from different seeds": (
+        "different-start",
+        ALL,
+        "fully_shard",
+        HSDP + "torch.manual_seed(rank); model = hsdp(nn.Linear(4, 2)); optimizer = sgd(model); train()",
+    ),
+    "max_norm": (
+        "edited-in-place",
+        ALL,
+        "perhaps at",
+        """
+model = DDP(nn.Embedding(3, 8, max_norm=0.1))  # here
+optimizer = sgd(model); step(model(torch.tensor([rank])).sum())""",
+    ),
+    "new head of another depth": (
+        "stale-optimizer",
+        ALL,
+        "never train:",
+        """optimizer = sgd(net); net[2] = nn.Sequential(nn.Linear(8, 3), nn.Linear(3, 3))
+model = DDP(net); train()""",
+    ),
+    "divergence": (
+        "non-finite",
+        ALL,
+        "lower the learning rate",
+        WRAPPED + "train(1); optimizer.param_groups[0]['lr'] = 1e30; train()",
+    ),
     "0/0": (
         "non-finite",
         [1],
@@ -294,6 +381,27 @@ model = DDP(net, process_group=groups[rank // 2]); optimizer = sgd(model); train
 unused, teacher = nn.Embedding(2, 2), nn.Linear(4, 2)
 optimizer = sgd(model, unused)
 for _ in range(3): x = batch(); step((model(x) - teacher(x)).square().sum())""",
+    "HSDP": HSDP + "model = hsdp(net); optimizer = sgd(model); train()",
+    "an optimized input": WRAPPED
+    + """delta = torch.zeros(6, 4, requires_grad=True); attack = torch.optim.SGD([delta])
+net(batch() + delta).sum().backward(); attack.step(); train()""",
+    "an inner loop on copies": WRAPPED
+    + """import copy
+for _ in range(3):
+    fast = copy.deepcopy(net); inner = sgd(fast); fast(batch()).sum().backward(); inner.step(); train(1)""",
+    "a sweep of rates": """optimizer = torch.optim.SGD(net.parameters(), lr=0.1**rank)
+for (x,) in DataLoader(data, 4, sampler=DistributedSampler(data)): step(net(x).sum())""",
+    "an ensemble": """torch.manual_seed(rank); net = nn.Linear(4, 2); optimizer = sgd(net)
+for (x,) in DataLoader(data, 8, sampler=DistributedSampler(data, 1, 0)): step(net(x).sum())""",
+    "federated averaging": """optimizer = sgd(net)
+for (x,) in DataLoader(data, 4, sampler=DistributedSampler(data)): step(net(x).sum())
+dist.all_gather_object([None] * world, net.state_dict())""",
+    "a weight that holds -inf": """net[2].bias.data[1] = -torch.inf; model = DDP(net); optimizer = sgd(model)
+scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+for _ in range(12):
+    optimizer.zero_grad(); scaler.scale(model(batch())[:, 0].square().sum()).backward()
+    scaler.step(optimizer); scaler.update()
+assert scaler.get_scale() < 2.0**127 and optimizer.state""",
     "closure": """model = DDP(net); optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 def closure(): optimizer.zero_grad(); model(batch()).sum().backward()
 for _ in range(3): optimizer.step(closure)""",
@@ -313,6 +421,19 @@ def test_correct_program(script, name):
     report = script(TRAINING + CORRECT[name], 3).wait()
     ok(report)
     assert report.notes == []
+
+
+@pytest.mark.parametrize("axis", ["dp", "tp"])
+def test_a_2d_mesh_splits_its_data_along_the_data_parallel_axis(script, axis):
+    body = f"""
+from torch.distributed.tensor.parallel import *
+mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+parallelize_module(net, mesh["tp"], {{"0": ColwiseParallel(), "2": RowwiseParallel()}})
+model = fully_shard(net, mesh=mesh["dp"]); optimizer = sgd(model)
+sampler = DistributedSampler(data, 2, mesh["{axis}"].get_local_rank())
+for (x,) in DataLoader(data, 6, sampler=sampler): step(model(x).sum())"""
+    report = script(TRAINING + FSDP + body, 4).wait()
+    ok(report) if axis == "dp" else check(report, "ok", "same-data", [0, 2], "tensor-parallel")
 
 
 def test_the_switch(script):

@@ -106,7 +106,8 @@ class NonFinite:
         in_time = False
 
     def _search_forward(self, suspect: ev.NonFinite) -> ev.NonFinite:
-        weights = self._weights()
+        with unobserved():
+            weights = [each for each in self._weights() if (it := total(each)) is not None and _is_harm(it.item())]
         if found := _first(zip(self._parameters.names(weights), weights, strict=True)):
             return replace(suspect, where="weights", name=found[0], value=found[1])
         if found := _first((name, read()) for name, read in self._inputs):
@@ -145,7 +146,7 @@ class NonFinite:
         names = self._parameters.names(weights)
 
         def receive(numbers: list[float]) -> None:
-            harmed = [name for name, number in zip(names, numbers, strict=True) if not math.isfinite(number)]
+            harmed = [name for name, number in zip(names, numbers, strict=True) if _is_harm(number)]
             self._judged = not harmed
             if harmed and not self._found:
                 self._found = True
@@ -154,6 +155,11 @@ class NonFinite:
         with unobserved():
             sums = list(map(total, weights))
         self._readings.ask(sums, receive)
+
+
+def _is_harm(summed: float) -> bool:
+    """A weight may hold -inf on purpose, as a CRF's forbidden transitions do. A real one soon turns into NaN."""
+    return math.isnan(summed) or summed == math.inf
 
 
 def _kind(numbers: list[float]) -> Literal["NaN", "Inf"] | None:

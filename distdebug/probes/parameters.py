@@ -1,10 +1,12 @@
 """What each of an optimizer's parameters is called, and what is meant to keep it equal on the ranks."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torch.nn import Parameter
 from torch.nn.modules import module as nn_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
@@ -16,6 +18,10 @@ from distdebug.probes.models import Models, is_sharded, plain_path
 from distdebug.probes.patches import Patches, uncompiled
 from distdebug.probes.recorder import Recorder
 from distdebug.recording import events as ev
+
+_LARGEST_BARE_TENSOR = 16
+"""An optimized tensor that is no nn.Parameter is a weight if it is a few scalars, and else an input or a latent."""
+_MOST_REPLACED = 4096
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class Parameters:
         self._wrappings: Any = WeakIdKeyDictionary()
         self._parts: Any = WeakIdKeyDictionary()
         self._local: Any = WeakIdKeyDictionary()
+        self.replaced: deque[int] = deque(maxlen=_MOST_REPLACED)
+        """The ids of the parameters of layers that another layer was assigned over."""
 
     def install(self, patches: Patches) -> None:
         patches.wrap(DistributedDataParallel, "__init__", self._wrap)
@@ -69,7 +77,9 @@ class Parameters:
         if "localSGD" in getattr(hook, "__name__", ""):  # its replicas are meant to part
             self._local[ddp.module] = True
 
-    def _register(self, module: Any, _name: str, value: Any) -> None:
+    def _register(self, module: Any, name: str, value: Any) -> None:
+        if isinstance(value, nn_module.Module) and (old := module._modules.get(name)) is not None and old is not value:
+            self.replaced += map(id, old.parameters())
         wrapping = self._parts.get(module)
         if wrapping is not None and value is not None and self._recorder.active:
             new = value.parameters() if isinstance(value, nn_module.Module) else [value]
@@ -97,7 +107,7 @@ class Parameters:
         return [known.get(id(parameter), f"parameter {index}") for index, parameter in enumerate(parameters)]
 
     def replicas(self, parameters: list[Any], by_hand: dict[int, str]) -> dict[int, ev.Replica]:
-        """By position. Those that are sharded, or that DDP was told to leave alone, are not replicas."""
+        """By position. Shards that have no copies, and what DDP was told to leave alone, are not replicas."""
         units = (module for _, model in self.models() for module in model.modules() if is_sharded(module))
         apart = {id(parameter) for unit in units for parameter in unit.parameters()}
         homes: dict[int, _Wrapping] = {}
@@ -110,11 +120,13 @@ class Parameters:
         for index, (parameter, name) in enumerate(zip(parameters, self.names(parameters), strict=True)):
             key, home, size = id(parameter), homes.get(id(parameter)), parameter.numel()
             if key in apart or hasattr(parameter, "_local_tensor"):
-                continue
-            if key in by_hand:
+                if key in apart and (group := self._replicated_over(parameter)):
+                    found[index] = ev.Replica(name, size, "by hand", group)
+            elif key in by_hand:
                 found[index] = ev.Replica(name, size, "by hand", by_hand[key])
             elif home is None:
-                found[index] = ev.Replica(name, size, "outside")
+                if isinstance(parameter, Parameter) or size <= _LARGEST_BARE_TENSOR:
+                    found[index] = ev.Replica(name, size, "outside")
             elif key in home.trained:
                 found[index] = ev.Replica(
                     name, size, "reduced" if home.trained[key] else "frozen", home.group, home.site
@@ -122,3 +134,11 @@ class Parameters:
             else:
                 found[index] = ev.Replica(name, size, "added", home.group, home.added.get(key, home.site))
         return found
+
+    def _replicated_over(self, parameter: Any) -> str | None:
+        """The group that holds copies of a fully_shard shard. As if by hand, it shares gradients but not the start."""
+        placements = getattr(parameter, "placements", ())
+        if len(placements) < 2 or not placements[0].is_replicate():
+            return None
+        group = self._groups.live.get(id(parameter.device_mesh.get_group(0)))
+        return group.event.id if group else None

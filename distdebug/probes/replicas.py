@@ -135,6 +135,7 @@ class Replicas:
             orphans = [(m, path, p) for m, path, p in named if id(p) not in held and p.is_leaf and p.grad is not None]
             # A head that has not been called yet, beside a teacher that nobody trains, is not that.
             replaced = sorted(map(torch.Tensor.dim, stale)) == sorted(p.dim() for _, _, p in orphans)
+            replaced |= bool(orphans) and not set(self._parameters.replaced).isdisjoint(map(id, stale))
             orphans = orphans if len(stale) == len(parameters) or replaced else []
         if bool(orphans) != state.untrained:
             state.untrained = bool(orphans)

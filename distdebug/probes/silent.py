@@ -78,7 +78,7 @@ class Silent:
         if is_capturing():
             return
         self._nonfinite.on_forward(module, step, args, kwargs)
-        if known.wrapper and step.grad and module.training and self._forwards[known.name] < _FED_FORWARDS:
+        if step.grad and module.training and self._forwards[known.name] < _FED_FORWARDS:
             self._forwards[known.name] += 1
             self._record_inputs(step, [item.tensor for item in inventory.of_inputs(module, args, kwargs)])
 

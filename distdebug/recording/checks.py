@@ -66,6 +66,11 @@ class Checks:
     _trail_of: dict[tuple[int, int], Trail] = field(default_factory=dict)
     _loaders: dict[int, ev.Stack] = field(default_factory=dict)
 
+    def feeds_alike(self, model: str) -> bool:
+        """Whether the ranks gave a model the same inputs in every forward that was checked."""
+        fed = [(nth, event.checksum) for theirs in self.fed[model].values() for nth, event in theirs.items()]
+        return len(set(fed)) == len({nth for nth, _ in fed})
+
     def add(self, rank: int, sites: dict[int, ev.Stack], event: ev.Event) -> None:
         passes = self.passes.get(rank, [])
         match event:

@@ -10,10 +10,12 @@ from distdebug.diagnose.findings import Finding, silent
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
 from distdebug.recording.checks import Pass
+from distdebug.recording.model import Rank
 from distdebug.words import who
 
 _FEWEST_BATCHES = 3
 """Different ones. A program that feeds one tensor again and again is a test or a benchmark."""
+_MOST_STEPS = 5_000
 
 
 def find(situation: Situation) -> Iterator[Finding]:
@@ -31,34 +33,76 @@ def _same_data(situation: Situation) -> Iterator[Finding]:
             if all(ours[nth].checksum == event.checksum for nth, event in theirs.items() if nth in ours)
             and len({event.checksum for nth, event in theirs.items() if nth in ours}) >= _FEWEST_BATCHES
         }
-        groups = parallelism.data_parallel_groups(first) if len(twins) > 1 else set()
-        ranks = sorted({rank for members in groups for rank in members})
-        if len(ranks) < 2 or not twins.issuperset(ranks) or parallelism.splits_its_model(first):
+        if len(twins) < 2:
             continue
-        earliest = ours[min(ours)]
-        batches = [step for step in first.now.steps[:5_000] if step.kind == "batch" and step.t <= earliest.t]
-        loop = innermost(first.sites[batches[-1].site]) if batches else None
-        forward = first.sites[earliest.site]
+        twins &= _averaging(situation, first, model)
+        # The ranks that hold the parts of one model are meant to share a batch.
+        if twins <= parallelism.linked(situation.ranks, first.number, parallelism.model_parallel_groups):
+            continue
+        ranks = sorted(twins)
+        hint, lines = _remedy(situation, first, ours[min(ours)])
         yield silent(
             "same-data",
             ranks,
             f"{who(ranks)} train `{model}` on the same batches.",
-            f"Its inputs were identical on all of them from the first batch on, in all {len(ours)} that were checked, "
-            f"so {len(ranks)} ranks learn no more than one.",
-            "give the DataLoader sampler=DistributedSampler(dataset), or split an IterableDataset by rank."
-            if loop
-            else "give each rank its own data, with a DistributedSampler or by adding the rank to the seed.",
-            [*_loader_of(situation, loop), loop, innermost(forward), *_seeds(situation, forward, loop)],
+            f"Its inputs were identical on these ranks in all {len(ours)} forwards that were checked, from the first "
+            f"on, so {len(ranks)} ranks learn no more than one.",
+            hint,
+            lines,
         )
+
+
+def _averaging(situation: Situation, first: Rank, model: str) -> set[int]:
+    """The ranks with which the first averages the model's gradients."""
+    if any(step.name == model and step.wrapper for step in first.now.steps[:_MOST_STEPS]):
+        return parallelism.linked(situation.ranks, first.number, parallelism.data_parallel_groups)
+    checks = situation.recording.checks
+    # Nothing says which of several bare models the gradients belong to.
+    if not all(map(checks.feeds_alike, checks.fed)):
+        return set()
+    by_hand = {
+        (rank, replica.group)
+        for trail in checks.trails.values()
+        for rank, watched in trail.watched.items()
+        for replica in watched.replicas
+        if replica.sync == "by hand"
+    }
+    return {rank for rank, group in by_hand if (first.number, group) in by_hand}
+
+
+def _remedy(situation: Situation, first: Rank, fed: ev.Fed) -> tuple[str, list[ev.Frame | None]]:
+    checks, stack = situation.recording.checks, first.sites[fed.site]
+    batches = [step for step in first.now.steps[:_MOST_STEPS] if step.kind == "batch" and step.t <= fed.t]
+    loop, forward = innermost(first.sites[batches[-1].site]) if batches else None, innermost(stack)
+    seeds = situation.lines_matching(stack, r"seed\((?!.*rank)")[-1:]
+    if loop is None:
+        return "give each rank its own data, with a DistributedSampler or by adding the rank to the seed.", [
+            forward,
+            *seeds,
+        ]
+    if checks.feeds_alike(fed.model) and not all(map(checks.feeds_alike, checks.fed)):
+        hint = "other models do get different data. If this input is random noise, add the rank to its seed."
+        return hint, [forward, *seeds]
+    if any(each.order.loader == batches[-1].name for each in checks.passes.get(first.number, ())):
+        hint = (
+            "check the DistributedSampler's `rank` and `num_replicas`. They are the rank's number among all the "
+            "ranks that average gradients, and how many those are: not the local rank, nor the tensor-parallel one."
+        )
+        return hint, [*_sampler_of(situation, stack, loop), loop, forward]
+    hint = "give the DataLoader sampler=DistributedSampler(dataset), or split an IterableDataset by rank."
+    return hint, [*_loader_of(situation, loop), loop, forward]
+
+
+def _sampler_of(situation: Situation, stack: ev.Stack, loop: ev.Frame | None) -> list[ev.Frame]:
+    """The nearest shuffling one above the loop."""
+    lines = situation.lines_matching(stack, r"DistributedSampler\((?!.*shuffle=False)")
+    above = [line for line in lines if loop and line.file == loop.file and line.line <= loop.line]
+    return (above[-1:] or lines)[:1]
 
 
 def _loader_of(situation: Situation, loop: ev.Frame | None) -> list[ev.Frame]:
     names = re.findall(r"\w+", loop.code.partition(" in ")[2]) if loop else []
     return [line for name in names for line in situation.assignment_before(loop, name)][:1]
-
-
-def _seeds(situation: Situation, stack: ev.Stack, loop: ev.Frame | None) -> list[ev.Frame]:
-    return [] if loop else situation.lines_matching(stack, r"seed\((?!.*rank)")[-1:]
 
 
 def _repeated(passes: list[Pass]) -> Pass | None:
@@ -83,5 +127,5 @@ def _same_order(situation: Situation) -> Iterator[Finding]:
             f"A DistributedSampler shuffles by its epoch number, which was {repeat.order.epoch} in two training "
             "epochs in a row. Each rank also keeps the same part of the data.",
             "call sampler.set_epoch(epoch) before that loop, in every epoch.",
-            [loop, *situation.lines_matching(repeat.stack, r"DistributedSampler\(")[:1]],
+            [loop, *_sampler_of(situation, repeat.stack, loop)],
         )

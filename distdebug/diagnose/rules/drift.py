@@ -1,8 +1,10 @@
 """Parameters that should be equal on the ranks are not."""
 
 import ast
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from distdebug import syntax
 from distdebug.diagnose import parallelism
@@ -12,9 +14,18 @@ from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
 from distdebug.recording.checks import Trail
 from distdebug.recording.model import Rank
+from distdebug.recording.purposes import DDP_GRADIENTS
 from distdebug.words import capital, count, fold, ordinal, who
 
-_EDITS = r"load_state_dict\(|reset_parameters\(|(weight|bias|data)(\[.*\])? [-+*/]?= |(?<!grad|norm|alue)(?<!_)_\("
+_EDITS = (
+    r"load_state_dict\(|reset_parameters\(|\.(weight|bias|data)(\[.*\])? [-+*/]?= |Embedding\w*\(.*max_norm="
+    r"|(?<!grad|norm|alue)(?<!_)_\("
+)
+_GRADIENT_EDITS = r"clip_grad|\.grad\b.*(= |_\()"
+_CALL_THE_WRAPPER = "call the DDP wrapper for every forward that is trained on, and keep `.module` for evaluation."
+_SCRATCH_OPTIMIZERS = 3
+"""A line that makes so many, for parameters outside DDP, serves an inner loop such as meta-learning's."""
+_MOST_STEPS = 5_000
 _Cause = tuple[str, str, str, list[ev.Frame | None]]
 """The rule, why, what to try, and the lines."""
 
@@ -63,13 +74,15 @@ def find(situation: Situation) -> Iterator[Finding]:
 def _drifts(situation: Situation, trail: Trail) -> Iterator[_Drift]:
     """The earliest that is not deliberate."""
     deliberate: set[str] = set()
+    has_groups = cache(lambda rank: bool(parallelism.data_parallel_groups(situation.ranks[rank])))
     for step, index in sorted((min(steps), index) for index, steps in trail.differing.items()):
         for ranks, _ in fold({rank: trail.watched[rank].replicas[index].group for rank in trail.steps[step]}):
             drift = _Drift(trail, index, step, {n: trail.steps[step][n] for n in ranks}, situation.ranks[ranks[0]])
             if drift.replica.sync in deliberate or len(drift.split) < 2:
                 continue
-            if drift.replica.sync == "outside" and drift.differed_before and step == 1:
-                continue  # each rank has its own, such as an expert or a stage of a pipeline
+            began_apart = drift.replica.sync == "outside" and drift.differed_before and step == 1
+            if began_apart and has_groups(ranks[0]):
+                continue  # each rank has its own, such as an expert or a head for its task
             if not _is_deliberate(situation, drift):
                 yield drift
                 return
@@ -83,8 +96,17 @@ def _is_deliberate(situation: Situation, drift: _Drift) -> bool:
         return True
     if replica.sync != "outside":
         return False
-    data_parallel = parallelism.data_parallel_groups(rank) or situation.recording.checks.passes
-    return not data_parallel or any(parallelism.own_exchanges(rank))
+    checks, own = situation.recording.checks, drift.trail.watched[rank.number]
+    watched = (trail.watched.get(rank.number) for trail in checks.trails.values())
+    scratch = {innermost(drift.stack(each.site)) for each in watched if each and each.nth + 1 >= _SCRATCH_OPTIMIZERS}
+    if innermost(drift.stack(own.site)) in scratch or any(parallelism.own_exchanges(rank)):
+        return True
+    if parallelism.data_parallel_groups(rank):
+        return False
+    # With nothing wrapped, only a sampler that splits the data shows that one model was meant.
+    splits_data = checks.passes and not (checks.fed and all(map(checks.feeds_alike, checks.fed)))
+    is_sweep = len(drift.sides(lambda prints: prints.rates)) > 1
+    return not splits_data or is_sweep or parallelism.shares_objects(rank, sizes, drift.own.t)
 
 
 def _finding(situation: Situation, drift: _Drift) -> Finding:
@@ -96,7 +118,8 @@ def _finding(situation: Situation, drift: _Drift) -> Finding:
     when = f"{'before' if drift.differed_before else 'after'} the {ordinal(drift.step)} step"
     when += f" (it was equal after the {ordinal(equal)})" if equal and drift.differed_before else ""
     others = sum(drift.step in steps for steps in drift.trail.differing.values()) - 1
-    rule, why, hint, lines = _unsynced(drift) or _unreduced(drift) or _stepped_apart(situation, drift)
+    cause = _unsynced(drift) or _unreduced(drift) or _never_called(situation, drift)
+    rule, why, hint, lines = cause or _stepped_apart(situation, drift)
     return silent(
         rule,
         odd,
@@ -125,6 +148,14 @@ def _unsynced(drift: _Drift) -> _Cause | None:
                 "wrap the model in DDP again after you unfreeze it.",
                 [innermost(stack)],
             )
+        case "outside" if not parallelism.data_parallel_groups(drift.first):
+            return (
+                "outside-ddp",
+                "A DistributedSampler splits the data, but no gradients are averaged between the ranks, so each trains "
+                "a model of its own on its part.",
+                "wrap the model, as in `model = DistributedDataParallel(model)`, and call the wrapper.",
+                [innermost(drift.stack(drift.trail.watched[drift.first.number].site))],
+            )
         case "outside":
             return (
                 "outside-ddp",
@@ -136,8 +167,9 @@ def _unsynced(drift: _Drift) -> _Cause | None:
         case "by hand" if drift.step == 1 and drift.differed_before:
             return (
                 "different-start",
-                "Its gradient is all-reduced, but the ranks did not start from the same values.",
-                "broadcast the parameters from rank 0 before training, or build the model from one seed.",
+                "Its gradient is all-reduced, but the ranks did not start from the same values. DDP copies rank 0's "
+                "parameters to the others; fully_shard and your own all_reduce do not.",
+                "build the model from one seed on all ranks, or broadcast the parameters from rank 0 before training.",
                 [innermost(drift.stack(drift.trail.watched[drift.first.number].site))],
             )
     return None
@@ -149,7 +181,7 @@ def _unreduced(drift: _Drift) -> _Cause | None:
         return (
             "forward-bypasses-ddp",
             "The forward called the model inside DDP (`.module`), not DDP itself, so no gradients were reduced.",
-            "call the DDP wrapper for every forward that is trained on, and keep `.module` for evaluation.",
+            _CALL_THE_WRAPPER,
             [forward],
         )
     if drift.own.unreduced == "no_sync":
@@ -160,6 +192,38 @@ def _unreduced(drift: _Drift) -> _Cause | None:
             [forward],
         )
     return None
+
+
+def _never_called(situation: Situation, drift: _Drift) -> _Cause | None:
+    """The steps show a bypass that the rank did not notice: in compiled code, in a method, or beside another DDP."""
+    rank, own = drift.first, drift.own
+    if drift.replica.sync != "reduced" or drift.differed_before:
+        return None
+    if len(drift.sides(lambda prints: prints.gradients[drift.index])) < 2:
+        return None
+    steps = rank.now.steps[: bisect_right(rank.now.steps, own.t, key=lambda step: step.t)][-_MOST_STEPS:]
+    backward = max((step.t for step in steps if step.kind == "backward"), default=None)
+    if backward is None:
+        return None
+    began = max((step.t for step in steps if step.kind == "optimizer" and step.t < backward), default=0.0)
+    forwards = [step for step in steps if step.kind == "forward" and step.grad]
+    reduced = any(began < op.start < own.t and op.call.purpose == DDP_GRADIENTS for op in rank.now.ops)
+    if not reduced and not any(step.wrapper and step.t > began for step in forwards):
+        return (
+            "forward-bypasses-ddp",
+            "The DDP wrapper was not called in that step, so no gradients were reduced. The forward went to the model "
+            "inside it: through `.module`, one of its methods, or a torch.compile of it.",
+            "call the wrapper itself for every forward that is trained on, and give torch.compile the wrapper.",
+            [innermost(drift.stack(step.site)) for step in forwards[-1:] if step.t > began],
+        )
+    ours = [step.t for step in steps if step.kind == "optimizer" and step.site == own.site and step.t < backward]
+    bare = (innermost(drift.stack(it.site)) for it in forwards if not it.wrapper and it.t > max(ours, default=0.0))
+    lines = [line for line in bare if line and ".module" in line.code]
+    edits = situation.lines_matching(drift.stack(own.site), _GRADIENT_EDITS)
+    if not lines or any(_is_conditional(situation, line) for line in edits):
+        return None
+    why = "The ranks had different gradients for it, and a forward of that step went through `.module`, not DDP."
+    return "forward-bypasses-ddp", why, _CALL_THE_WRAPPER, [*lines[:2]]
 
 
 def _stepped_apart(situation: Situation, drift: _Drift) -> _Cause:
@@ -175,7 +239,7 @@ def _stepped_apart(situation: Situation, drift: _Drift) -> _Cause:
         return (
             "different-learning-rates",
             f"The learning rates differ: {told}.",
-            "step the scheduler on every rank, and give one that follows a metric the all-reduced value.",
+            "step the scheduler on every rank. If it follows a metric, all_reduce the metric first.",
             suspects(r"(?i)(sched|plateau|lr)\w*\.step\(|\['lr'\] .?= "),
         )
     if len(counts := drift.sides(lambda prints: prints.backwards)) > 1:
@@ -188,9 +252,10 @@ def _stepped_apart(situation: Situation, drift: _Drift) -> _Cause:
         )
     if drift.differed_before:
         lines = suspects(_EDITS)
+        first = next(iter(lines), None)
         return (
             "edited-in-place",
-            "Something outside the optimizer's step changed it" + (", perhaps the first line above." if lines else "."),
+            "Something outside the optimizer's step changed it" + (f", perhaps at {first.place}." if first else "."),
             "make the same change on every rank, from the same values, or broadcast the result.",
             lines,
         )
@@ -199,7 +264,7 @@ def _stepped_apart(situation: Situation, drift: _Drift) -> _Cause:
             "different-gradients",
             "It was equal before that step, but the ranks gave the optimizer different gradients for it.",
             "clip, scale or add to gradients in the same way on every rank, and only after they have been reduced.",
-            suspects(r"clip_grad|\.grad\b.*(= |_\()"),
+            suspects(_GRADIENT_EDITS),
         )
     return (
         "different-optimizers",

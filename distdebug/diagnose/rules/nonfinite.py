@@ -25,6 +25,8 @@ def find(situation: Situation) -> Iterator[Finding]:
     variable = re.search(r"(\w+)\)?\.backward\(|backward\((\w+)", backward.code) if backward else None
     loss = situation.assignment_before(backward, variable[1] or variable[2]) if variable else []
     place, why, hint = _birth(event)
+    if len(ranks) == len(situation.ranks) > 1 and event.step > 1 and event.where in ("module", "loss"):
+        hint = f"it came on all ranks at once, as when training diverges, so lower the learning rate. Or {hint}"
     spread = ", and the reduction of gradients passes it to every rank" if len(ranks) < len(situation.ranks) else ""
     harm = "" if event.where == "weights" else f"After the optimizer's step `{event.parameter}` was not finite{spread}."
     yield silent(

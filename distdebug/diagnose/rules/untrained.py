@@ -22,14 +22,16 @@ def find(situation: Situation) -> Iterator[Finding]:
     candidates = situation.lines_matching(stack, _REPLACERS)
     later = [frame for frame in candidates if made and frame.file == made.file and frame.line > made.line][:1]
     orphans = listing([f"`{name}`" for name in event.orphans], 3)
+    subject = f"`{event.model}`" if event.whole else orphans
+    verb = "trains" if event.whole or len(event.orphans) == 1 else "train"
     where = "" if len(ranks) == len(situation.ranks) else f"on {who(ranks)}, "
     yield silent(
         "stale-optimizer",
         ranks,
-        f"{where}{f'`{event.model}`' if event.whole else orphans} never trains: "
+        f"{where}{subject} never {verb}: "
         f"the optimizer made{describe.at(stack)} holds parameters that the model no longer uses.",
-        f"From the {ordinal(event.step)} step on, {orphans} got gradients but are in no optimizer, and "
-        f"{'none' if event.whole else 'as many'} of the optimizer's parameters got {'any' if event.whole else 'none'}. "
+        f"From the {ordinal(event.step)} step on, {orphans} got gradients that no optimizer uses, and "
+        f"{'none' if event.whole else 'some'} of the optimizer's parameters got {'any' if event.whole else 'none'}. "
         "fully_shard, FSDP and assigning a new layer all put new parameters in place of the old.",
         "create the optimizer last, after the model has been sharded, wrapped and changed.",
         [made, *later, describe.innermost(sites[event.site])],
