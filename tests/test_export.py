@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -86,6 +87,33 @@ def test_a_function_brings_its_notebook_definitions_and_cells_their_history():
         assert re.match(r"The same finding came back.*different-shape, rank 1\)", rerun(name))
 
 
+def test_configs_travel_by_value_and_submodules_are_imported():
+    Path("first.py").write_text("""
+import argparse, collections, dataclasses, datetime, enum, pathlib, xml.dom.minidom
+import numpy, torch
+from distdebug.launcher import recipes
+class Mode(enum.Enum):
+    FAST = 1
+@dataclasses.dataclass
+class Config:
+    mode: Mode
+    sizes: list
+Pair = collections.namedtuple("Pair", "a b")
+def show(*values): print(xml.dom.minidom.Text.__name__, values)
+values = [
+    Config(Mode.FAST, [torch.Size([2]), Pair(1, 2)]), argparse.Namespace(out=pathlib.Path("out")), torch.device("cpu"),
+    {"optimizer": torch.optim.Adam}, numpy.arange(3), numpy.float32(2), datetime.timedelta(3),
+    collections.OrderedDict(a=1),
+]
+show(*values)
+recipe = recipes.of_call(show, values, {})
+assert not recipe.caveats
+pathlib.Path("second.py").write_text(f"{recipe.code}\\nshow({', '.join(recipe.args)})")
+""")
+    first, second = (subprocess.check_output([sys.executable, name]) for name in ("first.py", "second.py"))
+    assert first == second
+
+
 def test_a_bug_from_real_gpus_falls_back_to_simulated_ones(script):
     job = script("torch.ones(2, device=device) + torch.ones(2, device='cuda:0')", prelude=CUDA, simulate_gpus=2)
     job.wait()
@@ -137,6 +165,13 @@ def test_no_secret_gets_out_even_from_another_shell(script):
             "-----BEGIN PRIVATE KEY-----\nAAAAAAAAAAAAAAAAAAAA\n-----END",
             "-----BEGIN PRIVATE KEY-----[removed]\n\n-----END",
         ),
+        ('os.environ.setdefault("WANDB_API_KEY", "0123abcd")', 'os.environ.setdefault("WANDB_API_KEY", "[removed]")'),
+        (f'wandb.login(relogin=True, key="{"a1" * 20}")', 'wandb.login(relogin=True, key="[removed]")'),
+        ("/x?X-Amz-Signature=0123456789abcdef&a=1", "/x?X-Amz-Signature=[removed]&a=1"),
+        (f"aws_secret_access_key = {'a/B1' * 10}", "aws_secret_access_key = [removed]"),
+        (f"sk-proj-{'aB3' * 8}-x", "[removed]"),
+        ('backend_token = "abcdefgh12"', 'backend_token = "[removed]"'),
+        ('eos_token = "endoftext"; hf_tokenizer_for_t5_base("sk-learn-compatible-v2-model")', None),
         ("/home/ada/x /Users/ada", "~/x ~"),
         (f"'{TOKEN[:15]}…", "'[removed]…"),
         (

@@ -10,17 +10,25 @@ from distdebug.recording import environment
 from distdebug.recording import events as ev
 
 REMOVED = "[removed]"
-_NAMED = r"(?i:token|secret|password|passwd|api[_-]?key|access[_-]?key|secret[_-]?key)"
+_VOCABULARY = ("bos", "eos", "pad", "unk", "sep", "cls", "mask", "start", "end", "stop", "special", "image")
+"""A tokenizer's `eos_token` is no secret, and the code needs it."""
+_TOKEN = "".join(rf"(?<!\b{word}[_-])" for word in _VOCABULARY) + "token"
+_NAMED = rf"(?i:{_TOKEN}|secret|password|passwd|api[_-]?key|access[_-]?key|secret[_-]?key)"
 # The last group of each is what goes.
 _PATTERNS = {
     "private key": r"-----BEGIN [A-Z ]*PRIVATE KEY-----([A-Za-z0-9+/=\s\\]{16,})",
-    "access token": r"\b((?:hf_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|AIza|pypi-)(?=[\w-]*[A-Z0-9])[\w-]{16,}"
+    "access token": r"\b((?:hf_(?=[^\W_]{16,}\b|[^\W_]{30})|sk-(?=[\w-]*\w{16})|gh[pousr]_|github_pat_|glpat-"
+    r"|xox[abprs]-|AIza|pypi-)(?=[\w-]*[A-Z0-9])[\w-]{16,}"
     r"|A[KS]IA[0-9A-Z]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})",
     "authorization header": r"\b(?:Bearer|Basic) ((?=\S*\d)[\w.~+/=-]{16,})",
     "password in a URL": r"://[^\s/:@]{0,100}:([^\s/@{}$\[]{1,200})@",
     "quoted secret": _NAMED + r"""["']?\]?(?:: str)? ?[=:] ?["']([^\s"'<\[{][^\s"'{]{7,})["']""",
     "secret after its name": _NAMED + r"(?:=|: | )((?=[\w+/=-]*\d)[\w+/=-]{16,})(?![\w(\[.])",
-    "wandb key": r"""wandb\.login\(key=["'](\w{20,})""",
+    "default of a secret variable": rf"""(?:setdefault|putenv|getenv|environ\.get)\(["']\w*?{_NAMED}["'], ?["']"""
+    r"""([^\s"'<\[{]{8,})["']""",
+    "AWS key": r"(?i:secret_access_key|aws_session_token) = ([A-Za-z0-9/+=]{30,})",
+    "signature in a URL": r"[?&](?i:sig|(?:x-amz-|x-goog-)?signature)=([\w%+/=~-]{16,})",
+    "wandb key": r"""wandb\.login\([^()]{0,200}?\bkey ?= ?["'](\w{20,})""",
 }
 _COMPILED = {kind: re.compile(pattern) for kind, pattern in _PATTERNS.items()}
 
@@ -57,6 +65,7 @@ class Scrubber:
             return value
         quoted = value[:1] in ("'", '"')
         is_named = (quoted or name.startswith("--")) and environment.SECRET_NAME.search(name.replace("-", "_"))
+        is_named = is_named and name.strip("-").replace("-", "_").removesuffix("_token") not in _VOCABULARY
         if is_named and len(value) >= 10 and "=" not in name and not value.lstrip("'\"").startswith(("<", "[", "-")):
             self.removed["variable or argument with a secret's name"] += 1
             return repr(REMOVED) if quoted else REMOVED

@@ -1,16 +1,23 @@
 """Writes down what a job is given as source code, so that a repro can make it again without a pickle."""
 
+import argparse
 import ast
 import builtins
+import dataclasses
+import datetime
+import enum
 import inspect
 import linecache
 import math
+import pathlib
 import sys
 import textwrap
 import types
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from keyword import iskeyword
 from typing import Any
 
 from distdebug import syntax
@@ -94,13 +101,50 @@ class _Writer:
                 set: f"set([{inner}])",
             }
             return shapes[kind] if all(parts) else None
-        if kind.__module__ == "torch" and kind.__name__ in ("dtype", "Tensor"):
-            self._imports["import torch"] = None
-            if kind.__name__ == "dtype":
-                return str(value)
+        if depth and isinstance(value, (type, types.FunctionType)):
+            return self._name(value)
+        return (self._of_library(value) or self._constructed(value, depth)) if depth < 5 else None
+
+    def _name(self, definition: Any) -> str | None:
+        name = definition.__name__
+        return name if name.isidentifier() and self._define(name, definition) else None
+
+    def _of_library(self, value: Any) -> str | None:
+        kind, text = type(value), None
+        library, name = kind.__module__.partition(".")[0], kind.__name__
+        if isinstance(value, pathlib.Path):
+            library, text = "pathlib", f"pathlib.Path({str(value)!r})"
+        elif kind is datetime.timedelta or (library == "torch" and name in ("dtype", "Size")):
+            text = repr(value)
+        elif library == "torch" and name == "device":
+            text = f"torch.device({str(value)!r})"
+        elif library == "torch" and name == "Tensor":
             if value.is_cpu and 0 < value.numel() <= _MOST_ITEMS and not value.requires_grad:
-                return f"torch.tensor({self._literal(value.tolist())}, dtype={value.dtype})"
-        return None
+                text = f"torch.tensor({self._literal(value.tolist())}, dtype={value.dtype})"
+        elif library == "numpy" and 0 < getattr(value, "size", 0) <= _MOST_ITEMS and value.dtype.kind in "biuf":
+            array = f"numpy.array({self._literal(value.tolist())}, dtype={value.dtype.name!r})"
+            text = array if name == "ndarray" else f"{array}[()]"
+        elif kind is types.BuiltinFunctionType and value.__module__ == "torch":
+            library = "torch"
+            text = f"torch.{value.__name__}" if vars(sys.modules["torch"]).get(value.__name__) is value else None
+        if text:
+            self._imports[f"import {library}"] = None
+        return text
+
+    def _constructed(self, value: Any, depth: int) -> str | None:
+        """A record, such as a config, as a call of its class with the values that it has now."""
+        kind = type(value)
+        if isinstance(value, enum.Enum):
+            return f"{kind.__name__}({text})" if (text := self._literal(value.value)) and self._name(kind) else None
+        if kind is OrderedDict:
+            return f"OrderedDict({text})" if (text := self._literal(dict(value), depth)) and self._name(kind) else None
+        fields = _fields(value)
+        if fields is None or not all(key.isidentifier() and not iskeyword(key) for key in fields):
+            return None
+        texts = {key: self._literal(each, depth + 1) for key, each in fields.items()}
+        if not (all(texts.values()) and self._name(kind)):
+            return None
+        return f"{kind.__name__}({', '.join(f'{key}={text}' for key, text in texts.items())})"
 
     def _define(self, name: str, value: Any) -> bool:
         if name in self._defined:
@@ -135,6 +179,7 @@ class _Writer:
         return None
 
     def _need(self, node: ast.AST, scope: Mapping[str, Any]) -> None:
+        self._imports.update(dict.fromkeys(f"import {module}" for module in _submodules(node, scope)))
         for name in syntax.free_names(node):
             if (
                 name in scope
@@ -143,6 +188,31 @@ class _Writer:
             ):
                 self._defined.add(name)
                 self._statements[f"{name} = {self.expression(scope[name], f'`{name}`')}"] = None
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    """The keyword arguments from which its class makes an equal one, if that is sure."""
+    kind = type(value)
+    if kind in (argparse.Namespace, types.SimpleNamespace):
+        return vars(value)
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return value._asdict()
+    if dataclasses.is_dataclass(kind) and not hasattr(kind, "__post_init__"):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+        is_whole = set(inspect.signature(kind).parameters) == set(fields) == set(getattr(value, "__dict__", fields))
+        return fields if is_whole else None
+    return None
+
+
+def _submodules(node: ast.AST, scope: Mapping[str, Any]) -> Iterator[str]:
+    """Those that code reaches through their package, which may not import them by itself."""
+    paths = set()
+    for each in ast.walk(node):
+        if isinstance(each, ast.Attribute):
+            head, _, rest = ast.unparse(each).partition(".")
+            if isinstance(scope.get(head), types.ModuleType) and f"{scope[head].__name__}.{rest}" in sys.modules:
+                paths.add(f"{scope[head].__name__}.{rest}")
+    return (path for path in sorted(paths) if not any(other.startswith(f"{path}.") for other in paths))
 
 
 def _import_of(name: str, value: Any) -> str | None:
