@@ -1,0 +1,155 @@
+"""The manual's examples run, its links resolve, and it leaves out no rule."""
+
+import ast
+import inspect
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import FSDP, PRELUDE, ok
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+import distdebug
+
+ROOT = Path(__file__).parents[1]
+PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def python_in(text):
+    return [code for language, code in FENCE.findall(text) if language == "python"]
+
+
+INTRODUCTION, *_SECTIONS = re.split(r"^### `([\w-]+)`$", PAGES["docs/examples.md"], flags=re.MULTILINE)
+EXAMPLES = dict(zip(_SECTIONS[::2], _SECTIONS[1::2], strict=True))
+TAKE_SECONDS = {"stuck", "timed-out", "straggler", "starved", "no-gpu"}
+
+
+def rules_in_the_source():
+    """Texts that are passed or assigned as a `rule`, and hyphenated ones that lead a returned tuple."""
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "distdebug/diagnose").rglob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    fields = {node.name: [arg.arg for arg in node.args.args] for node in nodes if isinstance(node, ast.FunctionDef)}
+    for node in nodes:
+        if isinstance(node, ast.ClassDef):
+            fields[node.name] = [ast.unparse(line.target) for line in node.body if isinstance(line, ast.AnnAssign)]
+    given = []
+    for node in nodes:
+        if isinstance(node, ast.Call):
+            given += [keyword.value for keyword in node.keywords if keyword.arg == "rule"]
+            names = fields.get(ast.unparse(node.func), ())
+            given += [value for name, value in zip(names, node.args, strict=False) if name == "rule"]
+        elif isinstance(node, ast.Assign) and re.match(r"\(?rule\b", ast.unparse(node.targets[0])):
+            given += node.value.elts[:1] if isinstance(node.value, ast.Tuple) else [node.value]
+        elif isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple):
+            given += [first for first in node.value.elts[:1] if re.match(r"'\w+(-\w+)+'", ast.unparse(first))]
+    given += [branch for node in given if isinstance(node, ast.IfExp) for branch in (node.body, node.orelse)]
+    return {node.value for node in given if isinstance(node, ast.Constant)}
+
+
+def test_the_manual_and_the_source_have_the_same_rules():
+    first_cells = re.findall(r"^\| (`.*?) \|", PAGES["docs/findings.md"], flags=re.MULTILINE)
+    assert set(re.findall(r"`([\w-]+)`", " ".join(first_cells))) == rules_in_the_source()
+    assert set(EXAMPLES) == rules_in_the_source()
+    assert all(python_in(text) or text.strip().startswith("Arises") for text in EXAMPLES.values())
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        pytest.param(rule, marks=[pytest.mark.slow] * (rule in TAKE_SECONDS))
+        for rule, text in EXAMPLES.items()
+        if python_in(text)
+    ],
+)
+def test_an_example_gives_its_rule(script, rule):
+    (prelude,), (code,) = python_in(INTRODUCTION), python_in(EXAMPLES[rule])
+    options = re.match(r"# (\w+=.*)", code)
+    report = script(code, 3, prelude=prelude, **eval(f"dict({options[1] if options else ''})")).wait()
+    assert report.findings and report.findings[0].rule == rule, report
+
+
+TRAINING = """
+dist.init_process_group("gloo")
+model = DDP(nn.Linear(2, 2))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in DataLoader(torch.rand(4 + (rank == 2) * UNEVEN, 2) + rank):
+    model(batch).sum().backward()
+    optimizer.step()
+dist.barrier()
+"""
+SHARDED = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.layers = nn.Linear(2, 2), nn.Sequential(*(fsdp2(nn.Linear(2, 2)) for _ in range(4)))
+    def forward(self, x):
+        return self.layers(self.embed(x))
+fsdp2(Net())(torch.ones(2)).sum().backward()
+"""
+HEALTHY, HUNG = (PRELUDE + TRAINING.replace("UNEVEN", str(uneven)) for uneven in (0, 1))
+SCRIPTS = {
+    "README.md": HUNG,
+    "docs/sharing.md": HUNG,
+    "docs/stepping.md": PRELUDE + "dist.init_process_group('gloo')\n" + FSDP + SHARDED,
+}
+"""The train.py that a page speaks of, where it is not a healthy one."""
+NOTEBOOK = """
+import distdebug
+def train(lr): return lr
+class Model: pass
+"""
+"""What the pages take the reader's notebook to hold."""
+SIGNATURES = "docs/reference.md"
+
+
+@pytest.fixture
+def shell(monkeypatch, tmp_path):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    # IPython puts its own module in the place of __main__.
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+    yield shell
+    InteractiveShell.clear_instance()
+
+
+@pytest.mark.parametrize(
+    "page",
+    sorted(page for page, text in PAGES.items() if python_in(text) and page not in ("docs/examples.md", SIGNATURES)),
+)
+def test_a_pages_examples_run_in_order(page, shell, capsys):
+    Path("train.py").write_text(SCRIPTS.get(page, HEALTHY))
+    shell.run_cell(NOTEBOOK).raise_error()
+    for code in python_in(PAGES[page]):
+        shell.run_cell(code, store_history=True).raise_error()
+        assert not re.search(r"^(NameError|SyntaxError)", capsys.readouterr().out, re.MULTILINE), code
+    if page not in SCRIPTS and "job" in shell.user_ns:
+        ok(shell.user_ns["job"].wait())
+
+
+def test_the_reference_has_the_real_signatures():
+    lines = [line.partition("#")[0].strip() for code in python_in(PAGES[SIGNATURES]) for line in code.splitlines()]
+    for line in filter(None, lines):
+        (documented,) = ast.parse(f"def {line.removeprefix('distdebug.')}: ...").body
+        real = inspect.signature(getattr(distdebug, documented.name)).parameters
+        names = [arg.arg for arg in (*documented.args.args, *documented.args.kwonlyargs)]
+        assert names == [name for name in real if name in names], line
+        assert documented.args.kwarg or names == list(real), line
+
+
+def anchors(text):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", text), flags=re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_links_resolve(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", FENCE.sub("", PAGES[page])):
+        file, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / file if file else ROOT / page
+        if not target.exists() or (anchor and anchor not in anchors(target.read_text())):
+            broken.append(link)
+    assert broken == []
