@@ -132,6 +132,15 @@ net(batch()).sum().backward()
 for p in net.parameters(): dist.all_reduce(p.grad)
 optimizer.step()""",
     ),
+    "no broadcast, and a flat buffer": (
+        "different-start",
+        ALL,
+        "broadcast",
+        """torch.manual_seed(rank); net = nn.Linear(4, 8); optimizer = sgd(net)
+net(batch()).sum().backward()
+dist.all_reduce(torch.cat([p.grad.flatten() for p in net.parameters()]))
+optimizer.step()""",
+    ),
     "FSDP2 after": (
         "stale-optimizer",
         ALL,

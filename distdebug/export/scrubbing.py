@@ -65,7 +65,8 @@ class Scrubber:
             return value
         quoted = value[:1] in ("'", '"')
         is_named = (quoted or name.startswith("--")) and environment.SECRET_NAME.search(name.replace("-", "_"))
-        is_named = is_named and name.strip("-").replace("-", "_").removesuffix("_token") not in _VOCABULARY
+        if name.strip("-").replace("-", "_").removesuffix("_token") in _VOCABULARY:
+            return self.text(value)
         if is_named and len(value) >= 10 and "=" not in name and not value.lstrip("'\"").startswith(("<", "[", "-")):
             self.removed["variable or argument with a secret's name"] += 1
             return repr(REMOVED) if quoted else REMOVED

@@ -125,8 +125,8 @@ class _Writer:
             array = f"numpy.array({self._literal(value.tolist())}, dtype={value.dtype.name!r})"
             text = array if name == "ndarray" else f"{array}[()]"
         elif kind is types.BuiltinFunctionType and value.__module__ == "torch":
-            library = "torch"
-            text = f"torch.{value.__name__}" if vars(sys.modules["torch"]).get(value.__name__) is value else None
+            library, name = "torch", value.__name__
+            text = f"torch.{name}" if vars(sys.modules[library]).get(name) is value else None
         if text:
             self._imports[f"import {library}"] = None
         return text
@@ -210,8 +210,8 @@ def _submodules(node: ast.AST, scope: Mapping[str, Any]) -> Iterator[str]:
     for each in ast.walk(node):
         if isinstance(each, ast.Attribute):
             head, _, rest = ast.unparse(each).partition(".")
-            if isinstance(scope.get(head), types.ModuleType) and f"{scope[head].__name__}.{rest}" in sys.modules:
-                paths.add(f"{scope[head].__name__}.{rest}")
+            if isinstance(package := scope.get(head), types.ModuleType) and f"{package.__name__}.{rest}" in sys.modules:
+                paths.add(f"{package.__name__}.{rest}")
     return (path for path in sorted(paths) if not any(other.startswith(f"{path}.") for other in paths))
 
 

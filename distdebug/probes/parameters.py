@@ -137,7 +137,7 @@ class Parameters:
 
     def _replicated_over(self, parameter: Any) -> str | None:
         """The group that holds copies of a fully_shard shard. As if by hand, it shares gradients but not the start."""
-        placements = getattr(parameter, "placements", ())
+        placements = list(getattr(parameter, "placements", ()))
         if len(placements) < 2 or not placements[0].is_replicate():
             return None
         group = self._groups.live.get(id(parameter.device_mesh.get_group(0)))

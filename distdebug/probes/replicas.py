@@ -74,6 +74,11 @@ class Replicas:
             gradient = plain(parameter.grad)
             if gradient is not None and gradient.data_ptr() == tensor.data_ptr() and gradient.numel() == tensor.numel():
                 self._by_hand[id(parameter)] = call.group
+        if tensor.dim() == 1 and torch._C._current_graph_task_id() == -1:
+            for parameters in map(of_optimizer, list(self._made)):
+                # All of an optimizer's gradients, flattened into one buffer.
+                if len(parameters) > 1 and sum(each.numel() for each in parameters) == tensor.numel():
+                    self._by_hand.update(dict.fromkeys(map(id, parameters), call.group))
 
     def before_step(self, optimizer: Any) -> None:
         state = self._state_of(optimizer)
