@@ -99,7 +99,9 @@ SCRIPTS = {
 NOTEBOOK = """
 import distdebug
 def train(lr): return lr
+def evaluate(model): pass
 class Model: pass
+model = Model()
 """
 """What the pages take the reader's notebook to hold."""
 SIGNATURES = "docs/reference.md"
