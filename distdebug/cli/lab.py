@@ -9,22 +9,36 @@ import click
 
 import distdebug
 from distdebug.errors import UsageError
+from distdebug.words import count
+
+
+def _originals() -> list[Path]:
+    """A wheel has the lessons inside the package, and a clone has them beside it."""
+    package = Path(distdebug.__file__).parent
+    for home in (package / "notebooks", package.parent / "notebooks"):
+        if originals := sorted(home.glob("[0-9][0-9]-*.ipynb")):
+            return originals
+    raise UsageError("This installation of distdebug has no lessons: install it again.")
 
 
 def copy_notebooks(folder: Path) -> list[Path]:
     """Copies that are already there may hold the user's edits, and are left alone."""
-    package = Path(distdebug.__file__).parent
-    home = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
-    copies = []
+    originals = _originals()
+    missing = [original for original in originals if not os.path.lexists(folder / original.name)]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for notebook in sorted(home.glob("*.ipynb")):
-            copies.append(folder / notebook.name)
-            if not copies[-1].exists():
-                shutil.copyfile(notebook, copies[-1])
+        for original in missing:
+            # A copy that was cut short must not get the lesson's name, or it would be kept as an edit.
+            partial = folder / f".{original.name}.part"
+            shutil.copyfile(original, partial)
+            partial.rename(folder / original.name)
     except OSError as error:
-        raise UsageError(f"Cannot copy the notebooks to {folder}: {error.strerror}.") from None
-    return copies
+        raise UsageError(f"Cannot copy the lessons to {folder}: {error.strerror}.") from None
+    if missing:
+        click.echo(f"Copied {count(len(missing), 'lesson')} to {folder}.")
+    if kept := len(originals) - len(missing):
+        click.echo(f"Kept your {count(kept, 'lesson')} in {folder}. Delete one to get a fresh copy next time.")
+    return [folder / original.name for original in originals]
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -33,11 +47,12 @@ def copy_notebooks(folder: Path) -> list[Path]:
     type=click.Path(file_okay=False, path_type=Path),
     default="distdebug-notebooks",
     show_default=True,
-    help="Where to copy the notebooks.",
+    help="Where to copy the lessons.",
 )
 @click.argument("jupyter_options", nargs=-1, type=click.UNPROCESSED)
 def lab(folder: Path, jupyter_options: tuple[str, ...]) -> None:
-    """Copy the example notebooks to a folder, and open JupyterLab on the first."""
+    """Copy the workshop's lessons to a folder, never over your edits, and open JupyterLab."""
+    folder = folder.expanduser()
     first = copy_notebooks(folder)[0]
     # Jupyter finds the kernel, and notebooks find the `distdebug` command, on PATH.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
