@@ -1,17 +1,11 @@
-"""The magics and the shipped notebooks, in a real kernel."""
+"""The magics, in a real kernel."""
 
-import json
 import re
-from pathlib import Path
 
-import nbformat
 import psutil
 import pytest
 from helpers import eventually, is_gone
 from jupyter_client.manager import start_new_kernel
-from nbclient import NotebookClient
-
-NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
 
 class Kernel:
@@ -120,12 +114,3 @@ def test_nothing_outlives_a_kernel_that_is_shut_down_or_killed(now):
     kernel.client.stop_channels()
     kernel.manager.shutdown_kernel(now=now)
     eventually(lambda: all(map(is_gone, family)), timeout=3)
-
-
-def test_quick_start():
-    notebook = nbformat.read(NOTEBOOKS / "01-quick-start.ipynb", as_version=4)
-    NotebookClient(notebook, timeout=90).execute()
-    shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
-    assert "Failed: rank 2 raised" in shown
-    assert "Hang: rank 2 ran one batch more than ranks 0-1, 3" in shown
-    assert "ranks 0-3: 'trained'" in shown

@@ -1,0 +1,210 @@
+"""The workshop: each lesson shows its bug, and its check tells a fix from no fix."""
+
+import json
+import re
+import runpy
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import nbformat
+import pytest
+
+import distdebug
+from distdebug.cli.lab import copy_notebooks
+
+ROOT = Path(__file__).parents[1]
+REFRESH = runpy.run_path(str(ROOT / "notebooks/refresh.py"))
+PATHS = REFRESH["lessons"]()
+
+pytestmark = pytest.mark.slow
+every_lesson = pytest.mark.parametrize("path", PATHS, ids=[path.stem for path in PATHS])
+
+
+@dataclass
+class Lesson:
+    findings: list[tuple[str, list[int]]]
+    """The first rule, and the ranks that it blames, of each job that has a finding, the check's included."""
+    shows: list[str]
+    """What the lesson's prose relies on in its outputs."""
+    wrong_fixes: dict[str, str] = field(default_factory=dict)
+    """Code that ends the symptom without being right, and what the check says to it."""
+
+
+LESSONS = {
+    "01": Lesson(
+        [("exception", [2])],
+        ["Failed: rank 2 raised", "torch.Size([16, 7])", "Hang: rank 2 ran one batch more than ranks 0-1, 3"],
+        {"%%ranks\ndef run_epoch(): pass": "did not train"},
+    ),
+    "02": Lesson(
+        [("different-shape", [2]), ("conditional-collective", [0])],
+        ["'all_reduce': 6.0", "Hang: rank 0 reached all_reduce", "can skip an iteration", "Mismatch: rank 2"],
+        {"def mean_loss(losses): mean = losses.mean(); dist.all_reduce(mean); return mean.item() / 3": "got 7"},
+    ),
+    "03": Lesson(
+        [("uneven-batches", [0])] * 2,
+        ["Finished.", "gave 6 batches on rank 0", "{'batches': 5, 'in this group': 1}"],
+        {"def train_epoch(model, optimizer, batches): pass": "ran only 0"},
+    ),
+    "04": Lesson(
+        [("uneven-generation", [0])] * 2,
+        ["[0] sample:", "FSDP all-gather"],
+        {"def translate(model, source): return [model(torch.tensor(source[:1])).argmax().item()]": "should return"},
+    ),
+    "05": Lesson(
+        [("unpicklable-dataset", [1, 2, 3]), ("unpicklable-dataset", [1])],
+        ["Finished.", "`dataset.config.task.break_mode`", "Rank 0 is only waiting", "('lm_options', 'Choices')"],
+    ),
+    "06": Lesson(
+        [("moved-after-wrapping", [1]), ("moved-after-wrapping", [1, 2])],
+        ["cuda:0 and cuda:1", "self.model = model.to(device)", "'epoch': 1", "(The GPUs are simulated.)"],
+        {
+            "def evaluate(model): pass": "no longer returns",
+            "def evaluate(m): parsed = Parser(m).parse([4, 8, 15]); m.cuda(); return parsed": "cuda:0",
+        },
+    ),
+    "07": Lesson(
+        [("fsdp-state", [0, 1])] * 2,
+        ["but current state is TrainingState.BACKWARD_PRE", "encoder  FORWARD > IDLE > BACKWARD_PRE\n", "Finished."],
+        {"settings = {**reported, 'mixed_precision': False}": "gives up"},
+    ),
+    "08": Lesson(
+        [],
+        ["root gathered its full 64.0 KiB", "freed all but its 4.0 KiB", "prefetched", "has stepped", "up to 104 KiB"],
+        {
+            "def shard(model, mesh): pass": "in no unit",
+            "def shard(m, mesh): [fully_shard(part, mesh=mesh) for part in (*m.encoder, m.decoder, m)]": "up to 88",
+        },
+    ),
+    "09": Lesson(
+        [("input-on-wrong-device", [0]), ("input-on-wrong-device", [0, 1])],
+        ["moved from cpu to cuda:0", "it is not a buffer", "unregistered layers", "about to run", "are simulated"],
+        {
+            """
+def move_by_hand(self, device):
+    self.scale, self.heads = self.scale.to(device), [head.to(device) for head in self.heads]
+    return nn.Module.to(self, device)
+Tagger.to = move_by_hand
+def next_batch(device): return torch.rand(4, 8, device=device)
+""": "the optimizer does not get"
+        },
+    ),
+    "10": Lesson(
+        [("straggler", [2])] * 2,
+        ["for rank 2, which spends longer in data loading", "waiting in a collective", "<Figure>"],
+        {"def my_clips(rank, ranks): return [rank]": "left out"},
+    ),
+}
+
+
+def read(path):
+    return nbformat.read(path, as_version=4)
+
+
+def tagged(notebook, tag):
+    (cell,) = (cell for cell in notebook.cells if tag in cell.metadata.get("tags", ()))
+    return cell
+
+
+def shown(*cells):
+    outputs = [output for cell in cells for output in cell.get("outputs", ())]
+    return "\n".join(output.get("text") or output.data["text/plain"] for output in outputs)
+
+
+def assert_tells_its_story(notebook, lesson):
+    text = shown(*notebook.cells)
+    assert [phrase for phrase in lesson.shows if phrase not in text] == [], text
+    assert shown(tagged(notebook, "check")).startswith("Not yet."), text
+    # GitHub shows these to everyone.
+    assert not re.findall(r"(?<![\w.…])/(?:home|Users|root|tmp|var|opt|usr|work|private)/\S*|site-packages|\x1b", text)
+
+
+@every_lesson
+@pytest.mark.timeout(300)
+def test_it_shows_its_bug_and_only_a_real_fix_passes_its_check(path, workspace):
+    if path.name.startswith("07"):
+        pytest.importorskip("fairscale")
+    lesson, notebook, new_cell = LESSONS[path.name[:2]], read(path), nbformat.v4.new_code_cell
+    (solution,) = re.findall(r"```python\n(.*?)```", tagged(notebook, "solution").source, re.DOTALL)
+    own_cells = len(notebook.cells)
+    # One kernel does it all, as a learner's would: Run All, then one attempt after another.
+    notebook.cells.append(new_cell("import os, json; print(json.dumps(os.listdir('distdebug-runs')))"))
+    for attempt in (*lesson.wrong_fixes, solution):
+        notebook.cells += [new_cell(attempt), new_cell(tagged(notebook, "check").source)]
+
+    REFRESH["execute"](notebook, workspace)
+
+    runs = [workspace / "distdebug-runs" / name for name in json.loads(shown(notebook.cells[own_cells]))]
+    firsts = [finding for run in runs for finding in distdebug.load(run).report().findings[:1]]
+    assert sorted((finding.rule, finding.ranks) for finding in firsts) == sorted(lesson.findings)
+    REFRESH["make_static"](notebook, workspace)
+    *refusals, verdict = map(shown, notebook.cells[own_cells + 2 :: 2])
+    for refusal, reason in zip(refusals, lesson.wrong_fixes.values(), strict=True):
+        assert refusal.startswith("Not yet.") and reason in refusal, refusal
+    assert verdict.startswith("Solved."), verdict
+    del notebook.cells[own_cells:]
+    assert_tells_its_story(notebook, lesson)
+
+
+@every_lesson
+def test_it_is_saved_with_small_static_outputs(path):
+    notebook = read(path)
+    nbformat.validate(notebook)
+    assert_tells_its_story(notebook, LESSONS[path.name[:2]])
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    # Findings name cells by these numbers.
+    assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
+    formats = {name for cell in code for output in cell.outputs for name in output.get("data", ())}
+    assert formats <= {"text/plain", "image/png"}
+    assert notebook.metadata == REFRESH["METADATA"]
+    assert path.stat().st_size < 100_000
+
+
+@every_lesson
+def test_it_goes_from_symptom_to_verify_with_a_folded_solution(path):
+    notebook = read(path)
+    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    steps = ["Symptom", "Predict", "Investigate", "Exercise", "Verify"]
+    assert re.findall(rf"^## ({'|'.join(steps)})\b", prose, re.MULTILINE) == steps
+    order = [notebook.cells.index(tagged(notebook, tag)) for tag in ("exercise", "check", "solution")]
+    assert order == sorted(order)
+    assert tagged(notebook, "solution").source.startswith("<details>")
+    if any("simulate_gpus" in cell.source for cell in notebook.cells):
+        assert "**simulated**" in prose
+    if "03" <= path.name[:2] <= "07":
+        assert re.search(r"\(https://github.com/\S+/issues/\d+\)", prose)
+    # Only the lessons are copied to a learner's folder, so they can link to no other file.
+    assert set(re.findall(r"\]\((?!https:)(.*?)\)", prose)) <= {each.name for each in PATHS}
+
+
+def test_the_quick_start_and_the_guide_list_every_lesson():
+    assert [path.name[:2] for path in PATHS] == list(LESSONS)
+    assert all(f"({path.name})" in PATHS[0].read_text() for path in PATHS[1:])
+    assert all(f"(../notebooks/{path.name})" in (ROOT / "docs/workshop.md").read_text() for path in PATHS)
+
+
+def test_lab_copies_the_lessons_of_an_installed_package_and_keeps_edits(workspace, monkeypatch, capsys):
+    shutil.copytree(ROOT / "notebooks", "site/distdebug/notebooks")
+    monkeypatch.setattr(distdebug, "__file__", str(workspace / "site/distdebug/__init__.py"))
+    edited, deleted, linked, *_ = copy_notebooks(Path("my/lessons"))
+    assert sorted(path.name for path in Path("my/lessons").iterdir()) == [path.name for path in PATHS]
+
+    edited.write_text("mine")
+    deleted.unlink()
+    linked.unlink()
+    linked.symlink_to(workspace / "unmounted.ipynb")
+    copy_notebooks(Path("my/lessons"))
+    assert edited.read_text() == "mine"
+    assert deleted.read_bytes() == PATHS[1].read_bytes()
+    assert linked.is_symlink() and not linked.exists()
+    assert f"Copied 1 lesson to my/lessons.\nKept your {len(PATHS) - 1} lessons" in capsys.readouterr().out
+
+
+def test_lab_says_why_it_cannot_copy(workspace, monkeypatch):
+    Path("file").touch()
+    with pytest.raises(distdebug.UsageError, match="Cannot copy the lessons to file/lessons: Not a directory"):
+        copy_notebooks(Path("file/lessons"))
+    monkeypatch.setattr(distdebug, "__file__", str(workspace / "site/distdebug/__init__.py"))
+    with pytest.raises(distdebug.UsageError, match="has no lessons"):
+        copy_notebooks(Path("lessons"))
