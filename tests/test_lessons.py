@@ -27,8 +27,8 @@ class Lesson:
     """The first rule, and the ranks that it blames, of each job that has a finding, the check's included."""
     shows: list[str]
     """What the lesson's prose relies on in its outputs."""
-    wrong_fixes: dict[str, str] = field(default_factory=dict)
-    """Code that ends the symptom without being right, and what the check says to it."""
+    wrong_fixes: dict[str | tuple[str, str], str] = field(default_factory=dict)
+    """A new cell, or a replacement in the exercise's, that is not right; and what the check says to it."""
 
 
 LESSONS = {
@@ -74,7 +74,7 @@ LESSONS = {
         ["root gathered its full 64.0 KiB", "freed all but its 4.0 KiB", "prefetched", "has stepped", "up to 104 KiB"],
         {
             "def shard(model, mesh): pass": "in no unit",
-            "def shard(m, mesh): [fully_shard(part, mesh=mesh) for part in (*m.encoder, m.decoder, m)]": "up to 88",
+            ("model.encoder", "[*model.encoder, model.decoder]"): "up to 88",
         },
     ),
     "09": Lesson(
@@ -93,7 +93,18 @@ def next_batch(device): return torch.rand(4, 8, device=device)
     "10": Lesson(
         [("straggler", [2])] * 2,
         ["for rank 2, which spends longer in data loading", "waiting in a collective", "<Figure>"],
-        {"def my_clips(rank, ranks): return [rank]": "left out"},
+        {
+            "def my_clips(rank, ranks): return [rank]": "left out",
+            "def my_clips(rank, ranks): torch.manual_seed(0); return torch.randperm(24).tolist()[rank::3]": "possible",
+        },
+    ),
+    "11": Lesson(
+        [("non-finite", [1])],
+        ["the replicas have drifted apart", "(`.module`)", "in 4 of 6 elements", "NaN first appeared on rank 1"],
+        {
+            ("loss_of(model.module,", "loss_of(model,"): "The learning rates differ",
+            "%%ranks\ndef train(): return DistributedDataParallel(Adder())": "away from 1",
+        },
     ),
 }
 
@@ -131,7 +142,8 @@ def test_it_shows_its_bug_and_only_a_real_fix_passes_its_check(path, workspace):
     # One kernel does it all, as a learner's would: Run All, then one attempt after another.
     notebook.cells.append(new_cell("import os, json; print(json.dumps(os.listdir('distdebug-runs')))"))
     for attempt in (*lesson.wrong_fixes, solution):
-        notebook.cells += [new_cell(attempt), new_cell(tagged(notebook, "check").source)]
+        code = attempt if isinstance(attempt, str) else tagged(notebook, "exercise").source.replace(*attempt)
+        notebook.cells += [new_cell(code), new_cell(tagged(notebook, "check").source)]
 
     REFRESH["execute"](notebook, workspace)
 
