@@ -1,6 +1,6 @@
 """The workshop: each lesson shows its bug, and its check tells a fix from no fix."""
 
-import json
+import ast
 import re
 import runpy
 import shutil
@@ -16,6 +16,11 @@ from distdebug.cli.lab import copy_notebooks
 ROOT = Path(__file__).parents[1]
 REFRESH = runpy.run_path(str(ROOT / "notebooks/refresh.py"))
 PATHS = REFRESH["lessons"]()
+PRINT_FINDINGS = """
+import glob
+reports = [distdebug.load(run).report() for run in glob.glob("distdebug-runs/*")]
+print(sorted((finding.rule, finding.ranks) for report in reports for finding in report.findings[:1]))
+"""
 
 pytestmark = pytest.mark.slow
 every_lesson = pytest.mark.parametrize("path", PATHS, ids=[path.stem for path in PATHS])
@@ -24,7 +29,7 @@ every_lesson = pytest.mark.parametrize("path", PATHS, ids=[path.stem for path in
 @dataclass
 class Lesson:
     findings: list[tuple[str, list[int]]]
-    """The first rule, and the ranks that it blames, of each job that has a finding, the check's included."""
+    """The first rule, and the ranks that it blames, in the latest run of each job, the check's included."""
     shows: list[str]
     """What the lesson's prose relies on in its outputs."""
     wrong_fixes: dict[str | tuple[str, str], str] = field(default_factory=dict)
@@ -33,7 +38,7 @@ class Lesson:
 
 LESSONS = {
     "01": Lesson(
-        [("exception", [2])],
+        [("exception", [2]), ("uneven-batches", [2])],
         ["Failed: rank 2 raised", "torch.Size([16, 7])", "Hang: rank 2 ran one batch more than ranks 0-1, 3"],
         {"%%ranks\ndef run_epoch(): pass": "did not train"},
     ),
@@ -126,7 +131,7 @@ def shown(*cells):
 def assert_tells_its_story(notebook, lesson):
     text = shown(*notebook.cells)
     assert [phrase for phrase in lesson.shows if phrase not in text] == [], text
-    assert shown(tagged(notebook, "check")).startswith("Not yet."), text
+    assert shown(tagged(notebook, "check")).startswith("Not yet:"), text
     # GitHub shows these to everyone.
     assert not re.findall(r"(?<![\w.…])/(?:home|Users|root|tmp|var|opt|usr|work|private)/\S*|site-packages|\x1b", text)
 
@@ -140,20 +145,18 @@ def test_it_shows_its_bug_and_only_a_real_fix_passes_its_check(path, workspace):
     (solution,) = re.findall(r"```python\n(.*?)```", tagged(notebook, "solution").source, re.DOTALL)
     own_cells = len(notebook.cells)
     # One kernel does it all, as a learner's would: Run All, then one attempt after another.
-    notebook.cells.append(new_cell("import os, json; print(json.dumps(os.listdir('distdebug-runs')))"))
+    notebook.cells.append(new_cell(PRINT_FINDINGS))
     for attempt in (*lesson.wrong_fixes, solution):
         code = attempt if isinstance(attempt, str) else tagged(notebook, "exercise").source.replace(*attempt)
         notebook.cells += [new_cell(code), new_cell(tagged(notebook, "check").source)]
 
     REFRESH["execute"](notebook, workspace)
 
-    runs = [workspace / "distdebug-runs" / name for name in json.loads(shown(notebook.cells[own_cells]))]
-    firsts = [finding for run in runs for finding in distdebug.load(run).report().findings[:1]]
-    assert sorted((finding.rule, finding.ranks) for finding in firsts) == sorted(lesson.findings)
+    assert ast.literal_eval(shown(notebook.cells[own_cells])) == sorted(lesson.findings)
     REFRESH["make_static"](notebook, workspace)
     *refusals, verdict = map(shown, notebook.cells[own_cells + 2 :: 2])
     for refusal, reason in zip(refusals, lesson.wrong_fixes.values(), strict=True):
-        assert refusal.startswith("Not yet.") and reason in refusal, refusal
+        assert refusal.startswith("Not yet:") and reason in refusal, refusal
     assert verdict.startswith("Solved."), verdict
     del notebook.cells[own_cells:]
     assert_tells_its_story(notebook, lesson)
