@@ -111,6 +111,11 @@ def next_batch(device): return torch.rand(4, 8, device=device)
             "%%ranks\ndef train(): return DistributedDataParallel(Adder())": "away from 1",
         },
     ),
+    "12": Lesson(
+        [("skipped-iteration", [1])] * 2,
+        ["value of $TRACKER_TOKEN", "shared: logging in with [removed]", "names: lengths.json", "FileNotFoundError"],
+        {"def document_lengths(): return [8, 8, 8]": "no longer has the original bug"},
+    ),
 }
 
 
