@@ -39,7 +39,7 @@ class Lesson:
 LESSONS = {
     "01": Lesson(
         [("exception", [2]), ("uneven-batches", [2])],
-        ["Failed: rank 2 raised", "torch.Size([16, 7])", "Hang: rank 2 ran one batch more than ranks 0-1, 3"],
+        ["model ready", "<Figure>", "Failed: rank 2 raised", "torch.Size([16, 7])", "Hang: rank 2 ran one batch more"],
         {"%%ranks\ndef run_epoch(): pass": "did not train"},
     ),
     "02": Lesson(
