@@ -28,7 +28,7 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def lessons():
-    return sorted(FOLDER.glob("*.ipynb"))
+    return sorted(FOLDER.glob("[0-9][0-9]-*.ipynb"))
 
 
 def execute(notebook, folder):
