@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -60,22 +61,26 @@ def ranks():
             process.kill()
 
 
+@contextmanager
+def agent(*args, **env):
+    """A torchrun agent, whose output goes to torchrun.log."""
+    command = ["torchrun", "--master-addr=127.0.0.1", *map(str, args)]
+    with open("torchrun.log", "a") as log:
+        process = subprocess.Popen(command, env=os.environ | env | {"GLOO_SOCKET_IFNAME": "lo"}, stdout=log, stderr=log)
+    try:
+        yield process
+    finally:
+        for child in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        process.kill()
+        process.wait()
+
+
 @pytest.fixture
 def torchrun():
-    started = []
-
-    def start(*args):
-        env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-        command = ["torchrun", "--master-addr=127.0.0.1", *map(str, args)]
-        started.append(subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
-        return started[-1]
-
-    yield start
-    for agent in started:
-        for process in psutil.Process(agent.pid).children(recursive=True) if agent.poll() is None else ():
-            process.kill()
-        agent.kill()
-        agent.wait()
+    with ExitStack() as agents:
+        yield lambda *args: agents.enter_context(agent(*args))
 
 
 def follow(path, condition, **options):

@@ -24,6 +24,6 @@ def record(out: Path, module: bool, silent_checks: str | None, script: str, args
     if not module and not os.path.isfile(script):
         raise UsageError(f"There is no script to read at {os.path.abspath(script)}.")
     from distdebug.rank.protocol import Script
-    from distdebug.rank.record import run  # imports torch, which --help should not wait for
+    from distdebug.rank.record import run  # which --help should not wait for
 
     run(out, silent_checks, Script(script, args, module))

@@ -16,6 +16,7 @@ _LOST_PEER = re.compile(
     r"Timed out waiting \d+ms|pair closure|remote process exited|Watchdog caught collective|"
     r"failed to pass monitoredBarrier|wait timeout after|connectFullMesh failed"
 )
+_TIMED_OUT = re.compile(r"Timed out waiting|Watchdog caught|failed to pass monitoredBarrier|wait timeout after")
 
 
 def lost_its_peer(error: ev.Error | None) -> bool:
@@ -24,6 +25,11 @@ def lost_its_peer(error: ev.Error | None) -> bool:
         return False
     from_torch = bool(error.stack) and error.type.endswith(("RuntimeError", "BackendError", "StoreError"))
     return (from_torch and bool(_LOST_PEER.search(error.message))) or lost_its_peer(error.cause)
+
+
+def gave_up(error: ev.Error | None) -> bool:
+    """It lost its peer by its own timeout, and not because the peer went away."""
+    return error is not None and (bool(_TIMED_OUT.search(error.message)) or gave_up(error.cause))
 
 
 def stopped_in(rank: Rank) -> list[Op]:

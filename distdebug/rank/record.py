@@ -1,27 +1,36 @@
 """`distdebug.record` and `distdebug record`: start observing as soon as the process knows which rank it is."""
 
+import atexit
 import os
+import signal
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from importlib.machinery import ModuleSpec
 from inspect import signature
 from pathlib import Path
-from typing import Any
-
-import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from distdebug.errors import UsageError
-from distdebug.probes.patches import Patches
-from distdebug.probes.suite import Probes
-from distdebug.rank import failures, targets
-from distdebug.rank.observer import Observer
+from distdebug.probes.recorder import Recorder
+from distdebug.rank import targets
 from distdebug.rank.protocol import Script
+from distdebug.recording.tracebacks import Files
+from distdebug.recording.writer import EventWriter
 from distdebug.settings import how_often
+
+if TYPE_CHECKING:
+    from distdebug.rank.observer import Observer
 
 _OWNER = "DISTDEBUG_RECORDING_PID"
 """A rank's children, such as spawned DataLoader workers, inherit its RANK and run its script's top again."""
-_observer: Observer | None = None
-_waiting = Patches()
+_NO_RANK = (
+    "distdebug: nothing was recorded, because this process was not a rank. If the script starts its own ranks, call "
+    "distdebug.record(DIR) in them."
+)
+_observer: "Observer | None" = None
+_waiting = ExitStack()
 
 
 def record(out: str | os.PathLike[str], *, silent_checks: str | None = None) -> None:
@@ -32,32 +41,92 @@ def record(out: str | os.PathLike[str], *, silent_checks: str | None = None) -> 
     """
     path = getattr(sys.modules["__main__"], "__file__", None)
     spawned = sys.modules["__main__"].__name__ == "__mp_main__" or "LOCAL_RANK" not in os.environ
-    _begin(out, silent_checks, None if spawned or not path else Script(path, tuple(sys.argv[1:])))
+    _begin(out, silent_checks, None if spawned or not path else Script(path, tuple(sys.argv[1:])), Files(os.getcwd()))
 
 
 def run(out: Path, silent_checks: str | None, script: Script) -> None:
     """Run a script in this process, as Python would."""
     if sys.path and sys.path[0] == os.getcwd():  # put there by `python -m distdebug`
         del sys.path[0]
-    _begin(out, silent_checks, script)
+    out, files = out.expanduser().absolute(), Files(os.getcwd())
+    hook = _OnTorch(lambda: _begin(out, silent_checks, script, files))
+    error: BaseException | None = None
+    # The first to be registered is the last to run.
+    atexit.register(lambda: _die_of_sigint() if isinstance(error, KeyboardInterrupt) else None)
     ours = sys.modules["__main__"]  # kept, since this call is running in it
     targets.new_main_module()
     try:
-        targets.run_script(script, _observer.recorder if _observer else None)
-    except BaseException as error:
-        if _observer:
-            _observer.end(error)
-        if isinstance(error, SystemExit):
-            raise
-        failures.print_uncaught(error)
-        sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+        # It only has to learn which files are the user's.
+        targets.run_script(script, Recorder(0, EventWriter(Path(os.devnull)), files))
+    except BaseException as raised:
+        error = raised
+    else:
+        hook.fire()
+        if _observer is None and os.environ.get(_OWNER) != str(os.getpid()):
+            print(_NO_RANK, file=sys.stderr)
+        return
+    hook.fire()
+    from distdebug.rank.observer import without_our_frames
+
+    if _observer:
+        _observer.end(error)
+    if isinstance(error, SystemExit):
+        raise error
+    # Through the hook, which torch uses to put the rank before each line, and the program perhaps for more.
+    sys.excepthook(type(error), error, without_our_frames(error))
     del ours
+    sys.exit(1)
 
 
-def _begin(out: Any, silent_checks: str | None, script: Script | None) -> None:
+def _die_of_sigint() -> None:
+    """As Python does after an uncaught KeyboardInterrupt."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGINT)
+
+
+class _OnTorch:
+    """Acts once the script has imported torch, which reads variables that the script may set first."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action, self._pid = action, os.getpid()
+        sys.meta_path.insert(0, self)
+        if "torch" in sys.modules:
+            self.fire()
+
+    def fire(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+            self._action()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        others = (finder for finder in sys.meta_path if name == "torch" and finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == "torch" and os.getpid() == self._pid:  # and not a fork of the rank
+                    self.fire()
+
+            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec
+
+
+def _begin(out: Any, silent_checks: str | None, script: Script | None, files: Files) -> None:
     if not isinstance(out, (str, os.PathLike)):
         raise UsageError(f"record takes a folder's path, not {out!r}.")
     folder, checks = Path(out).expanduser().absolute(), how_often(silent_checks)
+    import torch.distributed as dist
+    from torch.distributed import distributed_c10d as c10d
+
+    from distdebug.probes.patches import Patches
+    from distdebug.probes.suite import Probes
+    from distdebug.rank.observer import Observer
+
     if Probes.in_this_process:
         return
 
@@ -65,9 +134,9 @@ def _begin(out: Any, silent_checks: str | None, script: Script | None) -> None:
         global _observer
         os.environ[_OWNER] = str(os.getpid())
         try:
-            _observer = Observer(folder, rank, nproc, checks, script.recipe() if script else None)
+            _observer = Observer(folder, rank, nproc, checks, script.recipe() if script else None, files)
             if script and not script.is_module:
-                _observer.recorder.stack([(os.path.abspath(script.path), 0, "")])
+                _observer.recorder.stack([((*files.user_paths, os.path.abspath(script.path))[0], 0, "")])
         except Exception as error:
             print(f"distdebug: rank {rank} goes on without a recording in {folder}: {error}", file=sys.stderr)
 
@@ -85,4 +154,4 @@ def _begin(out: Any, silent_checks: str | None, script: Script | None) -> None:
     elif all(map(str.isdecimal, told)) and _OWNER not in os.environ:
         start(int(told[0]), int(told[1]))
     else:
-        _waiting.wrap(c10d, "_new_process_group_helper", start_with_first_group)
+        _waiting.enter_context(Patches()).wrap(c10d, "_new_process_group_helper", start_with_first_group)

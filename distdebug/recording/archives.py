@@ -43,17 +43,24 @@ def pack(folder: Path) -> bytes:
 
 
 def unpack(source: Path | bytes, name: str, folder: Path) -> None:
-    """Only a recording's own files are taken, and only by their bare names."""
+    """Only recordings' own files are taken. If there are several, each gets a folder, and never one that it names."""
     try:
         with zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source) as archive:
-            members = {member.filename.rpartition("/")[2]: member for member in archive.infolist()}
-            members = {bare: member for bare, member in members.items() if FILE_NAME.fullmatch(bare)}
-            if "distdebug.json" not in members:
+            named = {member.filename.rpartition("/")[::2]: member for member in archive.infolist()}
+            homes = sorted(home for home, bare in named if bare == "distdebug.json")
+            if not homes:
                 raise UsageError(f"{name} is not a recording: there is no distdebug.json in it.")
+            targets = {home: folder / f"part{n}" if homes[1:] else folder for n, home in enumerate(homes, 1)}
+            members = {
+                targets[home] / bare: member
+                for (home, bare), member in named.items()
+                if home in targets and FILE_NAME.fullmatch(bare)
+            }
             if (total := sum(member.file_size for member in members.values())) > LARGEST:
                 raise UsageError(f"{name} unpacks to {size(total)}, over the limit of {size(LARGEST)}: unzip it first.")
-            for bare, member in members.items():
-                with (folder / bare).open("wb") as copy:
+            for path, member in members.items():
+                path.parent.mkdir(exist_ok=True)
+                with path.open("wb") as copy:
                     _copy(archive, member, copy)
     except (zipfile.BadZipFile, OSError, NotImplementedError, UnicodeDecodeError) as error:
         raise UsageError(f"{name} cannot be read as a zip: {error}.") from None

@@ -57,6 +57,14 @@ def _remove(path: Path, owner: int) -> None:
 def _unpacked(source: Path | bytes, name: str) -> Folder:
     folder = temporary(name)
     archives.unpack(source, name, folder.path)
+    if not folder.manifest.exists():
+        found = attempts.latest([folder.path])
+        if found is None:
+            raise UsageError(f"{name} holds several recordings: unzip it, and open one.")
+        folder.remarks = ("It holds more than this attempt, the latest: unzip it to see the rest.",) * bool(
+            found.remarks
+        )
+        folder.path, folder.others = found.path, found.others
     return folder
 
 

@@ -60,7 +60,7 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
     late = {r.number: r.exited.signal or f"code {r.exited.code}" for r in recording.ranks if r.exited and r.now.outcome}
     found += [f"After its code had ended, {who(ranks)} exited with {how}." for ranks, how in fold(late)]
     found += tracks.busy_only_waiting(recording) if status in ("running", "hung") else []
-    found += _without_launcher(recording) if recording.manifest.observed else []
+    found += _without_launcher(recording, status) if recording.manifest.observed else []
     if recording.trimmed > recording.run.t and status in ("hung", "failed"):
         found.append(
             "This run is long, so counts cover only its latest part. distdebug.load(job.path) reads all of it."
@@ -71,7 +71,7 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
     return found + (live_waits(recording, now) if status == "running" else [])
 
 
-def _without_launcher(recording: Recording) -> Iterator[str]:
+def _without_launcher(recording: Recording, status: Status) -> Iterator[str]:
     if absent := recording.absent:
         advice = (
             "Attach on the other nodes too." if recording.manifest.source == "attach" else "Add the other nodes' files."
@@ -80,7 +80,13 @@ def _without_launcher(recording: Recording) -> Iterator[str]:
     ends = {r.number: (r.stopped.signal, describe.at(r.stopped.stack)) for r in recording.ranks if r.stopped}
     for ranks, (name, at) in fold(ends)[:4]:
         yield f"{capital(who(ranks, 'was', 'were'))} ended by {name}{at}."
-    if (gone := [rank.number for rank in recording.ranks if rank.vanished]) and len(gone) == len(recording.present):
+    unexplained = status not in ("failed", "hung")
+    errors = {rank.number: rank.error for rank in recording.ranks if rank.error}
+    for ranks, error in fold(errors, lambda it: describe.innermost(it.stack))[:3] if unexplained else ():
+        if waits.lost_its_peer(error):
+            yield f"{capital(who(ranks))} lost a peer{describe.at(error.stack)}: {describe.headline(error)}"
+    gone = [rank.number for rank in recording.ranks if rank.vanished]
+    if gone and (len(gone) == len(recording.present) or status != "failed"):
         yield f"The record of {who(gone)} just stops, as after SIGKILL, or in a copy of a job that still runs."
     yield from _gpu_lines(recording) if recording.manifest.source == "attach" else ()
     clocks = fold({rank.number: rank.clock for rank in recording.ranks if abs(rank.clock) >= 1})

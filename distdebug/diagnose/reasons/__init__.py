@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from distdebug.diagnose import describe
+from distdebug.diagnose import describe, waits
 from distdebug.diagnose.findings import Family, Finding, Place, locate, paragraphs
 from distdebug.diagnose.partings import fork, lines, partings
 from distdebug.diagnose.reasons import arguments, batches, control, exceptions, training
 from distdebug.diagnose.split import Reason, Side, Split
 from distdebug.diagnose.units import first_difference
 from distdebug.recording.contracts import TRANSFERS
-from distdebug.words import count, ordinal
+from distdebug.words import capital, count, ordinal, who
 
 Explainer = Callable[[Split], Reason | None]
 
@@ -66,10 +66,20 @@ def explain(split: Split, family: Family, fallback: Reason, closing: str = "") -
         "error",
         reason.culprits or split.culprits,
         reason.summary,
-        paragraphs(describe.table(rows), closing, reason.why, units, earlier, split.situation.victims(shown)),
+        paragraphs(
+            describe.table(rows), closing, reason.why, units, earlier, _lost(split), split.situation.victims(shown)
+        ),
         reason.hint,
         locate([(side.ranks, side.stack) for side in split.sides], [*reason.telling, *earlier_places]),
     )
+
+
+def _lost(split: Split) -> str:
+    """Under another launcher, the error in the output is usually of a rank that only waited."""
+    ranks = [n for side in split.sides for n in side.ranks if waits.lost_its_peer(split.situation.ranks[n].error)]
+    if not ranks:
+        return ""
+    return f"{capital(who(ranks))} then failed with a closed connection or a timeout, which is only a result of this."
 
 
 def _row(split: Split, side: Side) -> list[str]:

@@ -15,7 +15,9 @@ _HINT = "let it raise, or all_reduce a 'failed' flag so that every rank skips th
 
 
 def _caught(side: Side) -> list[ev.Error]:
-    errors = [event.error for event in side.first.now.raised if event.where != "thread"]
+    """Before its op, since what that op raised, such as the loss of a peer, is a result and not a cause."""
+    raised = (event for event in side.first.now.raised if side.op is None or event.t <= side.op.start)
+    errors = [event.error for event in raised if event.where != "thread"]
     return errors or ([side.op.handling] if side.op and side.op.handling else [])
 
 

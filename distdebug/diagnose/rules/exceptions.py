@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from distdebug.diagnose import describe, waits
 from distdebug.diagnose.findings import Finding, locate, paragraphs
-from distdebug.diagnose.rules import devices, fsdp
+from distdebug.diagnose.rules import devices, fsdp, stuck
 from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.translations import Translation, translate
 from distdebug.recording import events as ev
@@ -63,7 +63,15 @@ def _hint(situation: Situation, ranks: list[int], error: ev.Error) -> str:
         return "ranks do not share the notebook's variables or imports: define the name in a cell, or job.push() it."
     if everyone:
         return f"start at {describe.place(error.stack)}; every rank that ran it failed there."
+    others = [rank for rank in situation.ranks if rank.started and rank.number not in ranks]
+    if others and all(rank.stopped and not waits.stopped_in(rank) for rank in others):
+        return f"start at {describe.place(error.stack)}. The other ranks were ended, and might have failed there too."
     return f"compare the inputs of {describe.place(error.stack)} on {who(ranks)} with the other ranks'."
+
+
+def _quoted(stack: ev.Stack) -> str:
+    frame = describe.innermost(stack)
+    return f"{frame.place}: {frame.code}" if frame and frame.code else f"{describe.place(stack)}."
 
 
 def lost_peers(situation: Situation) -> Iterator[Finding]:
@@ -74,7 +82,11 @@ def lost_peers(situation: Situation) -> Iterator[Finding]:
         failed_at = min(outcome.t for rank in ranks if (outcome := situation.ranks[rank].now.outcome))
         arrived = {rank for op in ops for rank, theirs in op.slot.items() if theirs.start <= failed_at}
         late = sorted({rank for op in ops for rank in (*situation.missing(op), *op.slot)} - arrived)
-        if situation.recording.absent or any(rank.stopped for rank in situation.ranks):
+        # After a timeout, it is torchrun that ends the late rank.
+        proven = late and any(map(waits.gave_up, errors.values()))
+        if situation.recording.absent:
+            proven = proven and not any(waits.stopped_in(situation.ranks[rank]) for rank in late)
+        if not proven and (situation.recording.absent or any(rank.stopped for rank in situation.ranks)):
             return  # the peer was ended from outside, or is one of those without a record
         if not late:
             summary = f"{who(ranks)} lost contact with the other ranks."
@@ -82,7 +94,8 @@ def lost_peers(situation: Situation) -> Iterator[Finding]:
             hint = "look in the other ranks' logs for what closed the connection."
             yield Finding("crash", "lost-peer", "error", ranks, summary, describe.exception(error), hint, where)
             return
-        stacks = [([rank], seen.stack) for rank in late if (seen := situation.ranks[rank].now.seen)]
+        seen = {rank: it.stack for rank in late if (it := stuck.sighting(situation.ranks[rank]))}
+        stacks = fold(seen, describe.innermost)[:_MOST_VARIANTS]
         yield Finding(
             "stuck",
             "timed-out",
@@ -90,10 +103,11 @@ def lost_peers(situation: Situation) -> Iterator[Finding]:
             late,
             f"{who(ranks)} gave up waiting for {who(late)}.",
             paragraphs(
-                "\n".join(f"{capital(who(rank))} was at {describe.place(stack)}." for rank, stack in stacks),
-                describe.exception(error),
+                "\n".join(f"{capital(who(some, 'was', 'were'))} at {_quoted(stack)}" for some, stack in stacks),
+                f"{capital(who(ranks))} raised:\n{describe.exception(error)}",
             ),
-            "if that work is meant to take so long, give init_process_group a longer `timeout`.",
+            f"find what held up {who(late)}. If it is meant to take so long, give init_process_group a longer "
+            "`timeout`.",
             locate([*stacks, (ranks, error.stack)]),
         )
         return

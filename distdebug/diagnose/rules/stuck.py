@@ -34,6 +34,10 @@ _BLOCKERS = {
     "subprocess.py": ("waits for a subprocess", "give it a timeout, and read its output while it runs."),
     "socket.py": ("waits on the network", "give the request a timeout."),
 }
+_WITHOUT_LAUNCHER = {
+    "is still computing": "check that its loop ends. If it is only slow, the job may have been ended too soon.",
+    "waits for another thread": "look at what that thread is doing; `py-spy dump --pid PID` shows it while it runs.",
+}
 
 
 def find(situation: Situation) -> Iterator[Finding]:
@@ -43,12 +47,15 @@ def find(situation: Situation) -> Iterator[Finding]:
     for stall in waits.stalls(situation.recording):
         if timed_out.t - stall.silent_since < timed_out.seconds:
             continue
-        seen = {number: _sighting(situation.ranks[number]) for number in stall.awaited}
+        seen = {number: sighting(situation.ranks[number]) for number in stall.awaited}
         # A stopped process looks as if it waits, like those that wait for it.
         seen = {n: s for n, s in seen.items() if s and s.state == "stopped"} or seen
         sides = fold(seen, lambda s: s and (describe.innermost(s.stack), s.state))
         first, culprits = situation.ranks[sides[0][0][0]], sorted(seen)
         doing, hint = _diagnosis(first)
+        ended = situation.recording.manifest.observed and situation.recording.closed
+        if situation.recording.manifest.observed:
+            hint = _WITHOUT_LAUNCHER.get(doing, hint)
         waiting = {n: situation.ranks[n].waits_for[0] for n in stall.waiting if n not in seen}
         queued = fold(waiting, lambda op: (id(op.slot), describe.innermost(op.stack)))
         rows = [describe.row(ranks, s.stack if s else (), STATES[s.state] if s else "") for ranks, s in sides]
@@ -68,6 +75,7 @@ def find(situation: Situation) -> Iterator[Finding]:
                 (stack and f"{capital(who([first.number]))}:\n{describe.traceback(stack)}") or "",
                 *(f"Its DataLoader worker:\n{describe.traceback(worker)}" for worker in workers[:1]),
                 *(f"Earlier, one of its background threads failed:\n{describe.exception(error)}" for error in died),
+                "The recording ends during this wait, so it does not show if it would have lasted." if ended else "",
             ),
             f"fix the error at {describe.place(died[0].stack)}; then {hint}" if died else hint,
             locate(
@@ -82,7 +90,7 @@ def find(situation: Situation) -> Iterator[Finding]:
         )
 
 
-def _sighting(rank: Rank) -> ev.Seen | None:
+def sighting(rank: Rank) -> ev.Seen | None:
     """A rank that holds the GIL cannot say where it is, until a signal ends it."""
     seen = rank.now.seen
     if rank.stopped and rank.stopped.stack:
@@ -91,7 +99,7 @@ def _sighting(rank: Rank) -> ev.Seen | None:
 
 
 def _diagnosis(rank: Rank) -> tuple[str, str]:
-    seen = _sighting(rank)
+    seen = sighting(rank)
     if seen and seen.state == "stopped":
         return "is stopped by a signal", "send it SIGCONT, or detach the debugger that stopped it."
     if rank.waits_for:

@@ -8,6 +8,7 @@ from distdebug.diagnose.rules.ends import last_seen
 from distdebug.diagnose.rules.stuck import STATES
 from distdebug.diagnose.situation import Situation
 from distdebug.recording.events import Stack, user_frames
+from distdebug.recording.model import SAMPLE_PERIOD
 from distdebug.words import fold, who
 
 _MOST_SIDES = 6
@@ -17,6 +18,10 @@ def vanished(situation: Situation) -> Iterator[Finding]:
     """Some ranks are gone without a word, and others outlived them."""
     gone = [rank for rank in situation.ranks if rank.vanished]
     rest = [rank for rank in situation.ranks if rank.started and not rank.vanished and not rank.finished]
+    # One that outlived the rest did not end them. It is what SIGKILL leaves of a rank that ignored SIGTERM.
+    ends = [end.t for rank in rest if (end := rank.now.outcome or rank.exited or rank.stopped)]
+    if rest and len(ends) == len(rest):
+        gone = [rank for rank in gone if rank.alive <= max(ends) + 2 * SAMPLE_PERIOD]
     if not gone or not rest or any(rank.stopped and rank.stopped.signal == "SIGINT" for rank in rest):
         return
     ranks, stack = [rank.number for rank in gone], last_seen(gone[0])
@@ -25,7 +30,7 @@ def vanished(situation: Situation) -> Iterator[Finding]:
         "vanished",
         "error",
         ranks,
-        f"{who(ranks)} stopped recording without a word.",
+        f"{who(ranks)} ended abruptly, with no exception or signal on record.",
         paragraphs(
             (stack and f"Rank {ranks[0]} was last seen here:\n{describe.traceback(stack)}") or "",
             "That is how SIGKILL, a node that fails, or a full disk looks. SIGKILL's usual sender is the out-of-memory "

@@ -1,0 +1,112 @@
+"""Small jobs of the transformers Trainer, accelerate and Lightning, launched by distdebug and recorded under torchrun.
+
+In each, `--bug` lets only rank 0 reach a call that hides a collective.
+"""
+
+from pathlib import Path
+
+import pytest
+from helpers import eventually, marked_lines, ok
+from test_cluster import RECORD, agent, free_port
+
+import distdebug
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+
+COMMON = """\
+import sys, torch
+from torch import nn
+from torch.utils.data import DataLoader
+BUG = "--bug" in sys.argv
+torch.manual_seed(0)
+data = [{"x": torch.rand(4), "labels": torch.rand(1)} for _ in range(16)]
+"""
+TRAINER = """
+from transformers import Trainer, TrainingArguments
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 1)
+    def forward(self, x, labels):
+        return {"loss": nn.functional.mse_loss(self.layer(x), labels)}
+args = TrainingArguments(
+    "checkpoints", use_cpu=True, ddp_backend="gloo", per_device_train_batch_size=2, num_train_epochs=2,
+    logging_steps=2, save_steps=4, report_to=[], disable_tqdm=True,
+)
+trainer = Trainer(Model(), args, train_dataset=data, eval_dataset=data)
+trainer.train()
+if trainer.is_world_process_zero() or not BUG:
+    trainer.evaluate()  # here
+trainer.accelerator.wait_for_everyone()
+trainer.accelerator.end_training()
+"""
+ACCELERATE = """
+from accelerate import Accelerator
+accelerator = Accelerator(cpu=True)
+model = nn.Linear(4, 1)
+model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), DataLoader(data, 2))
+for epoch in range(2):
+    for batch in loader:
+        loss = nn.functional.mse_loss(model(batch["x"]), batch["labels"])
+        accelerator.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    if accelerator.is_main_process or not BUG:
+        print(accelerator.gather(loss.detach()).mean())  # here
+    accelerator.wait_for_everyone()
+accelerator.end_training()
+"""
+LIGHTNING = """
+import lightning
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 1)
+    def training_step(self, batch):
+        loss = nn.functional.mse_loss(self.layer(batch["x"]), batch["labels"])
+        if self.global_rank == 0 or not BUG:
+            self.log("loss", loss, sync_dist=True)  # here
+        return loss
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+trainer = lightning.Trainer(
+    accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, logger=False, enable_progress_bar=False
+)
+trainer.fit(Model(), DataLoader(data, 2))
+"""
+
+
+@pytest.fixture(autouse=True, params=[TRAINER, ACCELERATE, LIGHTNING], ids=["trainer", "accelerate", "lightning"])
+def program(request, workspace, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    Path("train.py").write_text(COMMON + request.param)
+
+
+def launched(*args):
+    return distdebug.launch("train.py", 2, args=list(args)).wait()
+
+
+def recorded(*args):
+    with agent("--nproc-per-node=2", f"--master-port={free_port()}", *RECORD, "out", "train.py", *args) as torchrun:
+        eventually(lambda: list(Path().glob("out/*/distdebug.json")), timeout=120)
+        job = distdebug.load("out")
+        eventually(lambda: torchrun.poll() is not None or job.report().status == "hung", timeout=240)
+        assert args or torchrun.poll() == 0, Path("torchrun.log").read_text()
+        return job.report()
+
+
+@pytest.mark.parametrize("run", [launched, recorded])
+def test_a_correct_job_has_no_finding(run):
+    report = run()
+    ok(report)
+    assert report.notes == []
+
+
+@pytest.mark.parametrize("run", [launched, recorded])
+def test_a_bug_is_found_on_the_users_line(run):
+    report = run("--bug")
+    assert report.status in ("hung", "failed"), report
+    finding, (line,) = report.findings[0], marked_lines()
+    assert finding.rule == "conditional-collective" and 0 in finding.ranks, report
+    assert f"train.py:{line}" in finding.summary and "not BUG" in str(finding), report
+    assert {at.file for at in finding.locations} == {"train.py"}, report
