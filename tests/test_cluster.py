@@ -3,12 +3,13 @@
 import json
 import os
 import pickle
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import textwrap
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,10 @@ from helpers import PRELUDE, check, eventually, ok
 import distdebug
 from distdebug.launcher import attaching
 from distdebug.launcher.stacks import SpyError
+from distdebug.recording import attempts
+from distdebug.recording import events as ev
+from distdebug.recording.folder import node_id
+from distdebug.recording.writer import EventWriter
 
 INIT = PRELUDE + "dist.init_process_group('gloo')\n"
 UNEVEN = """
@@ -206,6 +211,7 @@ def test_a_recording_that_cannot_be_written_does_not_harm_the_job(ranks):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(240)
 def test_one_line_under_mp_spawn():
     Path("train.py").write_text(
         textwrap.dedent("""
@@ -223,6 +229,157 @@ def test_one_line_under_mp_spawn():
     subprocess.run([sys.executable, "train.py"], env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, capture_output=True)
     check(distdebug.load("out").report(), "failed", "exception", [1], "KeyError")
     assert len(list(Path("out").iterdir())) == 1
+
+
+def test_a_rank_that_finishes_early_is_blamed_and_not_the_one_that_fails(ranks):
+    body = """
+        model = DDP(nn.Linear(1, 1))
+        for x in DataLoader(torch.rand(4 - rank, 1)):
+            model(x).sum().backward()  # here
+    """
+    assert finish(ranks(body))[0][1] == 1
+    finding = distdebug.load("out").report().findings[0]
+    assert finding.rule == "uneven-batches" and "Rank 0 then failed" in str(finding)
+
+
+def test_a_timeout_is_explained_although_the_launcher_ends_the_late_rank(ranks):
+    body = """
+        import datetime
+        dist.barrier()
+        if rank: open("asleep", "w"); time.sleep(600)  # here
+        while not os.path.exists("asleep"): time.sleep(0.01)
+        dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(datetime.timedelta(seconds=1))
+        dist.all_reduce(torch.ones(1))  # here
+    """
+    waiting, late = ranks(body)
+    finish([waiting])
+    late.terminate()
+    finish([late])
+    check(distdebug.load("out").report(), "hung", "timed-out", [1], "time.sleep(600)")
+
+
+@pytest.mark.parametrize("ending", ["dist.broadcast(torch.ones(1), src=9)", "raise KeyboardInterrupt"])
+def test_output_and_exit_code_are_those_of_python(ranks, ending):
+    prelude = "import os; os.environ['OMP_NUM_THREADS'] = os.environ['MKL_NUM_THREADS'] = '2'\n" + INIT
+    body = f"import atexit; atexit.register(print, 'bye'); print(torch.get_num_threads(), sys.path[0])\n{ending}"
+    plain, recorded = (
+        finish(ranks(body, 1, command=(*how, "train.py"), prelude=prelude)) for how in ((), (*RECORD, "out"))
+    )
+    assert plain == recorded
+    assert distdebug.load("out").report().status == ("failed" if "dist" in ending else "interrupted")
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "words"),
+    [
+        ("exit(3)", "failed", "sys.exit(3)"),
+        ("raise SystemExit(3)", "ok", "exit code is not recorded"),
+        ("sys.excepthook = print; 1 / 0", "failed", "ZeroDivisionError"),
+        ("try: sys.exit(3)\nexcept SystemExit: pass", "ok", "Finished."),
+    ],
+)
+def test_one_line_after_init_sees_how_the_program_ends(ranks, ending, status, words):
+    finish(ranks(f"import distdebug; distdebug.record('out'); dist.barrier()\n{ending}", 1, command=["train.py"]))
+    report = distdebug.load("out").report()
+    assert report.status == status and words in str(report), report
+
+
+def test_a_sigterm_that_is_handled_has_not_ended_the_rank(ranks):
+    body = """
+        import signal; signal.signal(signal.SIGTERM, lambda *_: None)
+        import distdebug; distdebug.record("out")
+        os.kill(os.getpid(), signal.SIGTERM); open("survived", "w"); time.sleep(600)
+    """
+    ranks(body, 1, command=["train.py"])
+    eventually(Path("survived").exists, timeout=90)
+    follow("out", lambda report: report.status == "running" and "SIGTERM" not in str(report))
+
+
+def test_ctrl_c_under_mp_spawn_is_not_a_finish():
+    Path("train.py").write_text(
+        textwrap.dedent("""
+        import distdebug, torch, torch.distributed as dist
+        def main(rank):
+            dist.init_process_group("gloo", "file://" + __file__ + ".store", rank=rank, world_size=1)
+            distdebug.record("out")
+            raise KeyboardInterrupt
+        if __name__ == "__main__":
+            torch.multiprocessing.start_processes(main, start_method="fork")
+    """)
+    )
+    subprocess.run([sys.executable, "train.py"], env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, check=True)
+    assert distdebug.load("out").report().status == "interrupted"
+
+
+def made_up(out, rank, *events, t=1.0):
+    """The files of a rank of two that ran long ago."""
+    folder = attempts.claim(Path(out), rank, 2, "train.py", "")
+    with closing(EventWriter(folder.events(rank))) as writer:
+        for event in (ev.Started(os.getpid(), "", node_id(), t=t), *events):
+            writer.write(event)
+    return folder
+
+
+def test_a_rank_does_not_join_an_old_attempt_that_lacks_it():
+    old = made_up("out", 0)
+    new = [attempts.claim(Path("out"), rank, 2, "train.py", "").path for rank in (1, 0)]
+    assert new[0] == new[1] != old.path
+
+
+def test_runs_with_one_name_are_not_merged_in_a_folder_or_a_zip():
+    for day, t, ending in (("mon", 1.0, ev.Failed(0, ev.Error("KeyError", "", ()))), ("tue", 2.0, ev.Finished(0))):
+        for rank in (0, 1):
+            made_up(f"runs/{day}/node{rank}", rank, ending, t=t)
+    for path in ("runs", shutil.make_archive("all", "zip", "runs")):
+        job = distdebug.load(path)
+        assert job.report().status == "ok" and "no record" not in str(job.report()) and job.report().notes
+    assert "mon/node0/attempt-" in distdebug.load("runs").report().notes[0]
+    (other,) = Path("runs/mon/node1").iterdir()
+    (other / "distdebug.json").write_text((other / "distdebug.json").read_text().replace('-0"', '-7"'))
+    assert distdebug.load([*Path("runs/mon/node0").iterdir(), other]).report().findings[0].ranks == [0, 1]
+
+
+def test_a_rank_that_outlives_sigterm_is_not_blamed_for_its_sigkill():
+    made_up("node0", 0, ev.Alive(0, 0, t=5.0)).fault(0).write_text("Current thread")
+    made_up("node1", 1, ev.Alive(0, 0, t=35.0))
+    report = distdebug.load(["node0", "node1"]).report()
+    assert report.findings == [] and "rank 1 just stops" in str(report)
+
+
+TREE = """
+import os, subprocess, sys, time
+name, *children = sys.argv[1].split(">")
+for word in children[0].split(",") if children else ():
+    env = dict(pair.split("=") for pair in word.split() if "=" in pair)
+    flags = ["--multiprocessing-fork"] * ("spawned" in word)
+    subprocess.Popen([sys.executable, "-S", "tree.py", ">".join([word, *children[1:]]), *flags], env=os.environ | env)
+open(f"up{os.getpid()}", "w")
+time.sleep(120)
+"""
+
+
+@pytest.mark.parametrize(
+    ("tree", "processes", "depths"),
+    [
+        ("torchrun>RANK=2 LOCAL_RANK=0,RANK=3 LOCAL_RANK=1>spawned,spawned", 7, {2: 1, 3: 1}),
+        ("shell>script>spawned,spawned>spawned,spawned", 8, {0: 2, 1: 2}),
+        ("slurmstepd>SLURM_PROCID=1>RANK=2 LOCAL_RANK=0,RANK=3 LOCAL_RANK=1", 4, {2: 2, 3: 2}),
+        ("slurmstepd>SLURM_PROCID=0,SLURM_PROCID=1>worker", 5, {0: 1, 1: 1}),
+        ("lightning>LOCAL_RANK=1,LOCAL_RANK=2", 3, {0: 0, 1: 1, 2: 1}),
+    ],
+    ids=["torchrun", "mp.spawn", "srun torchrun", "srun", "lightning"],
+)
+def test_attach_tells_ranks_from_their_workers(tree, processes, depths):
+    Path("tree.py").write_text(TREE)
+    with subprocess.Popen([sys.executable, "-S", "tree.py", tree], start_new_session=True) as top:
+        try:
+            eventually(lambda: len(list(Path().glob("up*"))) == processes)
+            found = attaching._ranks(psutil.Process(top.pid))
+            lines = {rank: [each.pid for each in (it, *it.parents())] for rank, it in found.items()}
+            assert {rank: line.index(top.pid) for rank, line in lines.items()} == depths
+            assert all(attaching._ranks(process) == found for process in found.values())
+        finally:
+            os.killpg(top.pid, signal.SIGKILL)
 
 
 def test_record_does_nothing_under_the_launcher(script):
@@ -267,6 +424,15 @@ def test_attach_and_flight_recorder(ranks, monkeypatch):
     assert distdebug.load("json/trace_0").report().findings[0].ranks == [1]
 
     dump = pickle.loads(Path("pickles/trace_1").read_bytes())
+    done = dump["entries"][0]
+    Path("counts").mkdir()
+    entries = [{**done, "collective_seq_id": n} for n in (1, 2, 3)]
+    for rank in range(3):
+        Path(f"counts/trace_{rank}").write_bytes(pickle.dumps({**dump, "entries": entries}))
+    assert str(distdebug.load("counts").report()).startswith("These dumps prove no hang")
+    Path("counts/trace_1").write_bytes(pickle.dumps({**dump, "entries": [done]}))  # as after two buckets timed out
+    (finding,) = distdebug.load("counts").report().findings
+    assert (finding.rule, finding.severity, finding.ranks) == ("behind", "warning", [1])
     Path("pickles/trace_1").write_bytes(pickle.dumps({**dump, "entries": dump["entries"][:1]}))
     (finding,) = distdebug.load("pickles").report().findings
     assert (finding.rule, finding.ranks) == ("behind", [1])

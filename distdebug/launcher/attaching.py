@@ -41,8 +41,11 @@ def attach(pid: int) -> RecordedJob:
         with ThreadPoolExecutor(4) as pool:
             seen = list(pool.map(lambda rank: _see(rank, ranks[rank], loads[rank][0]), ranks))
         first = ranks[min(ranks)]
-        world = first.environ().get("WORLD_SIZE", "")
-        script = next((word for word in first.cmdline()[1:] if word.endswith(".py")), f"process {pid}")
+        env = ranks[max(ranks)].environ()
+        world = next(filter(None, map(env.get, ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"))), "")
+        guessed = _is_spawned(first) and _rank_of(first) == _rank_of(ranks[max(ranks)])
+        command = ((first.parent() if guessed else None) or first).cmdline()
+        script = next((word for word in command[1:] if word.endswith(".py")), f"process {pid}")
     except psutil.NoSuchProcess as error:
         raise UsageError(f"There is no process {error.pid}.") from None
     except psutil.AccessDenied as error:
@@ -51,49 +54,73 @@ def attach(pid: int) -> RecordedJob:
         advice = _RIGHTS if "ermi" in str(error) else "See `distdebug doctor`."
         raise UsageError(f"py-spy could not read the ranks ({error}). {advice}") from None
     nproc = max(max(ranks) + 1, int(world) if world.isdecimal() and int(world) <= MOST_RANKS else 0)
-    folder = opening.temporary(f"a look at process {pid}")
+    folder = opening.temporary(f"one look at process {pid}")
+    if guessed:
+        folder.remarks = ("mp.spawn's processes are numbered here in the order that they began on this machine.",)
     manifest = Manifest(FORMAT, nproc, printable(script), time.time(), distdebug.__version__, socket.gethostname())
     _write(folder, manifest, ranks, seen, loads)
     return RecordedJob(folder)
 
 
-def _rank_of(process: psutil.Process) -> int | None:
+def _number(process: psutil.Process, *names: str) -> int | None:
+    """The first of these variables that a Python process was started with."""
     with suppress(psutil.NoSuchProcess):
-        env = process.environ()
-        number = next(filter(None, map(env.get, ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"))), "")
+        number = next(filter(None, map(process.environ().get, names)), "")
         if number.isdecimal() and int(number) < MOST_RANKS and "python" in os.path.basename(process.exe()).lower():
             return int(number)
     return None
 
 
+def _rank_of(process: psutil.Process) -> int | None:
+    return _number(process, "RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+
+
+def _is_spawned(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return "--multiprocessing-fork" in process.cmdline()
+    return False
+
+
+def _is_rank(process: psutil.Process) -> bool:
+    """Surely, so that what is below it are its workers. srun also gives a number to a launcher."""
+    return _number(process, "LOCAL_RANK") is not None or _is_spawned(process)
+
+
 def _ranks_below(launcher: psutil.Process) -> dict[int, psutil.Process]:
-    """Of the processes with one rank's number, its workers are those that have the rank as their parent."""
-    ranks: dict[int, psutil.Process] = {}
-    level = launcher.children()
-    while level:
-        for process in level:
-            if (rank := _rank_of(process)) is not None:
-                ranks.setdefault(rank, process)
-        level = [child for process in level if process not in ranks.values() for child in process.children()]
-    # mp.spawn gives its ranks no variables, and starts them in order. srun gives torchrun the node's number.
-    spawned = [each for each in launcher.children() if "--multiprocessing-fork" in each.cmdline()]
-    if len(ranks) == 1 and not spawned and len(inner := _ranks_below(next(iter(ranks.values())))) > 1:
-        return inner
-    return ranks if len(ranks) > 1 or not spawned else dict(enumerate(sorted(spawned, key=lambda each: each.pid)))
+    children = sorted(launcher.children(), key=lambda each: (each.create_time(), each.pid))
+    # Lightning's rank 0 starts the others, and tells them only their place on the node.
+    local = {n: it for it in children if (n := _number(it, "LOCAL_RANK")) and _number(it, "RANK") is None}
+    if local and _number(launcher, "LOCAL_RANK") is None:
+        first = (_number(local[min(local)], "NODE_RANK") or 0) * (max(local) + 1)
+        return {first + n: process for n, process in {0: launcher, **local}.items()}
+    # mp.spawn gives its ranks no variables, and starts them in order.
+    if spawned := [each for each in children if _is_spawned(each)]:
+        told = {_rank_of(each): each for each in spawned}
+        ranks = {rank: each for rank, each in told.items() if rank is not None}
+        return ranks if len(ranks) == len(spawned) > 1 else dict(enumerate(spawned))
+    ranks = {}
+    for child in children:
+        rank, inner = _rank_of(child), {}
+        with suppress(psutil.NoSuchProcess):
+            inner = {} if _is_rank(child) and rank is not None else _ranks_below(child)
+        # Of several tasks that srun started, each is a rank. A single one may be a launcher.
+        alone = sum(_rank_of(each) is not None for each in children[:2]) < 2
+        ranks = (inner if rank is None or (alone and len(inner) > 1) else {rank: child}) | ranks
+    return ranks
 
 
 def _ranks(process: psutil.Process) -> dict[int, psutil.Process]:
-    ranks, parent = _ranks_below(process), process.parent()
-    if len(ranks) < 2 and parent is not None:
+    ranks, parent = {} if _is_rank(process) else _ranks_below(process), process.parent()
+    rank = _rank_of(process)
+    if parent is not None and (_is_rank(process) or (rank is not None and len(ranks) < 2)):
+        siblings = {}
         with suppress(psutil.AccessDenied):
-            siblings = (
-                _ranks_below(parent) if _rank_of(process) is not None or "spawn" in str(process.cmdline()) else {}
-            )
-            ranks = siblings if process in siblings.values() else ranks
+            siblings = _ranks_below(parent)
+        ranks = siblings if process in siblings.values() else ranks if rank is None else {rank: process}
     if not ranks:
         raise UsageError(
-            f"Process {process.pid} is neither a rank nor a launcher: no Python process in or below it has RANK or "
-            "SLURM_PROCID set, or came from mp.spawn."
+            f"Process {process.pid} is neither a rank nor a launcher: no Python process in or below it has RANK, "
+            "LOCAL_RANK or SLURM_PROCID set, or came from mp.spawn."
         )
     return dict(sorted(ranks.items()))
 

@@ -7,7 +7,7 @@ from typing import Any
 from distdebug.diagnose import Status, describe, waits
 from distdebug.diagnose.findings import Finding, paragraphs
 from distdebug.diagnose.rules.stuck import STATES
-from distdebug.recording.events import Noted
+from distdebug.recording.events import Noted, user_frames
 from distdebug.recording.model import Recording
 from distdebug.views import tracks
 from distdebug.views.display import View
@@ -18,6 +18,7 @@ from distdebug.words import capital, count, fold, shorten, size, who
 
 JSON_FORMAT = 1
 _WORTH_MENTIONING = 1.0
+_DUMPS = "These dumps prove no hang. They do not show how the job ended."
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,6 +50,7 @@ class Report(View):
         if self.status == "interrupted" and findings and self.findings[0].severity == "error":
             findings = [f"Before that: {self.findings[0].summary}"]
         headline = {"ok": "Finished.", "running": "Still running.", "interrupted": "Interrupted."}.get(self.status)
+        headline = None if self._scene == _DUMPS else headline
         shown = {rank: shorten(repr(value), 200) for rank, value in self.results.items() if value is not None}
         results = "\n".join(f"{capital(who(ranks))} returned {text}" for ranks, text in fold(shown)[:8])
         return paragraphs(headline, results if self.status == "ok" else self._scene, *findings, "\n".join(self.notes))
@@ -88,6 +90,12 @@ def _without_launcher(recording: Recording, status: Status) -> Iterator[str]:
     gone = [rank.number for rank in recording.ranks if rank.vanished]
     if gone and (len(gone) == len(recording.present) or status != "failed"):
         yield f"The record of {who(gone)} just stops, as after SIGKILL, or in a copy of a job that still runs."
+    places = {user_frames(it.stack) or it.stack for rank in recording.ranks if (it := rank.now.seen)}
+    if recording.manifest.source == "attach" and len(places) == 1 and len(recording.present) > 1:
+        yield (
+            "These ranks are all on one line, so none stands out. If they stay there, they may disagree on a "
+            "collective's size or group, or be at different steps: `distdebug record` shows which."
+        )
     yield from _gpu_lines(recording) if recording.manifest.source == "attach" else ()
     clocks = fold({rank.number: rank.clock for rank in recording.ranks if abs(rank.clock) >= 1})
     for ranks, offset in clocks[:3]:
@@ -118,6 +126,8 @@ def _annotation(note: Noted) -> str:
 
 def scene(recording: Recording, status: Status) -> str:
     """What comes before the findings."""
+    if recording.manifest.source == "dump" and status == "interrupted":
+        return _DUMPS
     gone = [rank.number for rank in recording.ranks if rank.exited]
     if gone and recording.interrupted and not recording.closed:
         return f"Nothing more can run without {who(gone)}: job.restart() gives fresh ranks. Earlier:"

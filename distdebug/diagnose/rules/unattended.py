@@ -7,8 +7,9 @@ from distdebug.diagnose.findings import Finding, locate, paragraphs
 from distdebug.diagnose.rules.ends import last_seen
 from distdebug.diagnose.rules.stuck import STATES
 from distdebug.diagnose.situation import Situation
+from distdebug.recording.contracts import TRANSFERS
 from distdebug.recording.events import Stack, user_frames
-from distdebug.recording.model import SAMPLE_PERIOD
+from distdebug.recording.model import SAMPLE_PERIOD, Channel, Op
 from distdebug.words import fold, who
 
 _MOST_SIDES = 6
@@ -44,7 +45,12 @@ def vanished(situation: Situation) -> Iterator[Finding]:
 
 def behind(situation: Situation) -> Iterator[Finding]:
     """In Flight Recorder's dumps, some ranks wait for others that have nothing in flight."""
-    for stall in waits.stalls(situation.recording) if situation.recording.manifest.source == "dump" else ():
+    if situation.recording.manifest.source != "dump":
+        return
+    stalls = waits.stalls(situation.recording)
+    if not stalls:
+        yield from _ends_early(situation)
+    for stall in stalls:
         if set(stall.awaited) & set(stall.waiting):
             continue
         ranks = situation.ranks
@@ -58,11 +64,43 @@ def behind(situation: Situation) -> Iterator[Finding]:
             "error",
             stall.awaited,
             f"{who(stall.waiting)} waited in {queued[0][1].call.op}, which {who(stall.awaited)} had not issued.",
-            paragraphs(describe.table(rows), "A dump does not show if a rank was slow, stuck elsewhere, or finished."),
+            paragraphs(
+                describe.table(rows),
+                "A dump does not show if a rank was slow, stuck elsewhere, or finished. One that was taken earlier "
+                "than the others looks the same.",
+            ),
             f"see what {who(stall.awaited, 'does', 'do')} after that last op, with `distdebug attach` while it hangs, "
             "or by running it under `distdebug record`.",
             locate([(some, op.stack) for some, op in (*queued[:1], *last)]),
         )
+
+
+def _ends_early(situation: Situation) -> Iterator[Finding]:
+    """gloo's dumps show an op that timed out as done, so only the counts tell."""
+    lasts: dict[Channel, dict[int, Op]] = {}
+    for rank in situation.ranks:
+        for channel, op in {op.channel: op for op in rank.ops if op.call.op not in TRANSFERS}.items():
+            lasts.setdefault(channel, {})[rank.number] = op
+    for ops in lasts.values():
+        (ranks, op), *ahead = sorted(fold(ops, lambda op: op.seq), key=lambda side: side[1].seq)
+        if ahead and "gloo" in op.group.backend:
+            rest = [rank for some, _ in ahead for rank in some]
+            following = next(iter(op.channel.slots.get(op.seq + 1, {}).values()), ahead[0][1])
+            yield Finding(
+                "stuck",
+                "behind",
+                "warning",
+                ranks,
+                f"{who(ranks)} had issued fewer collectives in {describe.group_name(op.group)} than {who(rest)}.",
+                paragraphs(
+                    describe.table([describe.op_row(ranks, op, "its last"), describe.op_row(rest, following, "next")]),
+                    "Either the later ones timed out, which gloo's dumps do not show, or the dumps were taken at "
+                    "different moments.",
+                ),
+                f"if the job's output shows a timeout, see what {who(ranks, 'does', 'do')} after that last op.",
+                locate([(rest, following.stack), (ranks, op.stack)]),
+            )
+            return
 
 
 def elsewhere(situation: Situation) -> Iterator[Finding]:
