@@ -67,7 +67,7 @@ def _conclude(rank: Rank, recording: Recording, folder: Folder, gone: bool, conf
         fault = file.read(_LARGEST_FAULT)
     if rank.exiting:
         rank.exited = ev.Exited(rank.number, rank.exiting.code, t=t)
-    elif fault:
+    elif "Fatal Python error" in fault or "most recent call first" in fault:
         files = Files(rank.started.root if rank.started else "", local=False)
         files.texts = recording.sources
         stack = files.parse_fault(fault)

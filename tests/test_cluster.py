@@ -195,6 +195,11 @@ def test_deaths(ranks, death, rule):
     check(distdebug.load("out").report(), "failed", rule, [1])
 
 
+def test_the_programs_own_faulthandler_still_prints(ranks):
+    ((text, code),) = finish(ranks("os.kill(os.getpid(), 11)", 1, PYTHONFAULTHANDLER="1"))
+    assert code == -signal.SIGSEGV and "Fatal Python error: Segmentation fault" in text
+
+
 def test_a_recording_that_cannot_be_written_does_not_harm_the_job(ranks):
     Path("out").touch()
     body = (
@@ -333,6 +338,7 @@ def test_runs_with_one_name_are_not_merged_in_a_folder_or_a_zip():
     for path in ("runs", shutil.make_archive("all", "zip", "runs")):
         job = distdebug.load(path)
         assert job.report().status == "ok" and "no record" not in str(job.report()) and job.report().notes
+    assert distdebug.load(next(Path("runs/tue").rglob("rank0.jsonl"))).nproc == 2
     assert "mon/node0/attempt-" in distdebug.load("runs").report().notes[0]
     (other,) = Path("runs/mon/node1").iterdir()
     (other / "distdebug.json").write_text((other / "distdebug.json").read_text().replace('-0"', '-7"'))
@@ -340,7 +346,7 @@ def test_runs_with_one_name_are_not_merged_in_a_folder_or_a_zip():
 
 
 def test_a_rank_that_outlives_sigterm_is_not_blamed_for_its_sigkill():
-    made_up("node0", 0, ev.Alive(0, 0, t=5.0)).fault(0).write_text("Current thread")
+    made_up("node0", 0, ev.Alive(0, 0, t=5.0)).fault(0).write_text("Current thread 0x1 (most recent call first):")
     made_up("node1", 1, ev.Alive(0, 0, t=35.0))
     report = distdebug.load(["node0", "node1"]).report()
     assert report.findings == [] and "rank 1 just stops" in str(report)

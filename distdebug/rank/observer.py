@@ -3,6 +3,7 @@
 import atexit
 import builtins
 import dis
+import faulthandler
 import multiprocessing.util
 import os
 import sys
@@ -44,13 +45,14 @@ _UNSEEN_CODE = (
 
 def without_our_frames(error: BaseException) -> TracebackType | None:
     """Makes its traceback the one that it would have had without distdebug."""
-    traces, trace, kept = [], error.__traceback__, None
+    traces, trace, kept, ours = [], error.__traceback__, None, False
     while trace is not None:
-        traces.append(trace)
+        code = trace.tb_frame.f_code
+        ours = code.co_filename.startswith(OWN_CODE) or (ours and code.co_name == "redispatch")
+        traces += [] if ours else [trace]
         trace = trace.tb_next
     for trace in reversed(traces):
-        if not trace.tb_frame.f_code.co_filename.startswith(OWN_CODE):
-            kept = TracebackType(kept, trace.tb_frame, trace.tb_lasti, trace.tb_lineno)
+        kept = TracebackType(kept, trace.tb_frame, trace.tb_lasti, trace.tb_lineno)
     return error.with_traceback(kept).__traceback__
 
 
@@ -79,7 +81,10 @@ class Observer:
                 recorder.write(ev.Commanded(recipe))
         copy_python_output(folder, rank)
         self._probes = Probes(recorder, folder, None, nproc, 0, silent_checks)
+        dumping = faulthandler.is_enabled()
         self._patches = self._probes.install()
+        if dumping:  # it has one destination, and the program's wish comes first
+            faulthandler.enable(2)
         self._fault, self._signalled = folder.fault(rank), False
         self._program = _program()
         self._spawned = self._program is not None and _is_spawned(self._program)

@@ -28,6 +28,8 @@ def open_any(sources: list[Path] | bytes) -> Folder:
     path = paths[0]
     if absent := next((each for each in paths if not os.path.exists(each)), None):
         raise UsageError(f"{absent} is not a recording: there is no such folder or file.")
+    if len(paths) == 1 and FILE_NAME.fullmatch(path.name) and path.is_file():
+        return Folder(path.parent)
     if len(paths) == 1 and path.is_file():
         if path.suffix == ".ipynb":
             return _unpacked(archives.in_notebook(path), str(sources[0]))

@@ -81,7 +81,8 @@ def _without_launcher(recording: Recording, status: Status) -> Iterator[str]:
         yield f"There is no record of {who(absent)}, and a fault there would not show. {advice}"
     ends = {r.number: (r.stopped.signal, describe.at(r.stopped.stack)) for r in recording.ranks if r.stopped}
     for ranks, (name, at) in fold(ends)[:4]:
-        yield f"{capital(who(ranks, 'was', 'were'))} ended by {name}{at}."
+        why = ": gloo aborts when sizes differ, and NCCL after a timeout" if name == "SIGABRT" else ""
+        yield f"{capital(who(ranks, 'was', 'were'))} ended by {name}{at}{why}."
     unexplained = status not in ("failed", "hung")
     errors = {rank.number: rank.error for rank in recording.ranks if rank.error}
     for ranks, error in fold(errors, lambda it: describe.innermost(it.stack))[:3] if unexplained else ():

@@ -35,7 +35,8 @@ def vanished(situation: Situation) -> Iterator[Finding]:
         paragraphs(
             (stack and f"Rank {ranks[0]} was last seen here:\n{describe.traceback(stack)}") or "",
             "That is how SIGKILL, a node that fails, or a full disk looks. SIGKILL's usual sender is the out-of-memory "
-            "killer. A copy of a folder that was still being written looks the same.",
+            "killer. A folder that was copied too early looks the same, and so does a crash in native code if the "
+            "program has turned on faulthandler.",
             situation.victims(ranks),
         ),
         "look for its exit code in the launcher's output, and for an out-of-memory kill in dmesg or sacct.",
