@@ -28,6 +28,8 @@ def open_any(sources: list[Path] | bytes) -> Folder:
     path = paths[0]
     if absent := next((each for each in paths if not os.path.exists(each)), None):
         raise UsageError(f"{absent} is not a recording: there is no such folder or file.")
+    if len(paths) == 1 and FILE_NAME.fullmatch(path.name) and path.is_file():
+        return Folder(path.parent)
     if len(paths) == 1 and path.is_file():
         if path.suffix == ".ipynb":
             return _unpacked(archives.in_notebook(path), str(sources[0]))
@@ -57,6 +59,14 @@ def _remove(path: Path, owner: int) -> None:
 def _unpacked(source: Path | bytes, name: str) -> Folder:
     folder = temporary(name)
     archives.unpack(source, name, folder.path)
+    if not folder.manifest.exists():
+        found = attempts.latest([folder.path])
+        if found is None:
+            raise UsageError(f"{name} holds several recordings: unzip it, and open one.")
+        folder.remarks = ("It holds more than this attempt, the latest: unzip it to see the rest.",) * bool(
+            found.remarks
+        )
+        folder.path, folder.others = found.path, found.others
     return folder
 
 
