@@ -63,7 +63,7 @@ def test_rank_that_finished_early_and_destroyed_its_group(script):
         """,
         3,
     ).wait()
-    check(report, "hung", "rank-finished", [2], "rank 2 finished")
+    check(report, "hung", "conditional-collective", [2], "`if rank == 2: return`", "Rank 2 finished")
 
 
 def test_collective_under_a_rank_test(script):

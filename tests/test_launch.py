@@ -247,3 +247,17 @@ def test_bad_commands_leave_the_ranks_usable(cells):
     with pytest.raises(distdebug.UsageError, match="`lock`"):
         job.push(lock=threading.Lock())
     assert ok(job.run(SUM)) == {0: 200, 1: 200}
+
+
+def test_decorated_and_redefined_names_in_main_mean_what_they_meant():
+    program = """
+import distdebug, torch, torch.distributed as dist
+config = 7  # also the name of a submodule of torch's
+class Net: size = 1
+class Net(Net): size = 2
+@torch.no_grad()
+def evaluate(): return torch.is_grad_enabled()
+def main(): return evaluate(), Net.size, config + dist.get_rank()
+print(distdebug.launch(main, 1).wait().results[0])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "(False, 2, 7)\n"

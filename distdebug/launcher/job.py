@@ -302,7 +302,9 @@ class Job(Stepping):
         """Wait until the processes are up, so that time limits do not count their start."""
         gather({number: rank.up for number, rank in enumerate(self._crew.ranks)}, timeout=None)
         if self._closed:
-            raise UsageError("The job's ranks have ended: job.restart() gives fresh ones.")
+            keep = "To keep ranks after a good run, use distdebug.start() and job.run(), or end with breakpoint()."
+            finished = self._target is not None and self._journal.verdict.status == "ok"
+            raise UsageError(f"The job's ranks have ended: job.restart() gives fresh ones. {keep * finished}".strip())
 
     def _end_if_done(self) -> None:
         if self._journal.verdict.status == "ok" and not self._reader.recording.run.cell:

@@ -1,12 +1,15 @@
 """Reads the arguments of torch's c10d operators into the fields of a `Call`."""
 
+import sys
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from distdebug.probes.frames import outwards, variables
 from distdebug.recording.events import Shape
 
 
@@ -92,7 +95,7 @@ def describe(layout: Layout, args: tuple[Any, ...], named: dict[str, Any], membe
         sizes,
         expects,
         _global_rank(named.get("root_rank"), members),
-        _reduce_name(named["reduce_op"].op()) if "reduce_op" in named else "",
+        _reduce_op(named["reduce_op"]) if "reduce_op" in named else "",
         _global_rank(named.get("dst", named.get("src")), members),
         named.get("tag", 0),
     )
@@ -113,6 +116,16 @@ def _global_rank(index: int | None, members: tuple[int, ...]) -> int | None:
 @cache
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _reduce_op(boxed: Any) -> str:
+    try:
+        return _reduce_name(boxed.op())
+    except AttributeError:
+        # An older torch does not show it to a kernel, but torch.distributed's function still has it. DDP sums.
+        callers = (f for f in islice(outwards(sys._getframe()), 12) if f.f_code.co_filename.endswith("_c10d.py"))
+        options: Any = next((variables(frame).get("opts") for frame in callers), None)
+        return options.reduceOp.op.name if hasattr(options, "reduceOp") else "SUM"
 
 
 @cache

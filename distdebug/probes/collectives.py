@@ -48,6 +48,7 @@ class Collectives:
         self._pauses = pauses
         self._origins: dict[CallSite, Origin] = {}
         self._plans: dict[tuple[CallSite, str, Details, str], _Plan] = {}
+        self._unread: set[str] = set()
         self.issued: Counter[str] = Counter()
         """By purpose."""
         self.on_reduce: Callable[[ev.Call, Any], None] | None = None
@@ -79,7 +80,10 @@ class Collectives:
                 return operator.redispatch(keyset & BELOW_PROBE, *args)
             if self._recorder.thread.inspecting:
                 raise RuntimeError("job.eval cannot issue collectives, which would pair with the job's own")
-            details = describe(layout, args, dict(zip(names, args, strict=False)), group.event.members)
+            try:
+                details = describe(layout, args, dict(zip(names, args, strict=False)), group.event.members)
+            except (AttributeError, KeyError, TypeError) as error:  # another version's operator
+                details = self._unreadable(layout, error)
             on_host = group.on_host or details.device == "cpu"
             if not on_host:
                 details = details._replace(tag=0)  # NCCL ignores tags
@@ -99,6 +103,12 @@ class Collectives:
             return result
 
         return uncompiled(kernel)
+
+    def _unreadable(self, layout: Layout, error: Exception) -> Details:
+        if layout.op not in self._unread:
+            self._unread.add(layout.op)
+            self._recorder.write(ev.Notice(f"The arguments of {layout.op} cannot be read in this torch: {error}"))
+        return Details(layout.op, "cpu")
 
     def _begin(self, group: LiveGroup, details: Details, frames: list[FrameType]) -> Flight:
         site = self._recorder.site(frames)

@@ -1,6 +1,7 @@
 """A rank's side of `job.compare`: a checksum and a sample of each tensor in a value."""
 
 import ctypes
+from types import GeneratorType
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ def digests(value: Any, budget: int) -> dict[str, Digest]:
         named = {plain_path(path): tensor for path, tensor in (*model.named_parameters(), *model.named_buffers())}
     else:
         value = value.state_dict() if isinstance(value, torch.optim.Optimizer) else value
+        value = list(value) if isinstance(value, GeneratorType) else value
         leaves = inventory.leaves(value, "", (torch.Tensor, int, float, str), most=_MOST_ITEMS)
         named = {path[2:-2] if path.count("[") == 1 and path[1] == "'" else path: leaf for path, leaf in leaves}
     if not named:

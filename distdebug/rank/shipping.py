@@ -86,6 +86,8 @@ def pack(value: Any) -> Shipment:
     packer = _Packer(file)
     packer.dump(value)
     packer.dump(dict(packer.definitions))
+    # Not the function inside a decorator, or a class that a later one has replaced, which have the same name.
+    packer.dump([token for token, each in packer.definitions.items() if namespace().get(each.__qualname__) is each])
     labels = {name: label for name in packer.files if (label := _cell_label(name))}
     cells = {name: (label, "".join(linecache.getlines(name))) for name, label in labels.items()}
     return Shipment(file.getvalue(), cells)
@@ -114,10 +116,9 @@ def unpack(shipment: Shipment) -> Any:
     unpacker = _Unpacker(io.BytesIO(shipment.data))
     try:
         value = unpacker.load()
-        for token, definition in unpacker.load().items():
-            _tokens[definition] = token
-            if definition.__qualname__.isidentifier():
-                names[definition.__qualname__] = definition
+        definitions = unpacker.load()
+        _tokens.update({definition: token for token, definition in definitions.items()})
+        names.update({definitions[token].__qualname__: definitions[token] for token in unpacker.load()})
     finally:
         names.update(own)
         _delivered.update({k: v for k, v in list(names.items()) if k not in own})

@@ -16,21 +16,22 @@ class Reproduction(View):
     _then: Report
 
     def __bool__(self) -> bool:
-        now, then = _leading(self._now), _leading(self._then)
+        now, then = self._leaders()
         return (now.rule, now.ranks) == (then.rule, then.ranks) if now and then else now is then
 
+    def _leaders(self) -> tuple[Finding | None, Finding | None]:
+        """A note on speed counts only if it is all that the original had, since another machine may add one."""
+        then = next(iter(self._then.findings), None)
+        return next((each for each in self._now.findings if then or each.severity != "info"), None), then
+
     def _text(self) -> str:
-        now, then = _leading(self._now), _leading(self._then)
+        now, then = self._leaders()
         if self:
             return f"The same finding came back: {_brief(now)}" if now else "As in the recording, there is no finding."
         return paragraphs(
             "The finding did not come back." if then else "This run has a finding, and the recording had none.",
             f"Then: {_brief(then)}\nNow:  {_brief(now) if now else f'no finding; the status is {self._now.status}.'}",
         )
-
-
-def _leading(report: Report) -> Finding | None:
-    return next((finding for finding in report.findings if finding.severity != "info"), None)
 
 
 def _brief(finding: Finding | None) -> str:

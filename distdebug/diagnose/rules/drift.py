@@ -182,7 +182,7 @@ def _unreduced(drift: _Drift) -> _Cause | None:
             "forward-bypasses-ddp",
             "The forward called the model inside DDP (`.module`), not DDP itself, so no gradients were reduced.",
             _CALL_THE_WRAPPER,
-            [forward],
+            [forward, *(caller for caller in reversed(drift.stack(drift.own.forward)) if ".module" in caller.code)],
         )
     if drift.own.unreduced == "no_sync":
         return (
