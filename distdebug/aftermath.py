@@ -7,7 +7,8 @@ from distdebug.diagnose import waits
 from distdebug.diagnose.signals import SIGNALS
 from distdebug.recording import events as ev
 from distdebug.recording.folder import Folder, is_running, node_id
-from distdebug.recording.model import SAMPLE_PERIOD, Rank, Recording
+from distdebug.recording.model import SAMPLE_PERIOD, Recording
+from distdebug.recording.ranks import Rank
 from distdebug.recording.reader import Reader
 from distdebug.recording.tracebacks import Files
 

@@ -179,3 +179,16 @@ def test_probes_do_not_keep_the_users_tensors_alive(script):
         main()
     """
     ok(script(body).wait())
+
+
+def test_probes_leave_no_frames_for_the_collector(cells):
+    """Those would hold tensors, and on torch 2.9 collecting them wipes a DTensor that is still in use."""
+    code = """
+import gc, types
+gc.collect(); gc.set_debug(gc.DEBUG_SAVEALL)
+model = DDP(nn.Linear(1, 1)); optimizer = torch.optim.SGD(model.parameters())
+for x in DataLoader(torch.randn(3, 1)): model(x).sum().backward(); optimizer.step(); time.sleep(0.1); dist.all_reduce(x)
+gc.collect()
+[each.f_code.co_name for each in gc.garbage if isinstance(each, types.FrameType)]
+"""
+    assert ok(cells().run(code)) == {0: [], 1: []}

@@ -84,7 +84,7 @@ def test_interrupt_stops_running_code_and_runs_its_finally(cells):
 def test_keyboard_interrupt_during_wait_interrupts_the_ranks(cells):
     job, main = cells(), threading.get_ident()
     threading.Thread(
-        target=lambda: eventually(lambda: job.logs(0)) and signal.pthread_kill(main, signal.SIGINT)
+        target=lambda: eventually(lambda: "in\n" in job.logs(0)) and signal.pthread_kill(main, signal.SIGINT)
     ).start()
     with pytest.raises(KeyboardInterrupt):
         job.run("time.sleep(0.2); print('in'); time.sleep(600)")

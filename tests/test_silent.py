@@ -499,3 +499,10 @@ def test_compare(cells):
     assert "Sharded, and so not compared: 2 tensors" in str(job.compare("sharded"))
     with pytest.raises(distdebug.UsageError, match="NameError"):
         job.compare("modle")
+
+
+def test_a_gradient_that_is_left_out_of_a_reduction_by_hand(script):
+    body = """optimizer = sgd(net); net(batch()).square().sum().backward()
+for layer in net[::2]: dist.all_reduce(layer.weight.grad)
+optimizer.step()"""
+    check(script(TRAINING + body).wait(), "ok", "outside-ddp", [0, 1], "`0.bias`")

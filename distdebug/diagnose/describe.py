@@ -4,7 +4,7 @@ from itertools import groupby
 
 from distdebug.recording import events as ev
 from distdebug.recording.contracts import CREATIONS
-from distdebug.recording.model import Op
+from distdebug.recording.ops import Op
 from distdebug.words import columns, count, listing, shorten, spans, who
 
 _LONGEST_MESSAGE_LINES = 12

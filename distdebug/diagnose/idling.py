@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from distdebug.recording.model import Op
+from distdebug.recording.ops import Op
 
 
 def waits(ops: Sequence[Op], indices: range, now: float) -> Iterator[tuple[float, float, Op]]:

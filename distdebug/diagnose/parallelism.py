@@ -6,7 +6,8 @@ from itertools import islice
 
 from distdebug.recording import events as ev
 from distdebug.recording.contracts import CREATIONS
-from distdebug.recording.model import Op, Rank
+from distdebug.recording.ops import Op
+from distdebug.recording.ranks import Rank
 
 _MOST_OPS = 5_000
 """A job shows its kind early, and these questions are asked again and again while it runs."""

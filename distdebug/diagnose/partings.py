@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import contracts
 from distdebug.recording.events import Frame, Stack, user_frames
-from distdebug.recording.model import Op, Slot
+from distdebug.recording.ops import Op, Slot
 
 
 def lines(op: Op) -> tuple[tuple[str, int], ...]:

@@ -6,7 +6,8 @@ from functools import cached_property
 from distdebug import syntax
 from distdebug.diagnose import describe, waits
 from distdebug.recording.events import Frame, Stack, user_frames
-from distdebug.recording.model import Op, Recording, Slot
+from distdebug.recording.model import Recording
+from distdebug.recording.ops import Op, Slot
 from distdebug.words import capital, fold, who
 
 

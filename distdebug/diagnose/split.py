@@ -8,7 +8,8 @@ from distdebug.diagnose import describe
 from distdebug.diagnose.findings import Place
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
-from distdebug.recording.model import Op, Rank
+from distdebug.recording.ops import Op
+from distdebug.recording.ranks import Rank
 from distdebug.words import fold
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from distdebug.recording.model import Rank
+from distdebug.recording.ranks import Rank
 from distdebug.recording.units import Moment
 from distdebug.words import columns, count, fold, unit_name, who
 

@@ -7,7 +7,9 @@ from typing import TypeVar
 
 from distdebug.recording import contracts
 from distdebug.recording import events as ev
-from distdebug.recording.model import Op, Rank, Recording, Slot
+from distdebug.recording.model import Recording
+from distdebug.recording.ops import Op, Slot
+from distdebug.recording.ranks import Rank
 
 Answer = TypeVar("Answer")
 _ONE_SIDED = ("send", "recv", "gather", "scatter")

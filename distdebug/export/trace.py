@@ -8,7 +8,7 @@ import msgspec
 from distdebug.diagnose import describe
 from distdebug.export.case import Case
 from distdebug.recording.events import Stack
-from distdebug.recording.model import Rank
+from distdebug.recording.ranks import Rank
 
 Item = dict[str, Any]
 

@@ -6,8 +6,10 @@ from bisect import bisect_left
 from itertools import chain, islice
 
 from distdebug.recording.contracts import CREATIONS, TRANSFERS
-from distdebug.recording.model import Channel, Op, Rank, Recording
+from distdebug.recording.model import Recording
+from distdebug.recording.ops import Channel, Op
 from distdebug.recording.phases import Range
+from distdebug.recording.ranks import Rank
 from distdebug.views.shares import archive
 from distdebug.views.tracks import Timed
 

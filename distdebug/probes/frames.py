@@ -18,6 +18,13 @@ def main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
+def other_threads() -> dict[int, FrameType]:
+    """Their top frames. With the caller's own among them, a cycle would keep them all, and their tensors, alive."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames
+
+
 def position(frame: FrameType, line: int | None = None) -> tuple[str, int, str]:
     return frame.f_code.co_filename, line or frame.f_lineno or 0, frame.f_code.co_name
 

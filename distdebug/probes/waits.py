@@ -1,6 +1,5 @@
 """Notices when the rank stops for an op, and says how sure it is that nothing else can run."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import torch.distributed as dist
 
 from distdebug.probes.collectives import BELOW_PROBE, storage_of
 from distdebug.probes.flights import Block, Flight, Flights
-from distdebug.probes.frames import outwards
+from distdebug.probes.frames import other_threads, outwards
 from distdebug.probes.patches import Patches, uncompiled
 from distdebug.probes.recorder import Recorder
 from distdebug.recording import events as ev
@@ -72,7 +71,7 @@ class Waits:
 
     def look(self) -> None:
         """Called several times a second. A wait is recorded once it has lasted from one look to the next."""
-        frames = sys._current_frames()
+        frames = other_threads()
         block = self._lasting_block(frames)
         if block is None:
             if self._reported:

@@ -1,12 +1,11 @@
 """Looks inside a rank from its control thread, whatever the main thread is doing."""
 
 import ctypes
-import sys
 import threading
 from types import FrameType
 from typing import Any
 
-from distdebug.probes.frames import main_frame, outwards, position, variables
+from distdebug.probes.frames import main_frame, other_threads, outwards, position, variables
 from distdebug.probes.recorder import Recorder
 from distdebug.probes.suite import Probes
 from distdebug.rank import shipping
@@ -16,7 +15,7 @@ from distdebug.rank.protocol import THREAD_PREFIX, Digest, Evaluate, Parcel, Thr
 
 
 def thread_stacks(recorder: Recorder) -> list[ThreadStack]:
-    frames = sys._current_frames()
+    frames = other_threads()
     return [
         ThreadStack(thread.name, recorder.files.stack([position(f) for f in outwards(top)][::-1]))
         for thread in threading.enumerate()

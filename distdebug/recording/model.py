@@ -5,158 +5,17 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 
 from distdebug.recording import contracts
 from distdebug.recording import events as ev
 from distdebug.recording.checks import Checks
 from distdebug.recording.folder import Manifest
+from distdebug.recording.ops import Channel, Op
 from distdebug.recording.origin import Origin
-from distdebug.recording.phases import Phases
-from distdebug.recording.units import History
+from distdebug.recording.ranks import Activity, Rank, Wait
 
 SAMPLE_PERIOD = 5.0
 """Seconds between a rank's signs of life, where there is no launcher to watch it."""
-
-
-@dataclass(slots=True, eq=False)
-class Op:
-    """One rank's part in a collective, a transfer or the creation of a group."""
-
-    rank: int
-    call: ev.Call
-    group: ev.Group
-    stack: ev.Stack
-    channel: Channel
-    seq: int
-    start: float
-    likeness: int
-    """Equal for ops with the same arguments and the same stack, which lets rules pass over them quickly."""
-    key: str = ""
-    handling: ev.Error | None = None
-    end: float | None = None
-    held: bool = False
-    waited_since: float | None = None
-    given_up: float | None = None
-    """When an interrupt ended the wait for it."""
-
-    @property
-    def slot(self) -> Slot:
-        """This op and those that it pairs with, by rank."""
-        return self.channel.slots[self.seq]
-
-
-class Slot(dict[int, Op]):
-    """Ops that pair up, by rank. What the rules ask of every slot is kept here, so that they need not visit each op."""
-
-    __slots__ = ("likeness", "start")
-    likeness: int | None
-    """None once two of them differ in an argument or in their stack."""
-    start: float
-
-
-@dataclass(eq=False)
-class Channel:
-    """Ops that pair up in order: a group's collectives, or the transfers from one rank to another."""
-
-    slots: dict[int, Slot] = field(default_factory=dict)
-    counts: Counter[int] = field(default_factory=Counter)
-    any_source: bool = False
-    """A recv from any source took part, so the order of pairing is not known."""
-
-    def add(self, op: Op) -> None:
-        slot = self.slots.get(op.seq)
-        if slot is None:
-            slot = self.slots[op.seq] = Slot()
-            slot.likeness, slot.start = op.likeness, op.start
-        elif op.likeness != slot.likeness:
-            slot.likeness = None
-        if op.start < slot.start:
-            slot.start = op.start
-        slot[op.rank] = op
-        self.counts[op.rank] += 1
-
-
-@dataclass
-class Wait:
-    ops: list[Op]
-    kind: ev.WaitKind
-    since: float
-
-
-@dataclass
-class Activity:
-    """What a rank did in the latest run."""
-
-    ops: list[Op] = field(default_factory=list)
-    steps: list[ev.Step] = field(default_factory=list)
-    models: list[ev.Model] = field(default_factory=list)
-    raised: list[ev.Raised] = field(default_factory=list)
-    unreduced: ev.Unreduced | None = None
-    wait: Wait | None = None
-    outcome: ev.Finished | ev.Failed | None = None
-    seen: ev.Seen | None = None
-    unfreed: ev.Unfreed | None = None
-    paused: ev.Paused | None = None
-    unpaused: float = 0.0
-    refused: ev.StateRefused | None = None
-    first_moment: int = 0
-    """Where this run begins in the rank's FSDP history."""
-    gpus: ev.UsedGpus | None = None
-    """If the run used a GPU that earlier ones had not."""
-    last_progress: float = 0.0
-
-
-@dataclass
-class Rank:
-    """One process. `restart()` replaces it."""
-
-    number: int
-    now: Activity = field(default_factory=Activity)
-    started: ev.Started | None = None
-    exiting: ev.Exiting | None = None
-    exited: ev.Exited | None = None
-    sites: dict[int, ev.Stack] = field(default_factory=dict)
-    calls: dict[int, ev.Call] = field(default_factory=dict)
-    groups: dict[str, ev.Group] = field(default_factory=dict)
-    unfinished: dict[int, Op] = field(default_factory=dict)
-    creations: list[Op] = field(default_factory=list)
-    """Its new_group calls since the default group was made."""
-    moves: list[ev.Moved] = field(default_factory=list)
-    ops: list[Op] = field(default_factory=list)
-    phases: Phases = field(default_factory=Phases)
-    gpu_memory: list[ev.GpuMemory] = field(default_factory=list)
-    fsdp: History = field(default_factory=History)
-    gpus: ev.UsedGpus | None = None
-    placed: ev.Placed | None = None
-    placed_before: ev.Placed | None = None
-    """As of the pause before this one."""
-    plans: dict[int, tuple[ev.Call, ev.Group, ev.Stack, Channel, int]] = field(default_factory=dict)
-    """By call: what all its ops share."""
-    # Known only without a launcher.
-    clock: float = 0.0
-    """How far its node's clock was ahead. Its times have been corrected by this."""
-    alive: float = 0.0
-    stopped: ev.Stopped | None = None
-    vanished: bool = False
-    """Its process is gone, and has left no word of why."""
-
-    @property
-    def waits_for(self) -> list[Op]:
-        if self.now.wait is None or self.now.outcome or self.exited:
-            return []
-        return [op for op in self.now.wait.ops if op.end is None]
-
-    @property
-    def finished(self) -> bool:
-        """Its code ended well, by returning or by exiting with code 0."""
-        if self.now.outcome:
-            return isinstance(self.now.outcome, ev.Finished)
-        return self.exited is not None and self.exited.code == 0
-
-    @property
-    def error(self) -> ev.Error | None:
-        return self.now.outcome.error if isinstance(self.now.outcome, ev.Failed) else None
 
 
 class Recording:

@@ -11,7 +11,8 @@ from distdebug.diagnose.partings import lines, partings
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import contracts
 from distdebug.recording.events import Stack
-from distdebug.recording.model import Channel, Op, Recording
+from distdebug.recording.model import Recording
+from distdebug.recording.ops import Channel, Op
 from distdebug.views.display import View, html_table, text_table
 from distdebug.words import capital, fold, who
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
 from distdebug.diagnose import idling
-from distdebug.recording.model import Op, Rank
+from distdebug.recording.ops import Op
 from distdebug.recording.phases import Range
+from distdebug.recording.ranks import Rank
 
 SUMMED = ("data", "forward", "backward", "optimizer", "wait")
 """The phases that exclude each other: a wait inside a backward counts as waiting only."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from distdebug.diagnose import describe
 from distdebug.diagnose.findings import paragraphs
 from distdebug.recording.events import Stack, user_frames
-from distdebug.recording.model import Rank, Recording
+from distdebug.recording.model import Recording
+from distdebug.recording.ranks import Rank
 from distdebug.views.display import View
 from distdebug.words import columns, who
 

@@ -1,7 +1,8 @@
 """One line on a job, and a word on each of its ranks."""
 
 from distdebug.diagnose import describe, waits
-from distdebug.recording.model import Rank, Recording
+from distdebug.recording.model import Recording
+from distdebug.recording.ranks import Rank
 from distdebug.words import count
 
 

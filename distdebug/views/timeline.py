@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from distdebug.diagnose import describe, idling
 from distdebug.diagnose.findings import Finding, paragraphs
 from distdebug.recording.events import Event, Stack
-from distdebug.recording.model import Rank, Recording
+from distdebug.recording.model import Recording
 from distdebug.recording.phases import Range
+from distdebug.recording.ranks import Rank
 from distdebug.views import tracks
 from distdebug.views.display import Panel, text_table
 from distdebug.views.shares import LOOK_BACK, SUMMED, near, sums, training

@@ -4,7 +4,7 @@ from distdebug.diagnose import describe
 from distdebug.diagnose.partings import lines
 from distdebug.diagnose.split import Reason, Split
 from distdebug.recording.contracts import TRANSFERS
-from distdebug.recording.model import Op
+from distdebug.recording.ops import Op
 from distdebug.words import who
 
 

@@ -8,7 +8,7 @@ from distdebug.diagnose.partings import lines
 from distdebug.diagnose.reasons import control
 from distdebug.diagnose.split import Reason, Side, Split
 from distdebug.recording import events as ev
-from distdebug.recording.model import Op
+from distdebug.recording.ops import Op
 from distdebug.words import capital, count, listing, who
 
 

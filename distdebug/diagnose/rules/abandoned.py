@@ -7,7 +7,7 @@ from distdebug.diagnose.findings import Finding, locate, paragraphs
 from distdebug.diagnose.reasons import explain
 from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.split import Reason, Split
-from distdebug.recording.model import Op
+from distdebug.recording.ops import Op
 from distdebug.words import who
 
 

@@ -8,7 +8,7 @@ from distdebug.diagnose import describe, waits
 from distdebug.diagnose.findings import Finding, locate, paragraphs
 from distdebug.diagnose.situation import Situation
 from distdebug.recording.events import user_frames
-from distdebug.recording.model import Op
+from distdebug.recording.ops import Op
 from distdebug.words import fold, who
 
 

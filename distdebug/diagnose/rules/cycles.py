@@ -10,7 +10,7 @@ from distdebug.diagnose.reasons import control, explain
 from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.split import Reason, Split
 from distdebug.recording.contracts import TRANSFERS
-from distdebug.recording.model import Op
+from distdebug.recording.ops import Op
 from distdebug.words import fold, who
 
 _LONGEST_CYCLE = 8

@@ -10,7 +10,7 @@ from distdebug.diagnose.findings import Finding, silent
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
 from distdebug.recording.checks import Pass
-from distdebug.recording.model import Rank
+from distdebug.recording.ranks import Rank
 from distdebug.words import who
 
 _FEWEST_BATCHES = 3

@@ -13,8 +13,8 @@ from distdebug.diagnose.findings import Finding, silent
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
 from distdebug.recording.checks import Trail
-from distdebug.recording.model import Rank
 from distdebug.recording.purposes import DDP_GRADIENTS
+from distdebug.recording.ranks import Rank
 from distdebug.words import capital, count, fold, ordinal, who
 
 _EDITS = (
@@ -99,7 +99,11 @@ def _is_deliberate(situation: Situation, drift: _Drift) -> bool:
     checks, own = situation.recording.checks, drift.trail.watched[rank.number]
     watched = (trail.watched.get(rank.number) for trail in checks.trails.values())
     scratch = {innermost(drift.stack(each.site)) for each in watched if each and each.nth + 1 >= _SCRATCH_OPTIMIZERS}
-    if innermost(drift.stack(own.site)) in scratch or any(parallelism.own_exchanges(rank)):
+    if innermost(drift.stack(own.site)) in scratch:
+        return True
+    if any(each.sync == "by hand" for each in own.replicas):  # so this one's gradient was left out
+        return bool(parallelism.model_parallel_groups(rank))
+    if any(parallelism.own_exchanges(rank)):
         return True
     if parallelism.data_parallel_groups(rank):
         return False

@@ -9,7 +9,7 @@ from distdebug.diagnose.findings import Finding, locate, paragraphs
 from distdebug.diagnose.signals import SIGNALS
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
-from distdebug.recording.model import Rank
+from distdebug.recording.ranks import Rank
 from distdebug.words import fold, size, who
 
 _NOTABLE_GROWTH = 100 * 2**20

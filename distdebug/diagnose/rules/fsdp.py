@@ -8,7 +8,7 @@ from distdebug.diagnose import describe
 from distdebug.diagnose.findings import Finding, locate, paragraphs
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
-from distdebug.recording.model import Rank
+from distdebug.recording.ranks import Rank
 from distdebug.recording.units import Moment
 from distdebug.words import columns, fold, unit_name, who
 

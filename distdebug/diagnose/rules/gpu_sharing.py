@@ -7,7 +7,7 @@ from distdebug.diagnose.findings import Finding, locate
 from distdebug.diagnose.rules.devices import SEND_ON_CPU, unpickled
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
-from distdebug.recording.model import Rank
+from distdebug.recording.ranks import Rank
 from distdebug.words import fold, size, who
 
 _SET_DEVICE = 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'

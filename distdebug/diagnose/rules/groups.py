@@ -7,7 +7,8 @@ from distdebug.diagnose.findings import Finding, locate, paragraphs
 from distdebug.diagnose.reasons import control
 from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.split import Split
-from distdebug.recording.model import Op, Rank
+from distdebug.recording.ops import Op
+from distdebug.recording.ranks import Rank
 from distdebug.words import count, ordinal, who
 
 

@@ -8,7 +8,7 @@ from distdebug.diagnose.reasons import arguments, explain
 from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.split import Reason, Split
 from distdebug.recording import contracts
-from distdebug.recording.model import Op
+from distdebug.recording.ops import Op
 from distdebug.words import who
 
 

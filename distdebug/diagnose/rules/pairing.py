@@ -15,7 +15,7 @@ from distdebug.diagnose.partings import fork, is_collective, lines, partings
 from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.split import Split
 from distdebug.recording.events import Frame
-from distdebug.recording.model import Op
+from distdebug.recording.ops import Op
 from distdebug.words import who
 
 _JUMPS = (ast.Continue, ast.Break, ast.Return)

@@ -9,7 +9,7 @@ from distdebug.diagnose import describe, idling
 from distdebug.diagnose.findings import Finding, locate
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
-from distdebug.recording.model import Rank
+from distdebug.recording.ranks import Rank
 from distdebug.words import columns, who
 
 # A loss has to be repeated, long enough to matter, and a good part of the run.

@@ -6,7 +6,7 @@ from distdebug.diagnose import describe, waits
 from distdebug.diagnose.findings import Finding, locate, paragraphs
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
-from distdebug.recording.model import Rank
+from distdebug.recording.ranks import Rank
 from distdebug.words import capital, fold, who
 
 STATES = {"busy": "using CPU", "idle": "not using CPU", "stopped": "stopped by a signal", "unknown": "silent"}

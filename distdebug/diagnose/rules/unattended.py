@@ -9,7 +9,8 @@ from distdebug.diagnose.rules.stuck import STATES
 from distdebug.diagnose.situation import Situation
 from distdebug.recording.contracts import TRANSFERS
 from distdebug.recording.events import Stack, user_frames
-from distdebug.recording.model import SAMPLE_PERIOD, Channel, Op
+from distdebug.recording.model import SAMPLE_PERIOD
+from distdebug.recording.ops import Channel, Op
 from distdebug.words import fold, who
 
 _MOST_SIDES = 6
