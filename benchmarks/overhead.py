@@ -1,74 +1,111 @@
-"""What the probes add to a training step and to a collective, against plain torchrun."""
+"""What the probes add to a training step and to a collective, against plain torchrun.
 
-import json
+A shared machine's speed drifts by more than the difference. So the jobs run in turns of a second or two, with all the
+processes of the others stopped, and only work that was done within one turn counts.
+"""
+
 import statistics
 import subprocess
+import time
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
-from kernels import free_port, show
+import psutil
+from kernels import free_port
 
-import distdebug
-
-ROUNDS = 7
+TURN = 1.5
 SCRIPT = """
-import json, os, time, torch, torch.distributed as dist
+import os, sys, time, torch, torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 dist.init_process_group("gloo")
-results = {}
+log = open(sys.argv[1] if dist.get_rank() == 0 else os.devnull, "w", buffering=1)
 
-def train(model):
+def train(name, model):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    for step in range(70):
-        if step == 3:
-            started = time.perf_counter()
-        model(torch.randn(12, 64, 128)).square().mean().backward()
+    for step in range(200):
+        started = time.time()
+        model(torch.randn(8, 64, 128)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-    return (time.perf_counter() - started) / 67
+        if step:
+            print(name, started, time.time(), time.time() - started, file=log)
 
 def transformer():
     return nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in range(4)))
 
-results["DDP"] = train(nn.parallel.DistributedDataParallel(transformer()))
-model = transformer()
-for module in (*model, model):
+models = {"DDP": nn.parallel.DistributedDataParallel(transformer()), "FSDP2": transformer()}
+for module in (*models["FSDP2"], models["FSDP2"]):
     fully_shard(module)
-results["FSDP2"] = train(model)
-one, started = torch.ones(1), time.process_time()
-for _ in range(3000):
-    dist.all_reduce(one)
-results["all_reduce"] = (time.process_time() - started) / 3000
-if dist.get_rank() == 0:
-    json.dump(results, open("results.json", "w"))
+print("ready 0 0 0", file=log)
+while not os.path.exists("go"):
+    time.sleep(0.05)
+for name, model in models.items():
+    train(name, model)
+one = torch.ones(1)
+for _ in range(100):
+    started, cpu = time.time(), time.process_time()
+    for _ in range(100):
+        dist.all_reduce(one)
+    print("all_reduce", started, time.time(), (time.process_time() - cpu) / 100, file=log)
 dist.barrier()
 os._exit(0)
 """
 
 
-def plain():
-    command = f"torchrun --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={free_port()} train.py"
-    subprocess.run(command.split(), check=True, capture_output=True)
+def signal_all(job, method):
+    with suppress(psutil.NoSuchProcess):
+        for process in (job, *job.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                method(process)
 
 
-def probed(**options):
-    assert distdebug.launch("train.py", 2, **options).wait().status == "ok"
+def run_in_turns(commands):
+    """By job, then measure: the values."""
+    logs = {name: Path(f"log{index}") for index, name in enumerate(commands)}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    jobs = {
+        name: psutil.Popen([*command.split(), "train.py", logs[name]], **quiet) for name, command in commands.items()
+    }
+    turns = defaultdict(list)
+    try:
+        while not all(log.exists() and log.read_text() for log in logs.values()):
+            assert all(job.poll() is None for job in jobs.values())
+            time.sleep(0.1)
+        for job in jobs.values():
+            signal_all(job, psutil.Process.suspend)
+        Path("go").touch()
+        while running := [name for name, job in jobs.items() if job.poll() is None]:
+            for name in running:
+                signal_all(jobs[name], psutil.Process.resume)
+                started = time.time()
+                time.sleep(TURN)
+                turns[name].append((started, time.time()))
+                signal_all(jobs[name], psutil.Process.suspend)
+    finally:
+        for job in jobs.values():
+            signal_all(job, psutil.Process.kill)
+    results = {name: defaultdict(list) for name in jobs}
+    for name, log in logs.items():
+        for measure, started, ended, value in map(str.split, log.read_text().splitlines()):
+            if any(first <= float(started) and float(ended) <= last for first, last in turns[name]):
+                results[name][measure].append(float(value))
+    return results
 
 
 def main():
     Path("train.py").write_text(SCRIPT)
-    ways = {"torchrun": plain, "distdebug": probed, "silent checks off": lambda: probed(silent_checks="off")}
-    results = {name: [] for name in ways}
-    for _ in range(ROUNDS):
-        for name, run in ways.items():
-            run()
-            results[name].append(json.loads(Path("results.json").read_text()))
-    for measure in ("DDP", "FSDP2"):
-        print(f"Training step, {measure}, 2 ranks")
-        base = statistics.median(each[measure] for each in results["torchrun"])
-        for name, runs in results.items():
-            seconds = [each[measure] for each in runs]
-            show(f"{name} ({statistics.median(seconds) / base - 1:+.1%})", seconds)
-    print("CPU time of one all_reduce on one of 2 ranks")
-    for name in ("torchrun", "distdebug"):
-        show(name, [each["all_reduce"] for each in results[name]], "µs")
+    results = run_in_turns(
+        {
+            "torchrun": f"torchrun --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={free_port()}",
+            "distdebug": "distdebug run -n 2",
+            "distdebug, silent checks off": "distdebug run -n 2 --silent-checks off",
+        }
+    )
+    for measure, scale, unit in (("DDP", 1e3, "ms"), ("FSDP2", 1e3, "ms"), ("all_reduce", 1e6, "µs")):
+        print("CPU time of an all_reduce on a rank" if unit == "µs" else f"Training step, {measure}, 2 ranks")
+        base = statistics.mean(results["torchrun"][measure])
+        for name, values in ((name, each[measure]) for name, each in results.items()):
+            mean, error = statistics.mean(values), statistics.stdev(values) / len(values) ** 0.5
+            print(f"  {name:56} {mean * scale:8.1f} {unit}  ±{error * scale:.1f}  {mean / base - 1:+.1%}", flush=True)

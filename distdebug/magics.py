@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 from dataclasses import replace
+from functools import cache
 from typing import Any, NoReturn
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
@@ -49,6 +50,7 @@ def _job_parser() -> _Parser:
     return parser
 
 
+@cache
 def _cell_parser() -> _Parser:
     parser = _Parser("%%ranks", add_help=False)
     parser.add_argument("ranks", nargs="*")
@@ -140,14 +142,17 @@ class _CellOutput:
     def __init__(self, job: Job, *, live: bool) -> None:
         self._job = job
         self._live = live
-        self._start = {log.rank: log.size() for log in job._logs()}
+        self._logs = job._logs()
+        self._start = {log.rank: log.size() for log in self._logs}
         self._handle: Any = None
         self._text = ""
 
     def update(self, *, final: bool = False) -> None:
         if not (self._live or final):
             return
-        page = logs.page(self._job._logs(), _CELL_ROWS, start=self._start)
+        if final and not self._text and all(log.size() == self._start[log.rank] for log in self._logs):
+            return
+        page = logs.page(self._logs, _CELL_ROWS, start=self._start)
         lines = [row.labelled() for row in page.rows]
         if page.earlier:
             lines.insert(0, "… earlier lines: `%distdebug status` or distdebug.current().logs(rank)")

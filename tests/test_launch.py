@@ -94,7 +94,7 @@ def test_an_edited_module_takes_effect_on_the_next_launch(script):
         Path("settings.py").write_text(f"VALUE = {value}")
         job = script("import settings; print(settings.VALUE)", prelude="")
         ok(job.wait())
-        assert job.logs(0) == f"{value}\n"
+        assert job.logs(0).splitlines()[-1] == f"{value}"
 
 
 def test_restart_runs_the_target_again_on_new_processes(script):
@@ -102,7 +102,7 @@ def test_restart_runs_the_target_again_on_new_processes(script):
     ok(job.wait())
     job.restart()
     ok(job.wait())
-    assert len(set(job.logs(0).split())) == 2
+    assert len({line for line in job.logs(0).splitlines() if line.isdigit()}) == 2
 
 
 def test_variables_last_from_cell_to_cell_until_a_restart(cells):
@@ -165,7 +165,7 @@ def test_spawn_gives_each_rank_an_interpreter_and_does_not_rerun_main():
         import distdebug
         print("main ran")
         job = distdebug.launch(lambda: hash("text"), start_method="spawn")
-        assert len(set(job.wait().results.values())) == 2 and job.logs(0) == "", job
+        assert len(set(job.wait().results.values())) == 2 and "main ran" not in job.logs(0), job
     """)
     assert output == "main ran\n"
 

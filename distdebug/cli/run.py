@@ -94,13 +94,14 @@ def run(
 
 def _follow(job: Job, stream: "_Stream") -> None:
     reminded = 0.0
-    while not job._settle(0.1) or job.report().status == "paused":
+    while not job._settle(0.2) or job.report().status == "paused":
         stream.copy()
-        if job.report().status == "paused":
+        with job._view() as recording:
+            report = job._brief(recording)
+        if report.status == "paused":
             click.echo("[distdebug] Going on past a breakpoint: only a notebook can stop at one.", err=True)
             job.resume(timeout=0)
-        with job._view() as recording:
-            notes = job._brief(recording).notes
+        notes = report.notes
         if not notes:
             reminded = time.monotonic() - _REMIND_EVERY + 3
         elif time.monotonic() - reminded >= _REMIND_EVERY:

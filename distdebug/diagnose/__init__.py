@@ -21,9 +21,19 @@ class Verdict:
 
 
 def assess(recording: Recording, now: float) -> Verdict:
+    if _is_uneventful(recording):
+        return Verdict("ok" if all(map(recording.has_ended, recording.ranks)) else "running")
     situation = Situation(recording)
     findings = rules.apply(situation)
     return Verdict(_status(situation, findings, now), findings)
+
+
+def _is_uneventful(recording: Recording) -> bool:
+    """As most cells are, which should not wait for every rule to find that out."""
+    if not recording.run.cell or recording.interrupted or recording.closed:
+        return False
+    signs = ((r.exited, r.error, r.now.ops, r.now.steps, r.now.wait, r.now.paused, r.now.gpus) for r in recording.ranks)
+    return not any(map(any, signs))
 
 
 def _status(situation: Situation, findings: list[Finding], now: float) -> Status:

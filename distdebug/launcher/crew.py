@@ -216,7 +216,8 @@ def _kill(processes: list[psutil.Process]) -> None:
 
 
 def gather(asked: Mapping[int, Future[Any]], timeout: float | None) -> dict[int, Any]:
-    futures.wait(asked.values(), timeout)
+    if timeout != 0 and (pending := [reply for reply in asked.values() if not reply.done()]):
+        futures.wait(pending, timeout)
     return {rank: reply.result() for rank, reply in asked.items() if reply.done()}
 
 

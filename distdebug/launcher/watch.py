@@ -44,7 +44,11 @@ class Journal:
 
     def refresh(self, *, force: bool = False) -> None:
         with self.changed:
-            if self.reader.poll() or force or self.verdict.status == "running":
+            # Time alone changes a verdict only once there is a finding or a pause.
+            ticking = self.verdict.status == "running" and (
+                self.verdict.findings or any(rank.now.paused for rank in self.reader.recording.ranks)
+            )
+            if self.reader.poll() or force or ticking:
                 trim(self.reader.recording)
                 self.verdict = assess(self.reader.recording, time.time())
                 self.changed.notify_all()

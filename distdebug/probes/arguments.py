@@ -1,7 +1,6 @@
 """Reads the arguments of torch's c10d operators into the fields of a `Call`."""
 
 import sys
-from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
@@ -64,16 +63,15 @@ class Details(NamedTuple):
     tag: int = 0
 
 
-def tensors_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, list):
-        for item in value:
-            yield from tensors_in(item)
-    else:
-        yield value
+def tensors_in(value: Any) -> list[Any]:
+    """A tensor, a list of them, or a list of such lists."""
+    if not isinstance(value, list):
+        return [value]
+    return [tensor for inner in value for tensor in inner] if value and isinstance(value[0], list) else value
 
 
 def describe(layout: Layout, args: tuple[Any, ...], named: dict[str, Any], members: tuple[int, ...]) -> Details:
-    data = list(tensors_in(args[layout.data]))
+    data = tensors_in(args[layout.data])
     device = str(data[0].device) if data else "cpu"
     if "barrier" in layout.op or not data:
         return Details(layout.op, device)
@@ -82,7 +80,7 @@ def describe(layout: Layout, args: tuple[Any, ...], named: dict[str, Any], membe
         sizes = _split(args[1], named["input_split_sizes"], len(members))
         expects = _split(args[0], named["output_split_sizes"], len(members))
     else:
-        sizes = tuple(tensor.numel() for tensor in tensors_in(args[layout.agreed]))
+        sizes = tuple([tensor.numel() for tensor in tensors_in(args[layout.agreed])])
         if layout.whole:
             sizes = tuple(total // len(members) for total in sizes) * len(members)
         if layout.op == "all_to_all":
@@ -90,7 +88,7 @@ def describe(layout: Layout, args: tuple[Any, ...], named: dict[str, Any], membe
     return Details(
         layout.op,
         device,
-        tuple(tuple(tensor.shape) for tensor in data),
+        tuple([tuple(tensor.shape) for tensor in data]),
         dtype_name(data[0].dtype),
         sizes,
         expects,

@@ -2,8 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,18 +62,8 @@ class Flights:
             raise KeyboardInterrupt
         return flight
 
-    @contextmanager
-    def blocked(self, flights: list[Flight], kind: ev.WaitKind = "blocked") -> Iterator[None]:
-        thread = threading.get_ident()
-        self.blocks[thread] = Block(flights, kind, time.time())
-        try:
-            yield
-        except BaseException:
-            for flight in flights:  # they will never complete, and the recording should say so
-                self.pending.pop(flight.id, None)
-            raise
-        finally:
-            self.blocks.pop(thread, None)
+    def blocked(self, flights: list[Flight], kind: ev.WaitKind = "blocked") -> "_Blocking":
+        return _Blocking(self, Block(flights, kind, time.time()))
 
     def complete(self, flight: Flight, since: float | None = None) -> None:
         if self.pending.pop(flight.id, None):
@@ -86,6 +75,8 @@ class Flights:
 
         Callbacks would be more exact, but they make gloo's threads take the GIL, which can deadlock.
         """
+        if not self.pending:
+            return
         awaited = [flight for block in list(self.blocks.values()) for flight in block.flights]
         for flight in list(self.pending.values()):
             may_ask = (devices or flight.on_host) and flight not in awaited
@@ -94,3 +85,21 @@ class Flights:
 
     def find(self, handle: Any) -> list[Flight]:
         return [f for f in list(self.pending.values()) if any(handle is known for known in f.handles)]
+
+
+class _Blocking:
+    """Not a generator, which would cost each collective several microseconds more."""
+
+    __slots__ = ("_block", "_flights")
+
+    def __init__(self, flights: Flights, block: Block) -> None:
+        self._flights, self._block = flights, block
+
+    def __enter__(self) -> None:
+        self._flights.blocks[threading.get_ident()] = self._block
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is not None:  # they will never complete, and the recording should say so
+            for flight in self._block.flights:
+                self._flights.pending.pop(flight.id, None)
+        self._flights.blocks.pop(threading.get_ident(), None)

@@ -14,6 +14,7 @@ class Modules:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._seen: set[str] = set()
+        self._libraries: set[str] = set()
         self._count = 0
         self._recorded = 0
 
@@ -24,12 +25,16 @@ class Modules:
         loaded = sys.modules.copy()
         self._count = len(loaded)
         files, modules, versions = self._recorder.files, {}, {}
-        for name in loaded.keys() - self._seen - {"__main__", "__mp_main__"}:
+        for name in sorted(loaded.keys() - self._seen - {"__main__", "__mp_main__"}):
+            if name.partition(".")[0] in self._libraries:  # there are thousands, and each touched is a page copied
+                continue
             # A lazy module would import on being asked for anything.
             fields = object.__getattribute__(loaded[name], "__dict__") if isinstance(loaded[name], type(sys)) else {}
             path: Any = fields.get("__file__")
             if "." not in name and isinstance(version := fields.get("__version__"), str):
                 versions[name] = str(version)
+            if "." not in name and isinstance(path, str) and not files.is_users(path):
+                self._libraries.add(name)
             is_source = isinstance(path, str) and path.endswith(".py") and self._recorded < _MOST_MODULES
             if is_source and files.is_users(path) and os.path.isfile(path):
                 self._recorded += 1

@@ -99,7 +99,10 @@ class Recorder:
 
     def frames(self, frame: FrameType | None) -> list[FrameType]:
         """The frames of a call, innermost first. Never keep them in one of them: the cycle would hold its tensors."""
-        frames = list(outwards(frame))
+        frames = []
+        while frame is not None:
+            frames.append(frame)
+            frame = frame.f_back
         # On a GPU, backward runs in a thread of autograd's own, while the user's line waits in the main one.
         if isinstance(threading.current_thread(), threading._DummyThread):
             frames += outwards(main_frame())
