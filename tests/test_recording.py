@@ -1,12 +1,16 @@
 import json
 import shutil
+from functools import reduce
+from operator import or_
 from pathlib import Path
 
+import msgspec
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import distdebug
+from distdebug.recording.events import EVENT_TYPES
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -24,6 +28,30 @@ def test_format_1_opens_whole(sample):
     assert job.logs(2).startswith("rank 2 step 0\n")
     assert sum(op.purpose == "DDP gradients" for op in job.collectives()) == 13
     assert "backward()" in str(job.stacks())
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "ranks"),
+    [
+        ("format-1", "uneven-batches", [2]),
+        ("format-1.ipynb", "uneven-batches", [2]),
+        ("format-1-cells.zip", "device-mismatch", [1]),
+        ("format-1-recorded.zip", "exception", [1]),
+    ],
+)
+def test_every_field_of_every_sample_is_still_read(name, rule, ranks):
+    job = distdebug.load(SAMPLES / name)
+    finding = job.report().findings[0]
+    assert (finding.rule, finding.ranks) == (rule, ranks)
+    lines = [line for path in job.path.glob("*.jsonl") for line in path.read_bytes().splitlines()]
+    decoder = msgspec.json.Decoder(reduce(or_, EVENT_TYPES))
+    assert lines
+    assert [json.loads(msgspec.json.encode(decoder.decode(line))) for line in lines] == list(map(json.loads, lines))
+
+
+def test_the_exported_samples_keep_their_notes_and_history():
+    assert "Only with 33 examples." in str(distdebug.load(SAMPLES / "format-1.ipynb").report())
+    assert "PRE_BACKWARD" in {each.after for each in distdebug.load(SAMPLES / "format-1-cells.zip").fsdp().transitions}
 
 
 def test_a_loaded_recording_says_what_the_job_said(script):
