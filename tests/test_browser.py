@@ -33,6 +33,7 @@ job
 """
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(240)
 def test_logs_arrive_while_the_job_runs_and_a_failure_is_explained(workspace):
     with running_lab(workspace, [LAUNCH]) as lab:

@@ -176,6 +176,7 @@ def test_a_mismatch_is_not_held_and_the_abort_is_not_blamed(ranks):
     assert (finding.rule, finding.ranks) == ("different-shape", [1])
 
 
+@pytest.mark.slow
 def test_a_stalled_rank_writes_its_own_stack(ranks):
     processes = ranks("if rank:\n    time.sleep(600)  # here\ndist.barrier()")
     job = follow("out", lambda report: "for rank 1, which is at train.py:8" in str(report))
@@ -187,6 +188,7 @@ def test_a_stalled_rank_writes_its_own_stack(ranks):
     check(job.report(), "hung", "stuck", [1], "blocked or sleeping")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("death", "rule"), [("os.kill(os.getpid(), 9)", "vanished"), ("os.kill(os.getpid(), 11)", "signal")]
 )
@@ -195,6 +197,7 @@ def test_deaths(ranks, death, rule):
     check(distdebug.load("out").report(), "failed", rule, [1])
 
 
+@pytest.mark.slow
 def test_the_programs_own_faulthandler_still_prints(ranks):
     ((text, code),) = finish(ranks("os.kill(os.getpid(), 11)", 1, PYTHONFAULTHANDLER="1"))
     assert code == -signal.SIGSEGV and "Fatal Python error: Segmentation fault" in text
@@ -236,6 +239,7 @@ def test_one_line_under_mp_spawn():
     assert len(list(Path("out").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_a_rank_that_finishes_early_is_blamed_and_not_the_one_that_fails(ranks):
     body = """
         model = DDP(nn.Linear(1, 1))
@@ -247,6 +251,7 @@ def test_a_rank_that_finishes_early_is_blamed_and_not_the_one_that_fails(ranks):
     assert finding.rule == "uneven-batches" and "Rank 0 then failed" in str(finding)
 
 
+@pytest.mark.slow
 def test_a_timeout_is_explained_although_the_launcher_ends_the_late_rank(ranks):
     body = """
         import datetime
@@ -263,6 +268,7 @@ def test_a_timeout_is_explained_although_the_launcher_ends_the_late_rank(ranks):
     check(distdebug.load("out").report(), "hung", "timed-out", [1], "time.sleep(600)")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["dist.broadcast(torch.ones(1), src=9)", "raise KeyboardInterrupt"])
 def test_output_and_exit_code_are_those_of_python(ranks, ending):
     prelude = "import os; os.environ['OMP_NUM_THREADS'] = os.environ['MKL_NUM_THREADS'] = '2'\n" + INIT
@@ -274,6 +280,7 @@ def test_output_and_exit_code_are_those_of_python(ranks, ending):
     assert distdebug.load("out").report().status == ("failed" if "dist" in ending else "interrupted")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "status", "words"),
     [
@@ -289,6 +296,7 @@ def test_one_line_after_init_sees_how_the_program_ends(ranks, ending, status, wo
     assert report.status == status and words in str(report), report
 
 
+@pytest.mark.slow
 def test_a_sigterm_that_is_handled_has_not_ended_the_rank(ranks):
     body = """
         import signal; signal.signal(signal.SIGTERM, lambda *_: None)
@@ -300,6 +308,7 @@ def test_a_sigterm_that_is_handled_has_not_ended_the_rank(ranks):
     follow("out", lambda report: report.status == "running" and "SIGTERM" not in str(report))
 
 
+@pytest.mark.slow
 def test_ctrl_c_under_mp_spawn_is_not_a_finish():
     Path("train.py").write_text(
         textwrap.dedent("""

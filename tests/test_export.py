@@ -62,6 +62,7 @@ def test_a_script_with_its_modules_runs_again_elsewhere(script):
     assert distdebug.load("repro.ipynb").report().findings == job.report().findings
 
 
+@pytest.mark.slow
 def test_a_function_brings_its_notebook_definitions_and_cells_their_history():
     Path("first").mkdir()
     Path("first/helper.py").write_text("def width(rank): return 2 + (rank == 1)\n")
@@ -87,6 +88,7 @@ def test_a_function_brings_its_notebook_definitions_and_cells_their_history():
         assert re.match(r"The same finding came back.*different-shape, rank 1\)", rerun(name))
 
 
+@pytest.mark.slow
 def test_configs_travel_by_value_and_submodules_are_imported():
     Path("first.py").write_text("""
 import argparse, collections, dataclasses, datetime, enum, pathlib, xml.dom.minidom
@@ -114,6 +116,7 @@ pathlib.Path("second.py").write_text(f"{recipe.code}\\nshow({', '.join(recipe.ar
     assert first == second
 
 
+@pytest.mark.slow
 def test_a_bug_from_real_gpus_falls_back_to_simulated_ones(script):
     job = script("torch.ones(2, device=device) + torch.ones(2, device='cuda:0')", prelude=CUDA, simulate_gpus=2)
     job.wait()

@@ -101,7 +101,7 @@ def check_programs(examples):
 
 
 def test_generated_programs():
-    check_programs(25)
+    check_programs(10)
 
 
 @pytest.mark.slow

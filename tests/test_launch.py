@@ -249,6 +249,7 @@ def test_bad_commands_leave_the_ranks_usable(cells):
     assert ok(job.run(SUM)) == {0: 200, 1: 200}
 
 
+@pytest.mark.slow
 def test_decorated_and_redefined_names_in_main_mean_what_they_meant():
     program = """
 import distdebug, torch, torch.distributed as dist

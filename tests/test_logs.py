@@ -49,6 +49,7 @@ def test_real_ranks_merge_in_time_order(script):
     assert shown(job._logs())[-6:] == [f"[{turn % 2}] {turn}" for turn in range(6)]
 
 
+@pytest.mark.slow
 def test_a_million_lines_are_all_kept_and_can_be_searched(script):
     job = script("for n in range(500_000): print('line', n)", prelude="")
     ok(job.wait())

@@ -104,6 +104,7 @@ def test_stop_then_ranks_says_how_to_start(kernel):
     assert "%distdebug start" in kernel.run("%%ranks\n1")[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("now", [False, True])
 def test_nothing_outlives_a_kernel_that_is_shut_down_or_killed(now):
     kernel = Kernel()

@@ -12,7 +12,7 @@ from distdebug.recording import events as ev
 REMOVED = "[removed]"
 _VOCABULARY = ("bos", "eos", "pad", "unk", "sep", "cls", "mask", "start", "end", "stop", "special", "image")
 """A tokenizer's `eos_token` is no secret, and the code needs it."""
-_TOKEN = "".join(rf"(?<!\b{word}[_-])" for word in _VOCABULARY) + "token"
+_TOKEN = "token" + "".join(rf"(?<!\b{word}[_-]token)" for word in _VOCABULARY)
 _NAMED = rf"(?i:{_TOKEN}|secret|password|passwd|api[_-]?key|access[_-]?key|secret[_-]?key)"
 # The last group of each is what goes.
 _PATTERNS = {
