@@ -5,7 +5,7 @@ import sys
 import time
 
 import psutil
-from kernels import Kernel, show
+from harness import Kernel, show
 
 LOOP = """
 import torch, torch.distributed as dist

@@ -1,6 +1,6 @@
 """From a fault to its final report, and back to working ranks."""
 
-from kernels import show, timed
+from harness import show, timed
 
 import distdebug
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from kernels import free_port
+from harness import TORCHRUN, free_port
 
 TURN = 1.5
 SCRIPT = """
@@ -65,9 +65,7 @@ def run_in_turns(commands):
     """By job, then measure: the values."""
     logs = {name: Path(f"log{index}") for index, name in enumerate(commands)}
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    jobs = {
-        name: psutil.Popen([*command.split(), "train.py", logs[name]], **quiet) for name, command in commands.items()
-    }
+    jobs = {name: psutil.Popen([*command, "train.py", logs[name]], **quiet) for name, command in commands.items()}
     turns = defaultdict(list)
     try:
         while not all(log.exists() and log.read_text() for log in logs.values()):
@@ -98,9 +96,9 @@ def main():
     Path("train.py").write_text(SCRIPT)
     results = run_in_turns(
         {
-            "torchrun": f"torchrun --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={free_port()}",
-            "distdebug": "distdebug run -n 2",
-            "distdebug, silent checks off": "distdebug run -n 2 --silent-checks off",
+            "torchrun": [*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}"],
+            "distdebug": ["distdebug", "run", "-n2"],
+            "distdebug, silent checks off": ["distdebug", "run", "-n2", "--silent-checks=off"],
         }
     )
     for measure, scale, unit in (("DDP", 1e3, "ms"), ("FSDP2", 1e3, "ms"), ("all_reduce", 1e6, "µs")):

@@ -3,14 +3,14 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from kernels import Kernel, free_port, show, timed
+from harness import TORCHRUN, Kernel, free_port, show, timed
 
 ROUNDS = 3
 RELAUNCHES = 3
 CELLS = 100
 STEP = """
 def step():
-    import torch, torch.distributed as dist
+    import torch, torch.distributed as dist, loopback
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
     model(torch.ones(8)).sum().backward()
@@ -21,14 +21,14 @@ def step():
 LAUNCHES = {
     "distdebug": "import distdebug\nassert distdebug.launch(step, 4).wait().status == 'ok'",
     "accelerate": """
-import os
+import os, loopback
 os.environ["ACCELERATE_USE_CPU"] = "1"
 from accelerate import notebook_launcher
 notebook_launcher(step, num_processes=4, master_addr="127.0.0.1", use_port="{port}")""",
     "torch": """
 import subprocess
-command = "torchrun --nproc-per-node=4 --master-addr=127.0.0.1 --master-port={port} step.py"
-subprocess.run(command.split(), check=True, capture_output=True)""",
+command = [*{torchrun}, "--nproc-per-node=4", "--master-port={port}", "step.py"]
+subprocess.run(command, check=True, capture_output=True)""",
     "ipyparallel": """
 import ipyparallel
 cluster = ipyparallel.Cluster(n=4, controller_ip="127.0.0.1")
@@ -58,7 +58,7 @@ def launches(peer):
     with Kernel() as kernel:
         kernel.run(STEP)
         for _ in range(1 + (RELAUNCHES if peer in ("distdebug", "accelerate") else 1)):
-            seconds.append(kernel.time(LAUNCHES[peer].format(port=free_port())))
+            seconds.append(kernel.time(LAUNCHES[peer].format(port=free_port(), torchrun=TORCHRUN)))
             kernel.run("cluster.stop_cluster_sync()" if peer == "ipyparallel" else "pass")
     return seconds
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from harness import TORCHRUN, free_port
 from helpers import PRELUDE, check, eventually, ok
 
 import distdebug
@@ -32,11 +33,6 @@ for x in DataLoader(torch.rand(4 + (rank == 2), 1)):
 dist.barrier()  # here
 """
 RECORD = ("-m", "distdebug", "record", "--out")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.fixture
@@ -69,7 +65,7 @@ def ranks():
 @contextmanager
 def agent(*args, **env):
     """A torchrun agent, whose output goes to torchrun.log."""
-    command = ["torchrun", "--master-addr=127.0.0.1", *map(str, args)]
+    command = [*TORCHRUN, *map(str, args)]
     with open("torchrun.log", "a") as log:
         process = subprocess.Popen(command, env=os.environ | env | {"GLOO_SOCKET_IFNAME": "lo"}, stdout=log, stderr=log)
     try:
@@ -108,6 +104,8 @@ def test_two_nodes_with_uneven_batches_while_they_hang_and_after(torchrun):
     eventually(lambda: len(list(Path("nodes").glob("*/*/rank*.jsonl"))) == 4, timeout=120)
     job = follow("nodes", lambda report: report.status == "hung")
     finding = check(job.report(), "hung", "uneven-batches", [2], "gave 5 batches")
+    listening = [each for agent in agents for each in psutil.Process(agent.pid).net_connections()]
+    assert {each.laddr.ip for each in listening if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     for agent in agents:
         agent.terminate()
         agent.wait()

@@ -141,13 +141,16 @@ for wrap in (DDP, fsdp1, fsdp2, parallel, compiled, whole_graph):
     model = wrap(nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1), nn.Linear(8, 8)))
     optimizer = torch.optim.Adam(model.parameters())
     torch.manual_seed(1 + rank)
+    losses = []
     for batch in DataLoader(torch.randn(12, 8), 4, shuffle=True):
-        model(batch).square().mean().backward()
+        loss = model(batch).square().mean()
+        loss.backward()
+        losses.append(loss.item())
         optimizer.step()
         optimizer.zero_grad()
     weights = [(p.to_local() if hasattr(p, "to_local") else p).tolist() for p in model.parameters()]
     with open(f"{sys.argv[1]}{rank}", "a") as file:
-        print(hashlib.sha1(repr((weights, torch.rand(1).item())).encode()).hexdigest(), file=file)
+        print(hashlib.sha1(repr((losses, weights, torch.rand(1).item())).encode()).hexdigest(), file=file)
 dist.barrier()
 os._exit(0)
 """
