@@ -134,21 +134,9 @@ class Job(Stepping):
         for rank, reply in self._crew.ask(p.ListShards(str(name)), chosen, timeout=30).items():
             if isinstance(reply, p.Refusal):
                 raise UsageError(f"Rank {rank} could not list its shards: {reply.reason}.")
-            for s in reply:
-                local = s.copy and shipping.unwrap(s.copy)
-                shards.append(
-                    Shard(
-                        rank,
-                        s.model,
-                        s.name,
-                        s.full_shape,
-                        s.local_shape,
-                        s.dtype,
-                        s.has_gradient,
-                        s.first_values,
-                        local,
-                    )
-                )
+            for shard in reply:
+                fields = vars(shard) | {"local": shard.local and shipping.unwrap(shard.local)}
+                shards.append(Shard(rank, **fields))
         return self._labelled(Shards(shards))
 
     def push(self, /, **values: Any) -> None:

@@ -158,7 +158,7 @@ class LocalShard:
     dtype: str
     has_gradient: bool
     first_values: list[float]
-    copy: Parcel | None
+    local: Parcel | None
 
 
 @dataclass(frozen=True)

@@ -226,18 +226,7 @@ class Recording:
 
     def _issue(self, rank: Rank, event: ev.Issued) -> None:
         call, group, stack, channel, likeness = rank.plans.get(event.call) or self._plan(rank, rank.calls[event.call])
-        op = Op(
-            rank.number,
-            call,
-            group,
-            stack,
-            channel,
-            event.seq,
-            event.t,
-            likeness,
-            event.key,
-            event.handling,
-        )
+        op = Op(rank.number, call, group, stack, channel, event.seq, event.t, likeness, event.key, event.handling)
         channel.add(op)
         rank.unfinished[event.id] = op
         rank.ops.append(op)

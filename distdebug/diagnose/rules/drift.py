@@ -1,21 +1,18 @@
-"""Parameters that should be equal on the ranks are not."""
+"""Parameters that should be equal on the ranks are not, and why."""
 
 import ast
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator
 
 from distdebug import syntax
 from distdebug.diagnose import parallelism
 from distdebug.diagnose.describe import at, innermost
+from distdebug.diagnose.drifts import Drift, first_drift
 from distdebug.diagnose.findings import Finding, silent
 from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
-from distdebug.recording.checks import Trail
 from distdebug.recording.purposes import DDP_GRADIENTS
-from distdebug.recording.ranks import Rank
-from distdebug.words import capital, count, fold, ordinal, who
+from distdebug.words import capital, count, ordinal, who
 
 _EDITS = (
     r"load_state_dict\(|reset_parameters\(|\.(weight|bias|data)(\[.*\])? [-+*/]?= |Embedding\w*\(.*max_norm="
@@ -23,97 +20,17 @@ _EDITS = (
 )
 _GRADIENT_EDITS = r"clip_grad|\.grad\b.*(= |_\()"
 _CALL_THE_WRAPPER = "call the DDP wrapper for every forward that is trained on, and keep `.module` for evaluation."
-_SCRATCH_OPTIMIZERS = 3
-"""A line that makes so many, for parameters outside DDP, serves an inner loop such as meta-learning's."""
 _MOST_STEPS = 5_000
 _Cause = tuple[str, str, str, list[ev.Frame | None]]
 """The rule, why, what to try, and the lines."""
 
 
-@dataclass
-class _Drift:
-    """The first check at which one parameter differed."""
-
-    trail: Trail
-    index: int
-    step: int
-    prints: dict[int, ev.Fingerprints]
-    first: Rank
-
-    @property
-    def replica(self) -> ev.Replica:
-        return self.trail.watched[self.first.number].replicas[self.index]
-
-    @property
-    def own(self) -> ev.Fingerprints:
-        return self.prints[self.first.number]
-
-    def sides(self, key: Callable[[ev.Fingerprints], Hashable]) -> list[tuple[list[int], ev.Fingerprints]]:
-        """Smallest first."""
-        return sorted(fold(self.prints, key), key=lambda side: len(side[0]))
-
-    @property
-    def differed_before(self) -> bool:
-        return len(self.sides(lambda prints: prints.before[self.index])) > 1
-
-    @property
-    def split(self) -> list[tuple[list[int], ev.Fingerprints]]:
-        before = self.differed_before
-        return self.sides(lambda prints: (prints.before if before else prints.after)[self.index])
-
-    def stack(self, site: int | None) -> ev.Stack:
-        return self.first.sites.get(site or 0, ())
-
-
 def find(situation: Situation) -> Iterator[Finding]:
-    drifts = [drift for trail in situation.recording.checks.trails.values() for drift in _drifts(situation, trail)]
-    if drifts:
-        yield _finding(situation, min(drifts, key=lambda drift: drift.own.t))
+    if drift := first_drift(situation):
+        yield _finding(situation, drift)
 
 
-def _drifts(situation: Situation, trail: Trail) -> Iterator[_Drift]:
-    """The earliest that is not deliberate."""
-    deliberate: set[str] = set()
-    has_groups = cache(lambda rank: bool(parallelism.data_parallel_groups(situation.ranks[rank])))
-    for step, index in sorted((min(steps), index) for index, steps in trail.differing.items()):
-        for ranks, _ in fold({rank: trail.watched[rank].replicas[index].group for rank in trail.steps[step]}):
-            drift = _Drift(trail, index, step, {n: trail.steps[step][n] for n in ranks}, situation.ranks[ranks[0]])
-            if drift.replica.sync in deliberate or len(drift.split) < 2:
-                continue
-            began_apart = drift.replica.sync == "outside" and drift.differed_before and step == 1
-            if began_apart and has_groups(ranks[0]):
-                continue  # each rank has its own, such as an expert or a head for its task
-            if not _is_deliberate(situation, drift):
-                yield drift
-                return
-            deliberate.add(drift.replica.sync)
-
-
-def _is_deliberate(situation: Situation, drift: _Drift) -> bool:
-    rank, replica = drift.first, drift.replica
-    sizes = [each.size for each in drift.trail.watched[rank.number].replicas]
-    if parallelism.shares_weights(rank, sizes, drift.own.t):
-        return True
-    if replica.sync != "outside":
-        return False
-    checks, own = situation.recording.checks, drift.trail.watched[rank.number]
-    watched = (trail.watched.get(rank.number) for trail in checks.trails.values())
-    scratch = {innermost(drift.stack(each.site)) for each in watched if each and each.nth + 1 >= _SCRATCH_OPTIMIZERS}
-    if innermost(drift.stack(own.site)) in scratch:
-        return True
-    if any(each.sync == "by hand" for each in own.replicas):  # so this one's gradient was left out
-        return bool(parallelism.model_parallel_groups(rank))
-    if any(parallelism.own_exchanges(rank)):
-        return True
-    if parallelism.data_parallel_groups(rank):
-        return False
-    # With nothing wrapped, only a sampler that splits the data shows that one model was meant.
-    splits_data = checks.passes and not (checks.fed and all(map(checks.feeds_alike, checks.fed)))
-    is_sweep = len(drift.sides(lambda prints: prints.rates)) > 1
-    return not splits_data or is_sweep or parallelism.shares_objects(rank, sizes, drift.own.t)
-
-
-def _finding(situation: Situation, drift: _Drift) -> Finding:
+def _finding(situation: Situation, drift: Drift) -> Finding:
     sides = drift.split
     tie = len(sides[-1][0]) == len(sides[-2][0])
     odd = sorted(rank for ranks, _ in (sides if tie else sides[:-1]) for rank in ranks)
@@ -134,7 +51,7 @@ def _finding(situation: Situation, drift: _Drift) -> Finding:
     )
 
 
-def _unsynced(drift: _Drift) -> _Cause | None:
+def _unsynced(drift: Drift) -> _Cause | None:
     """Nothing was ever going to keep it equal."""
     stack = drift.stack(drift.replica.site)
     match drift.replica.sync:
@@ -179,7 +96,7 @@ def _unsynced(drift: _Drift) -> _Cause | None:
     return None
 
 
-def _unreduced(drift: _Drift) -> _Cause | None:
+def _unreduced(drift: Drift) -> _Cause | None:
     forward = innermost(drift.stack(drift.own.forward))
     if drift.own.unreduced == "bypass":
         return (
@@ -198,7 +115,7 @@ def _unreduced(drift: _Drift) -> _Cause | None:
     return None
 
 
-def _never_called(situation: Situation, drift: _Drift) -> _Cause | None:
+def _never_called(situation: Situation, drift: Drift) -> _Cause | None:
     """The steps show a bypass that the rank did not notice: in compiled code, in a method, or beside another DDP."""
     rank, own = drift.first, drift.own
     if drift.replica.sync != "reduced" or drift.differed_before:
@@ -230,7 +147,7 @@ def _never_called(situation: Situation, drift: _Drift) -> _Cause | None:
     return "forward-bypasses-ddp", why, _CALL_THE_WRAPPER, [*lines[:2]]
 
 
-def _stepped_apart(situation: Situation, drift: _Drift) -> _Cause:
+def _stepped_apart(situation: Situation, drift: Drift) -> _Cause:
     stack = drift.stack(drift.own.site)
 
     def suspects(pattern: str) -> list[ev.Frame | None]:
