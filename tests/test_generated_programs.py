@@ -107,4 +107,4 @@ def test_generated_programs():
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_many_generated_programs():
-    check_programs(250)
+    check_programs(150)

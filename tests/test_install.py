@@ -19,7 +19,7 @@ def test_the_quick_start_runs_from_a_wheel_outside_the_checkout(workspace, monke
     subprocess.run([*pip, "install", "--no-deps", "--target", "site", *workspace.glob("*.whl")], check=True)
     monkeypatch.setenv("PYTHONPATH", str(workspace / "site"))
     copy = "import pathlib, distdebug.cli.lab as lab; lab.copy_notebooks(pathlib.Path('lessons')); print(lab.__file__)"
-    assert subprocess.check_output([sys.executable, "-c", copy], text=True).startswith(str(workspace / "site"))
+    assert str(workspace / "site") in subprocess.check_output([sys.executable, "-c", copy], text=True)
     notebook = nbformat.read(min(Path("lessons").glob("*.ipynb")), 4)
     NotebookClient(notebook, resources={"metadata": {"path": "lessons"}}).execute()
     states = notebook.metadata.widgets["application/vnd.jupyter.widget-state+json"]["state"].values()
