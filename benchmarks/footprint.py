@@ -3,10 +3,13 @@
 import subprocess
 import sys
 import time
+from collections import Counter
+from pathlib import Path
 
 import psutil
 from harness import Kernel, show
 
+IDLE_SECONDS = 20
 LOOP = """
 import torch, torch.distributed as dist
 one = torch.ones(1)
@@ -20,15 +23,27 @@ def process_of(kernel):
     return psutil.Process(int(kernel.run("import os; print(os.getpid())")))
 
 
+def cpu_seconds(processes):
+    """gloo's event loop wakes 100 times a second in each rank, whoever launched it, so it is counted apart."""
+    seconds = Counter()
+    for thread in (thread for process in processes for thread in Path(f"/proc/{process.pid}/task").iterdir()):
+        owner = (
+            "gloo's event loops" if "gloo_tcp_loop" in (thread / "comm").read_text() else "the rest, with the kernel"
+        )
+        seconds[owner] += int((thread / "schedstat").read_text().split()[0]) / 1e9
+    return seconds
+
+
 def idle_ranks():
     with Kernel() as kernel:
         kernel.run("import distdebug; job = distdebug.start(32); assert job.wait().status == 'ok'")
         launcher = process_of(kernel)
         family = [launcher, *launcher.children(recursive=True)]
         show("PSS, without the kernel's own", [sum(each.memory_full_info().pss for each in family[1:]) / 1e6], "MB")
-        before = sum(sum(each.cpu_times()[:2]) for each in family)
-        time.sleep(20)
-        show("CPU, with the kernel's", [(sum(sum(each.cpu_times()[:2]) for each in family) - before) / 20 * 100], "%")
+        before = cpu_seconds(family)
+        time.sleep(IDLE_SECONDS)
+        for name, seconds in sorted((cpu_seconds(family) - before).items()):
+            show(f"CPU, {name}", [seconds / IDLE_SECONDS * 100], "%")
 
 
 def kernel_growth(count):

@@ -1,7 +1,8 @@
 """What the probes add to a training step and to a collective, against plain torchrun.
 
 A shared machine's speed drifts by more than the difference. So the jobs run in turns of a second or two, with all the
-processes of the others stopped, and only work that was done within one turn counts.
+processes of the others stopped, and only work that was done within one turn counts. Two copies of one job also
+differ by a few percent for as long as they run, so each is run several times, and the error is that between copies.
 """
 
 import statistics
@@ -15,6 +16,7 @@ import psutil
 from harness import TORCHRUN, free_port
 
 TURN = 1.5
+COPIES = 4
 SCRIPT = """
 import os, sys, time, torch, torch.distributed as dist
 from torch import nn
@@ -24,7 +26,7 @@ log = open(sys.argv[1] if dist.get_rank() == 0 else os.devnull, "w", buffering=1
 
 def train(name, model):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    for step in range(200):
+    for step in range(120):
         started = time.time()
         model(torch.randn(8, 64, 128)).square().mean().backward()
         optimizer.step()
@@ -44,7 +46,7 @@ while not os.path.exists("go"):
 for name, model in models.items():
     train(name, model)
 one = torch.ones(1)
-for _ in range(100):
+for _ in range(50):
     started, cpu = time.time(), time.process_time()
     for _ in range(100):
         dist.all_reduce(one)
@@ -92,18 +94,21 @@ def run_in_turns(commands):
     return results
 
 
+def commands():
+    return {
+        "torchrun": [*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}"],
+        "distdebug": ["distdebug", "run", "-n2"],
+        "distdebug, silent checks off": ["distdebug", "run", "-n2", "--silent-checks=off"],
+    }
+
+
 def main():
     Path("train.py").write_text(SCRIPT)
-    results = run_in_turns(
-        {
-            "torchrun": [*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}"],
-            "distdebug": ["distdebug", "run", "-n2"],
-            "distdebug, silent checks off": ["distdebug", "run", "-n2", "--silent-checks=off"],
-        }
-    )
+    results = run_in_turns({(name, copy): line for copy in range(COPIES) for name, line in commands().items()})
     for measure, scale, unit in (("DDP", 1e3, "ms"), ("FSDP2", 1e3, "ms"), ("all_reduce", 1e6, "µs")):
         print("CPU time of an all_reduce on a rank" if unit == "µs" else f"Training step, {measure}, 2 ranks")
-        base = statistics.mean(results["torchrun"][measure])
-        for name, values in ((name, each[measure]) for name, each in results.items()):
-            mean, error = statistics.mean(values), statistics.stdev(values) / len(values) ** 0.5
-            print(f"  {name:56} {mean * scale:8.1f} {unit}  ±{error * scale:.1f}  {mean / base - 1:+.1%}", flush=True)
+        means = {name: [statistics.mean(results[name, n][measure]) for n in range(COPIES)] for name in commands()}
+        for name, values in means.items():
+            mean, error = statistics.mean(values), statistics.stdev(values) / COPIES**0.5
+            change = mean / statistics.mean(means["torchrun"]) - 1
+            print(f"  {name:56} {mean * scale:8.1f} {unit}  ±{error * scale:.1f}  {change:+.1%}", flush=True)

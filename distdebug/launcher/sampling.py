@@ -1,7 +1,7 @@
 """Measures the ranks' CPU and memory, and the machine's GPUs, for the timeline."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 
 import psutil
@@ -24,15 +24,22 @@ def sample(
         with suppress(psutil.Error):
             processes.update({number: psutil.Process(rank.ps.pid)} if rank.ps else {})
     ranks = {process.pid: number for number, process in processes.items()}
-    for process in processes.values():
-        _usage(process)
+    _start_measuring(processes.values())
     with nullcontext(0) if simulated else nvml.session() as gpus:
         first = True  # comes early and whatever the ranks do, so that a short job has a sample too
         while not stop.wait(_EVERY / 5 if first else _EVERY):
-            usage = {number: used for number, process in processes.items() if (used := _usage(process))}
             if first or running():
+                usage = {number: used for number, process in processes.items() if (used := _usage(process))}
                 write(ev.Sampled(usage, tuple(nvml.read(index, ranks) for index in range(gpus))))
+            else:
+                _start_measuring(processes.values())
             first = False
+
+
+def _start_measuring(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.cpu_percent()
 
 
 def _usage(process: psutil.Process) -> tuple[float, int] | None:

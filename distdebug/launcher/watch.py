@@ -104,10 +104,10 @@ class Watch:
         while not self._stopping.is_set():
             # A finding can come only after a reply, a death or a wait, so a job that just trains is read less often.
             alert = time.monotonic() - woken < 1 or any(rank.now.wait for rank in self._recording.ranks)
-            tick = _IDLE_TICK if self._journal.verdict.status != "running" else _ALERT_TICK if alert else _BUSY_TICK
-            if self._wake.wait(tick):
+            idle = self._journal.verdict.status != "running"
+            if self._wake.wait(_IDLE_TICK if idle else _ALERT_TICK if alert else _BUSY_TICK):
                 woken = time.monotonic()
-            elif time.monotonic() - measured >= _BUSY_TICK:
+            elif time.monotonic() - measured >= (10 * _IDLE_TICK if idle else _BUSY_TICK):
                 measured = time.monotonic()
                 self._sample_memory()
             self._wake.clear()
