@@ -1,3 +1,4 @@
+import re
 import time
 from pathlib import Path
 
@@ -28,6 +29,11 @@ def eventually(condition, timeout=30):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return value
+
+
+def printed(job, rank):
+    """A rank's log without the warnings and greetings of torch's C++, which differ between its versions."""
+    return re.sub(r"(?m)^(\[Gloo\] |\[rank\d+\]:\[W).*\n", "", job.logs(rank))
 
 
 def is_gone(process):

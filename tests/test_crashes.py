@@ -141,6 +141,21 @@ def test_dataloader_worker_failure(script, fault, rule, words):
     check(report, "failed", rule, [1], words)
 
 
+def test_a_worker_whose_connection_breaks_before_its_death_is_known(script):
+    report = script("""
+        import threading
+        def hang_up(worker):
+            threading.Timer(0.05, os.kill, [worker, 9]).start()
+            raise ConnectionResetError
+        class Batch:
+            def __init__(self, _): pass
+            def __reduce__(self): return (hang_up, (os.getpid(),)) if rank else (int, ())
+        for batch in DataLoader(range(4), num_workers=1, collate_fn=Batch):
+            dist.barrier()
+    """).wait()
+    check(report, "failed", "worker-died", [1], "died of SIGKILL")
+
+
 @pytest.mark.parametrize(
     ("value", "path", "words"),
     [

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import CUDA, ok
+from helpers import CUDA, ok, printed
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
@@ -154,7 +154,7 @@ def test_no_secret_gets_out_even_from_another_shell(script):
         assert "ValueError" in text
         for secret in (TOKEN, "aB3aB3", "esroh-tcerroc", f"{Path.home()}/", '"secrets"'):
             assert secret not in text, name
-    assert distdebug.load("a.zip").logs(0).startswith("using [removed] in ~/data [removed]\nsecond line\n")
+    assert printed(distdebug.load("a.zip"), 0).startswith("using [removed] in ~/data [removed]\nsecond line\n")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from helpers import CUDA, FSDP, PRELUDE, check, ok
+from helpers import CUDA, FSDP, PRELUDE, check, ok, printed
 
 import distdebug
 
@@ -68,7 +68,7 @@ def test_stepping_makes_one_transition_at_a_time_and_changes_no_weight(sharded, 
             break
         assert (len(history(job, 0)), len(history(job, 1)), report.findings) == (made, made, [])
     ok(report)
-    assert job.logs(1).splitlines()[-1] == plain.logs(1).splitlines()[-1]
+    assert printed(job, 1).splitlines()[-1] == printed(plain, 1).splitlines()[-1]
 
     transitions = history(distdebug.load(job.path))
     assert [(t.unit, t.before, t.after) for t in transitions] == [(t.unit, t.before, t.after) for t in history(plain)]

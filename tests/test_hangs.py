@@ -29,7 +29,11 @@ def with_model(body, before=MODEL):
         ("broadcast(torch.ones(4), src=int(odd))", "different-root", "rank 1 as its root"),
         ("gather(torch.ones(1 + odd), None if rank else [torch.ones(1)] * 3)", "different-shape", "float32[2]"),
         ("reduce_scatter(torch.ones(1 + odd), [torch.ones(1 + odd)] * 3)", "different-shape", "reduce_scatter"),
-        ("all_to_all_single(torch.ones(3 + 3 * odd), torch.ones(3))", "different-shape", "rank 1 expects 2"),
+        (
+            "all_to_all_single(torch.ones(3 + 2 * odd), torch.ones(3), [1 + odd, 1, 1 + odd])",
+            "different-shape",
+            "rank 1 expects 2",
+        ),
         ("barrier() if odd else dist.all_reduce(torch.ones(1))", "different-op", "called barrier"),
     ],
 )

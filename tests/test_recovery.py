@@ -3,7 +3,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from helpers import FSDP, SUM, check, eventually, ok
+from helpers import FSDP, SUM, check, eventually, ok, printed
 
 import distdebug
 
@@ -76,7 +76,7 @@ def test_fsdp_keeps_working_or_is_named_as_beyond_repair(cells, shard):
 def test_interrupt_stops_running_code_and_runs_its_finally(cells):
     job = cells()
     job.run("try:\n    print('in')\n    while True: time.sleep(rank)\nfinally:\n    cleaned = True", timeout=0)
-    eventually(lambda: job.logs(0) and job.logs(1))
+    eventually(lambda: printed(job, 0) and printed(job, 1))
     assert job.interrupt().status == "interrupted"
     assert job.eval("cleaned") == {0: True, 1: True}
 
@@ -106,7 +106,7 @@ def test_a_rank_that_cannot_be_freed_is_reported_and_can_be_tried_again(cells):
             except KeyboardInterrupt: pass
     """
     job.run(stubborn, timeout=0)
-    eventually(lambda: job.logs(1))
+    eventually(lambda: printed(job, 1))
     check(job.interrupt(), "hung", "cannot-interrupt", [1], "restart()")
     Path("go").touch()
     assert ok(job.run(SUM)) == {0: 200, 1: 200}

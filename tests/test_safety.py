@@ -50,7 +50,7 @@ def test_everything_ends_with_the_launcher_even_while_a_rank_holds_the_gil(how):
         job = distdebug.start(2)
         job.run(helpers.PRELUDE + {START_CHILDREN!r})
         job.run("import ctypes; print('in', end=''); ctypes.PyDLL(None).sleep(600)", timeout=0)
-        helpers.eventually(lambda: job.logs(0) and job.logs(1))
+        helpers.eventually(lambda: helpers.printed(job, 0) and helpers.printed(job, 1))
         if (fork := os.fork()) == 0:
             time.sleep(600)
         print(fork, flush=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import scale
 import stress
-from helpers import PRELUDE, SUM, check, ok
+from helpers import PRELUDE, SUM, check, ok, printed
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -62,7 +62,7 @@ def test_a_100_mb_line_and_invalid_utf8(script):
     ok(job.wait())
     shown = str(job.logs())
     assert "first" in shown and "last" in shown and len(shown) < 10_000
-    assert len(job.logs(0)) > 100_000_000 and job.logs(1) == "\ufffd\ufffd first\nlast\n"
+    assert len(job.logs(0)) > 100_000_000 and printed(job, 1) == "\ufffd\ufffd first\nlast\n"
 
 
 def test_values_that_are_huge_or_misbehave(cells):

@@ -5,11 +5,13 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from torch.utils.data._utils import signal_handling
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from distdebug.probes.frames import outwards, position
 from distdebug.probes.patches import Patches
@@ -18,6 +20,8 @@ from distdebug.recording import events as ev
 from distdebug.recording.folder import Folder
 from distdebug.recording.tracebacks import in_worker
 from distdebug.recording.writer import open_for_append
+
+_WORKER_DIES_WITHIN = 1.0
 
 
 class Deaths:
@@ -37,6 +41,7 @@ class Deaths:
         os.register_at_fork(after_in_child=_forget_fault_file)
         patches.wrap(os, "_exit", self._exit)
         patches.wrap(signal_handling, "_set_worker_signal_handlers", self._start_worker)
+        patches.wrap(_MultiProcessingDataLoaderIter, "_try_get_data", _receive_batch)
         patches.wrap(threading, "excepthook", self._thread_died)
         patches.wrap(Future, "set_exception", self._future_failed)
 
@@ -70,6 +75,15 @@ class Deaths:
         if isinstance(exception, Exception) and self._recorder.active:
             self._recorder.write(ev.Raised("thread", self._recorder.error(exception)))
         original(future, exception)
+
+
+def _receive_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(*args, **kwargs)
+    except (ConnectionError, EOFError):
+        # A dying worker's sockets close before its SIGCHLD, on which torch raises the error that says how it died.
+        time.sleep(_WORKER_DIES_WITHIN)
+        raise
 
 
 def _forget_fault_file() -> None:
