@@ -17,8 +17,7 @@ dependencies:
   - numpy >=1.23
   - nvidia-ml-py >=12.535
   - psutil >=6.0
-  - py-spy >=0.4
   - pip
   - pip:
-      # Every dependency is above, so pip adds only distdebug itself.
+      # This adds distdebug, and py-spy, whose conda package pip would not recognise.
       - --editable .

@@ -81,7 +81,8 @@ class RecordedJob:
             brief = self._brief(recording)
             outcomes = {rank.number: rank.now.outcome for rank in recording.ranks}
         finished = {rank: outcome for rank, outcome in outcomes.items() if isinstance(outcome, ev.Finished)}
-        return self._labelled(replace(brief, results=self._returned(finished)))
+        reprs = {rank: event.result for rank, event in finished.items()}
+        return self._labelled(replace(brief, results=self._returned(reprs), _reprs=reprs))
 
     @overload
     def logs(self) -> Logs: ...
@@ -217,8 +218,8 @@ class RecordedJob:
                 self._judged = (state, assess(recording, time.time()))
         return self._judged[1]
 
-    def _returned(self, finished: dict[int, ev.Finished]) -> dict[int, Any]:
-        return {rank: event.result for rank, event in finished.items()}
+    def _returned(self, reprs: dict[int, str]) -> dict[int, Any]:
+        return dict(reprs)
 
     def _actions(self) -> dict[str, Callable[..., object]]:
         return {}

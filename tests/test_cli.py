@@ -114,3 +114,19 @@ def test_lab_never_copies_over_edits():
     first = copy_notebooks(Path("mine"))[0]
     first.write_text("edited")
     assert copy_notebooks(Path("mine"))[0].read_text() == "edited"
+
+
+def test_run_ends_when_its_reader_does():
+    write("while True: print('more'); time.sleep(0.01)")
+    with subprocess.Popen(["distdebug", "run", "train.py"], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline()
+            process.stdout.close()
+            assert process.wait(60) == 1
+        finally:
+            process.kill()
+
+
+def test_lab_listens_on_loopback_only():
+    result = invoke("lab", "--ip=0.0.0.0")
+    assert result.exit_code == 2 and "127.0.0.1" in result.output

@@ -1,16 +1,19 @@
 """Faults at random moments, and inputs and machines at their worst."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import scale
 import stress
-from helpers import PRELUDE, SUM, check, ok, printed
+from helpers import PRELUDE, SUM, check, eventually, is_gone, ok, printed
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -78,7 +81,7 @@ def test_values_that_are_huge_or_misbehave(cells):
 
 
 def test_input_fails_instead_of_waiting(script):
-    check(script("if rank: input('go on?')  # here\ndist.barrier()").wait(), "failed", "exception", [1], "EOFError")
+    check(script("rank or input()  # here\ndist.barrier()").wait(), "failed", "exception", [0], "no keyboard")
 
 
 @pytest.mark.parametrize(
@@ -172,3 +175,51 @@ def test_a_dump_with_any_value_in_any_field_is_read_or_refused(random, value):
     problems = list(flight_recorder.convert([Path("trace_0"), Path("trace_1")], folder))
     assert folder.manifest.exists() or len(problems) == 2
     read_everything(folder.path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, /dev/stderr is not opened anew")
+def test_a_log_that_the_rank_truncates_is_reported(script):
+    job = script("for _ in range(2000): print('erased')\nos.system('echo kept > /dev/stderr')\nprint(end='!')", 1)
+    assert "rank 0's log was erased" in str(job.wait()) and len(job.report().notes) == 1
+    assert job.logs(0) == "kept\n!" and "kept" in str(job.logs())
+
+
+def test_a_report_shows_a_result_whose_repr_raises():
+    class Broken:
+        def __repr__(self):
+            raise AttributeError
+
+    report = distdebug.launch(Broken, 1).wait()
+    assert "Rank 0 returned <Broken whose repr raised AttributeError>" in str(report)
+
+
+def test_a_lost_file_of_a_launched_rank_is_reported(script):
+    with script("assert rank != 1; dist.barrier()", 3, out="run") as job:
+        job.wait()
+    Path("run/rank1.jsonl").unlink()
+    assert "There is no record of rank 1" in str(distdebug.load("run").report())
+
+
+def test_ranks_outlive_their_fork_server(cells):
+    job = cells(env={"TORCH_A_SERVER_OF_ITS_OWN": "1"})
+    server = psutil.Process(job.eval("os.getppid()")[0])
+    assert server.pid != os.getpid()
+    ranks = [psutil.Process(pid) for pid in job.eval("os.getpid()").values()]
+    server.kill()
+    eventually(lambda: is_gone(server))
+    assert ok(job.run(SUM)) == {0: 200, 1: 200}
+    job.close()
+    eventually(lambda: all(map(is_gone, ranks)))
+
+
+def test_a_rank_stopped_inside_a_collective_is_the_one_waited_for(cells):
+    job = cells(3)
+    victim = psutil.Process(job.eval("os.getpid()")[2])
+    job.run("while not (rank or os.path.exists('go')): time.sleep(0.01)\ndist.barrier()", timeout=0)
+    eventually(lambda: "ranks 1-2 have waited" in str(job.report()))
+    victim.suspend()
+    Path("go").touch()
+    eventually(lambda: re.search(r"ranks 0-1 have waited .* for rank 2, .* stopped by a signal", str(job.report())))
+    check(job.interrupt(), "hung", "cannot-interrupt", [2], "SIGCONT")
+    victim.resume()
+    assert ok(job.run(SUM)) == {0: 300, 1: 300, 2: 300}

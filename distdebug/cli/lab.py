@@ -49,12 +49,13 @@ def copy_notebooks(folder: Path) -> list[Path]:
     show_default=True,
     help="Where to copy the lessons.",
 )
+@click.option("--ip", type=click.Choice(["127.0.0.1", "::1", "localhost"]), default="127.0.0.1", help="Loopback only.")
 @click.argument("jupyter_options", nargs=-1, type=click.UNPROCESSED)
-def lab(folder: Path, jupyter_options: tuple[str, ...]) -> None:
+def lab(folder: Path, ip: str, jupyter_options: tuple[str, ...]) -> None:
     """Copy the workshop's lessons to a folder, never over your edits, and open JupyterLab."""
     folder = folder.expanduser()
     first = copy_notebooks(folder)[0]
     # Jupyter finds the kernel, and notebooks find the `distdebug` command, on PATH.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     options = [f"--ServerApp.root_dir={folder.absolute()}", f"--LabApp.default_url=/lab/tree/{first.name}"]
-    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", "--ip=127.0.0.1", *options, *jupyter_options])
+    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", f"--ip={ip}", *options, *jupyter_options])

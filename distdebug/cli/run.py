@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -119,13 +118,14 @@ class _Stream:
         while True:
             lines = [line for log in self._offsets for line in self._new_lines(log, final)]
             lines.sort(key=lambda line: line[0])
-            with suppress(BrokenPipeError):  # as after `| head`; the job goes on
-                sys.stdout.buffer.write(b"".join(text for _, text in lines))
-                sys.stdout.buffer.flush()
+            sys.stdout.buffer.write(b"".join(text for _, text in lines))
+            sys.stdout.buffer.flush()
             if not (lines and final):
                 return
 
     def _new_lines(self, log: Log, final: bool) -> list[tuple[float, bytes]]:
+        if log.size() < self._offsets[log]:  # the rank truncated it
+            self._offsets[log] = 0
         offset = self._offsets[log]
         data = log.read(offset, _CHUNK)
         *whole, rest = data.split(b"\n")

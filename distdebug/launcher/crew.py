@@ -56,12 +56,23 @@ class Child:
             self.ps = psutil.Process(process.pid)
         self._process = process
 
+    def _status(self) -> str:
+        with suppress(psutil.Error):
+            if self.ps and self.ps.is_running():
+                return self.ps.status()
+        return psutil.STATUS_DEAD
+
+    @property
+    def is_suspended(self) -> bool:
+        return self._status() == psutil.STATUS_STOPPED
+
     def poll(self, timeout: float = 0) -> int | None:
         """The exit code, once there is one."""
         with self._lock:
             if self._process is not None:
                 self._process.join(timeout)
-                if self._process.exitcode is not None:
+                # If the fork server is killed, multiprocessing takes its children for dead too.
+                if self._process.exitcode is not None and self._status() in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
                     self.exit_code = self._process.exitcode
                     # Its workers go with it. Later, the id of an empty group could be someone else's.
                     with suppress(OSError):

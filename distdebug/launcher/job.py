@@ -280,7 +280,8 @@ class Job(Stepping):
         self._epoch += 1
         recovery = interrupting.recover(self._crew, self._epoch, messages)
         for rank in recovery.unfreed:
-            self._journal.write(ev.Unfreed(rank, self._stack_taker().main_stack(rank)))
+            stack = self._stack_taker().main_stack(rank)
+            self._journal.write(ev.Unfreed(rank, stack, self._crew.ranks[rank].is_suspended))
         for note in recovery.notes:
             self._journal.write(ev.Notice(note))
         self._recovered = recovery.rebuilt
@@ -322,11 +323,11 @@ class Job(Stepping):
     def _verdict(self) -> Verdict:
         return self._journal.verdict
 
-    def _returned(self, finished: dict[int, ev.Finished]) -> dict[int, Any]:
-        for rank, outcome in self._finished_outcomes(finished).items():
+    def _returned(self, reprs: dict[int, str]) -> dict[int, Any]:
+        for rank, outcome in self._finished_outcomes(reprs).items():
             if rank not in self._results and outcome.result is not None:
                 self._results[rank] = shipping.unwrap(outcome.result)
-        return {rank: self._results.get(rank, event.result) for rank, event in finished.items()}
+        return {rank: self._results.get(rank, text) for rank, text in reprs.items()}
 
     def _finished_outcomes(self, finished: Iterable[int]) -> dict[int, p.Outcome]:
         """A rank records its end just before it replies, so these replies are on their way."""

@@ -94,8 +94,8 @@ class StackTaker:
         return [Thread(rank, t.name, t.stack) for t in reply] if isinstance(reply, list) else None
 
     def _spy(self, rank: int, pid: int, native: bool) -> list[Thread]:
-        threads = []
-        for thread in dump(pid, native=native):
+        threads, pausing = [], not self._crew.ranks[rank].is_suspended  # py-spy cannot pause what is stopped already
+        for thread in dump(pid, native=native and pausing, pausing=pausing):
             name = thread.get("thread_name") or "thread"
             if not name.startswith(p.THREAD_PREFIX):
                 positions = [(f["filename"], f["line"], f["name"]) for f in reversed(thread["frames"])]

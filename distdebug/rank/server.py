@@ -34,6 +34,7 @@ from distdebug.recording.writer import EventWriter
 
 _LOOK_EVERY = 0.08
 _LOOKS_FOR_EACH_SAMPLE = 6
+_TRUNCATED = "The start of rank {rank}'s log was erased, as `> /dev/stderr` does to a file. Use `>&2` or `>>` instead."
 
 
 class Server:
@@ -47,6 +48,7 @@ class Server:
         writer = EventWriter(setup.folder.events(setup.rank))
         self._recorder = Recorder(setup.rank, writer, Files(os.getcwd()))
         self._recorder.write(ev.Started(os.getpid(), str(torch.__version__)))
+        clock.on_truncation = lambda: self._recorder.write(ev.Notice(_TRUNCATED.format(rank=setup.rank)))
         board = Board(board_fd, setup.rank, setup.nproc)
         self._probes = Probes(self._recorder, setup.folder, board, setup.nproc, setup.epoch, setup.silent_checks)
         self._rendezvous = Rendezvous(setup.rank, setup.nproc, setup.port, setup.backend)

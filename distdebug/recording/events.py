@@ -605,6 +605,7 @@ class Unfreed(Event):
 
     rank: int
     stack: Stack = ()
+    suspended: bool = False
 
 
 class Closed(Event):

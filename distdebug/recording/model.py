@@ -48,7 +48,9 @@ class Recording:
     @property
     def absent(self) -> set[int]:
         """The ranks of which there is no record, and so nothing can be said."""
-        return {rank.number for rank in self.ranks if rank.started is None} if self.manifest.observed else set()
+        # With a launcher, a rank may be yet to start, but not once the others have been through init_process_group.
+        known = self.manifest.observed or (self.closed and any(rank.ops and rank.ops[0].end for rank in self.ranks))
+        return {rank.number for rank in self.ranks if rank.started is None} if known else set()
 
     @property
     def present(self) -> list[Rank]:

@@ -39,6 +39,10 @@ class Activity:
     """If the run used a GPU that earlier ones had not."""
     last_progress: float = 0.0
 
+    @property
+    def is_suspended(self) -> bool:
+        return self.seen is not None and self.seen.state == "stopped" and self.seen.t >= self.last_progress
+
 
 @dataclass
 class Rank:

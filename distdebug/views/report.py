@@ -19,6 +19,7 @@ from distdebug.words import capital, count, fold, shorten, size, who
 JSON_FORMAT = 1
 _WORTH_MENTIONING = 1.0
 _DUMPS = "These dumps prove no hang. They do not show how the job ended."
+_FOR_ABSENT = {"launcher": "Copy the whole folder again.", "attach": "Attach on the other nodes too."}
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,6 +35,8 @@ class Report(View):
     _scene: str = field(default="", compare=False)
     """For a paused job: where the ranks are, and what has changed."""
     _scrub: Callable[[str], str] = field(default=str, compare=False)
+    _reprs: dict[int, str] = field(default_factory=dict, compare=False)
+    """Of the results, as the ranks gave them: here, a repr that fails or blocks would take the report with it."""
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` writes."""
@@ -51,7 +54,7 @@ class Report(View):
             findings = [f"Before that: {self.findings[0].summary}"]
         headline = {"ok": "Finished.", "running": "Still running.", "interrupted": "Interrupted."}.get(self.status)
         headline = None if self._scene == _DUMPS else headline
-        shown = {rank: shorten(repr(value), 200) for rank, value in self.results.items() if value is not None}
+        shown = {rank: shorten(text, 200) for rank, text in self._reprs.items() if text not in ("None", "")}
         results = "\n".join(f"{capital(who(ranks))} returned {text}" for ranks, text in fold(shown)[:8])
         return paragraphs(headline, results if self.status == "ok" else self._scene, *findings, "\n".join(self.notes))
 
@@ -62,6 +65,9 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
     late = {r.number: r.exited.signal or f"code {r.exited.code}" for r in recording.ranks if r.exited and r.now.outcome}
     found += [f"After its code had ended, {who(ranks)} exited with {how}." for ranks, how in fold(late)]
     found += tracks.busy_only_waiting(recording) if status in ("running", "hung") else []
+    if absent := recording.absent:
+        advice = _FOR_ABSENT.get(recording.manifest.source, "Add the other nodes' files.")
+        found.append(f"There is no record of {who(absent)}, and a fault there would not show. {advice}")
     found += _without_launcher(recording, status) if recording.manifest.observed else []
     if recording.trimmed > recording.run.t and status in ("hung", "failed"):
         found.append(
@@ -74,11 +80,6 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
 
 
 def _without_launcher(recording: Recording, status: Status) -> Iterator[str]:
-    if absent := recording.absent:
-        advice = (
-            "Attach on the other nodes too." if recording.manifest.source == "attach" else "Add the other nodes' files."
-        )
-        yield f"There is no record of {who(absent)}, and a fault there would not show. {advice}"
     ends = {r.number: (r.stopped.signal, describe.at(r.stopped.stack)) for r in recording.ranks if r.stopped}
     for ranks, (name, at) in fold(ends)[:4]:
         why = ": gloo aborts when sizes differ, and NCCL after a timeout" if name == "SIGABRT" else ""
@@ -102,7 +103,7 @@ def _without_launcher(recording: Recording, status: Status) -> Iterator[str]:
     for ranks, offset in clocks[:3]:
         yield f"Corrected: the clock of {who(ranks)} was {abs(offset):.1f} s {'ahead' if offset > 0 else 'behind'}."
     waiting = {rank.number: ops[0] for rank in recording.ranks if (ops := waits.stopped_in(rank))}
-    for ranks, op in fold(waiting, lambda op: (op.likeness, op.seq))[:3] if absent else ():
+    for ranks, op in fold(waiting, lambda op: (op.likeness, op.seq))[:3] if recording.absent else ():
         yield f"{capital(who(ranks))} waited in {describe.op_text(op)}{describe.at(op.stack)}."
 
 

@@ -59,6 +59,8 @@ def _hint(situation: Situation, ranks: list[int], error: ev.Error) -> str:
     everyone = len(ranks) == len(situation.recording.run.ranks)
     if error.type == "FileNotFoundError" and not everyone:
         return "if another rank writes this file, put a dist.barrier() between the write and the read."
+    if error.type == "EOFError" and error.message == "EOF when reading a line":
+        return "ranks have no keyboard, so input() gets nothing: pass the value as an argument."
     if error.type == "NameError" and situation.recording.run.cell:
         return "ranks do not share the notebook's variables or imports: define the name in a cell, or job.push() it."
     if everyone:

@@ -48,8 +48,6 @@ def find(situation: Situation) -> Iterator[Finding]:
         if timed_out.t - stall.silent_since < timed_out.seconds:
             continue
         seen = {number: sighting(situation.ranks[number]) for number in stall.awaited}
-        # A stopped process looks as if it waits, like those that wait for it.
-        seen = {n: s for n, s in seen.items() if s and s.state == "stopped"} or seen
         sides = fold(seen, lambda s: s and (describe.innermost(s.stack), s.state))
         first, culprits = situation.ranks[sides[0][0][0]], sorted(seen)
         doing, hint = _diagnosis(first)
