@@ -93,20 +93,22 @@ class Fsdp:
     def _unit(self, library: Library, carrier: Any) -> _Unit | None:
         if not self._recorder.active or torch.compiler.is_compiling():
             return None
-        if carrier not in self._units:
-            module = library.module(carrier)
-            if module is None:
-                return None
-            shards = list(library.shards(carrier))
-            local = sum(shard.local.numel() * shard.local.element_size() for shard in shards)
-            full = sum(math.prod(shard.full_shape) * shard.local.element_size() for shard in shards)
-            model, path = self._models.place_of(module)
-            event = ev.Unit(self._recorder.new_id(), model, path, library.name, local, full)
-            self._recorder.write(event)
-            self._units[carrier] = _Unit(event, library)
-            for part in module.modules():  # inner units come later, and take their own modules over
-                self._owners[part] = self._units[carrier]
-        return self._units[carrier]
+        return self._units.get(carrier) or self._meet(library, carrier)
+
+    def _meet(self, library: Library, carrier: Any) -> _Unit | None:
+        module = library.module(carrier)
+        if module is None:
+            return None
+        shards = list(library.shards(carrier))
+        local = sum(shard.local.numel() * shard.local.element_size() for shard in shards)
+        full = sum(math.prod(shard.full_shape) * shard.local.element_size() for shard in shards)
+        model, path = self._models.place_of(module)
+        event = ev.Unit(self._recorder.new_id(), model, path, library.name, local, full)
+        self._recorder.write(event)
+        unit = self._units[carrier] = _Unit(event, library)
+        for part in module.modules():  # inner units come later, and take their own modules over
+            self._owners[part] = unit
+        return unit
 
     def _set_state(self, library: Library, carrier: Any, field: str, state: Any) -> None:
         fields = vars(carrier)

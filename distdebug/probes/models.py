@@ -48,10 +48,11 @@ class Models:
 
     def place_of(self, module: Any) -> tuple[str, str]:
         """The name of the sharded model that a module is in, and its path there."""
-        if module not in self._paths:
-            # The largest first, since part of a model may have been called by itself.
-            for root, known in sorted(self.roots(), key=lambda pair: -sum(1 for _ in pair[0].modules())):
-                self._note_paths(root, known.name)
+        if place := self._paths.get(module):
+            return place
+        # The largest first, since part of a model may have been called by itself.
+        for root, known in sorted(self.roots(), key=lambda pair: -sum(1 for _ in pair[0].modules())):
+            self._note_paths(root, known.name)
         return self._paths.get(module) or ("", type(module).__name__)
 
     def _note_paths(self, root: Any, name: str) -> None:
