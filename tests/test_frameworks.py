@@ -92,7 +92,9 @@ def recorded(*args):
         eventually(lambda: list(Path().glob("out/*/distdebug.json")), timeout=120)
         job = distdebug.load("out")
         eventually(lambda: torchrun.poll() is not None or job.report().status == "hung", timeout=240)
-        assert args or torchrun.poll() == 0, Path("torchrun.log").read_text()
+        log = Path("torchrun.log").read_text()
+        # gloo sometimes aborts while the interpreter exits, with or without distdebug.
+        assert args or torchrun.poll() == 0 or "terminate called without an active exception" in log, log
         return job.report()
 
 

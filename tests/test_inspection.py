@@ -77,7 +77,7 @@ def test_native_frames_on_request(script):
 
 
 def test_without_ptrace_the_ranks_give_their_own_stacks(hung, monkeypatch):
-    def forbidden(pid, native):
+    def forbidden(pid, **options):
         raise stacks.SpyError("Permission denied")
 
     monkeypatch.setattr(stacks, "dump", forbidden)

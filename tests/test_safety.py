@@ -85,7 +85,7 @@ def test_jobs_leave_no_descriptors_or_threads_behind():
 
     ok(distdebug.launch(int).wait())
     before = usage()
-    jobs = [distdebug.launch(int) for _ in range(3)]
+    jobs = [distdebug.launch(signal.pause), distdebug.launch(int), distdebug.launch(int)]
     jobs[0].close()  # while it is still starting
     for job in jobs[1:]:
         ok(job.wait())
