@@ -2,11 +2,11 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from helpers import FSDP, PRELUDE, ok
+from harness import ENVIRONMENT, TORCHRUN, free_port
+from helpers import FSDP, ok
 
 LEGAL = {
     "async ops in opposite orders": """
@@ -156,14 +156,12 @@ os._exit(0)
 """
 
 
-def test_results_are_bitwise_those_of_plain_processes(script):
-    init = "dist.init_process_group('gloo', f'file://{os.getcwd()}/{sys.argv[1]}', rank=rank, world_size=world)\n"
-    job = script(FSDP + TRAIN, args=["ours"], prelude=PRELUDE + init)
+def test_results_are_bitwise_those_of_torchrun(script):
+    job = script(FSDP + TRAIN, args=["ours"])
     ok(job.wait())
     assert "distdebug" not in job.logs(0)
-    env = {**os.environ, "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    plain = [subprocess.Popen([sys.executable, "train.py", "theirs"], env={**env, "RANK": rank}) for rank in "01"]
-    assert [process.wait() for process in plain] == [0, 0]
+    torchrun = [*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}"]
+    subprocess.run([*torchrun, "train.py", "theirs"], env=os.environ | ENVIRONMENT, check=True)
     for rank in range(2):
         assert len(Path(f"ours{rank}").read_text().split()) == 6
         assert Path(f"ours{rank}").read_text() == Path(f"theirs{rank}").read_text()
