@@ -1,5 +1,7 @@
 """Starting ranks and running a trivial cell, beside the other ways to do so from a notebook."""
 
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -7,7 +9,8 @@ from harness import TORCHRUN, Kernel, free_port, show, timed
 
 ROUNDS = 3
 RELAUNCHES = 3
-CELLS = 100
+TURNS = 25
+CELLS = 20
 STEP = """
 def step():
     import torch, torch.distributed as dist, loopback
@@ -63,7 +66,9 @@ def launches(peer):
     return seconds
 
 
-def trivial_cells(peer):
+@contextmanager
+def trivial_cell(peer):
+    """Yields a function that times one."""
     start = "import ipyparallel\ncluster = ipyparallel.Cluster(n=2, controller_ip='127.0.0.1')\n"
     setup, magic = {
         "distdebug": ("%load_ext distdebug\n%distdebug start -n 2", "%%ranks\n"),
@@ -72,9 +77,16 @@ def trivial_cells(peer):
     proxied = peer == "jupyter_distributed"
     with Kernel(PROXY, JUPYTER_DISTRIBUTED_WORLD_SIZE="2") if proxied else Kernel() as kernel:
         kernel.run(setup)
-        seconds = [kernel.time(magic + "x = 1") for _ in range(10 + CELLS)][10:]
+        yield partial(kernel.time, magic + "x = 1")
         kernel.run("cluster.stop_cluster_sync()" if peer == "ipyparallel" else "pass")
-    return seconds
+
+
+def trivial_cells(peers):
+    """The first turn only warms up."""
+    with ExitStack() as stack:
+        cells = {peer: stack.enter_context(trivial_cell(peer)) for peer in peers}
+        turns = [{peer: [cell() for _ in range(CELLS)] for peer, cell in cells.items()} for _ in range(1 + TURNS)]
+    return {peer: [seconds for turn in turns[1:] for seconds in turn[peer]] for peer in peers}
 
 
 def main():
@@ -89,5 +101,6 @@ def main():
     for peer in peers:
         show(NAMES.get(peer, peer), [seconds for each in rounds for seconds in each[peer][1:]], "s")
     print("Trivial cell, 2 ranks")
-    for peer in ("a bare kernel", *(peer for peer in peers if peer not in ("accelerate", "torch"))):
-        show(NAMES.get(peer, peer), trivial_cells(peer))
+    lasting = [peer for peer in peers if peer not in ("accelerate", "torch")]
+    for peer, seconds in trivial_cells(["a bare kernel", *lasting]).items():
+        show(NAMES.get(peer, peer), seconds)

@@ -129,7 +129,7 @@ class RankMagics(Magics):
         if report.status not in ("ok", "paused") and not options.no_raise:
             raise RankError(str(report))
         if report.status != "ok" or report.findings or report.notes:
-            print(job._labelled(replace(report, results={})))
+            print(job._labelled(replace(report, _reprs={})))
 
     def _cell_number(self) -> int:
         """IPython 9 raises its count before it runs a cell, and IPython 8 after."""

@@ -115,3 +115,9 @@ def test_nothing_outlives_a_kernel_that_is_shut_down_or_killed(now):
     kernel.client.stop_channels()
     kernel.manager.shutdown_kernel(now=now)
     eventually(lambda: all(map(is_gone, family)), timeout=3)
+
+
+def test_a_cell_with_a_note_shows_its_value_once(kernel):
+    kernel.run("%%ranks\nfor _ in range(2000): print('erased')")
+    status, text, _ = kernel.run("%%ranks\nimport os; os.ftruncate(1, 0); print(); 6 * 7")
+    assert status == "ok" and "was erased" in text and text.count("42") == 1
