@@ -80,8 +80,7 @@ class RecordedJob:
         with self._view() as recording:
             brief = self._brief(recording)
             outcomes = {rank.number: rank.now.outcome for rank in recording.ranks}
-        finished = {rank: outcome for rank, outcome in outcomes.items() if isinstance(outcome, ev.Finished)}
-        reprs = {rank: event.result for rank, event in finished.items()}
+        reprs = {rank: outcome.result for rank, outcome in outcomes.items() if isinstance(outcome, ev.Finished)}
         return self._labelled(replace(brief, results=self._returned(reprs), _reprs=reprs))
 
     @overload

@@ -143,10 +143,10 @@ class Stall:
 
 def stalls(recording: Recording) -> list[Stall]:
     ranks = recording.ranks
-    awaited_in = by_slot((op for rank in ranks for op in rank.waits_for), lambda op: _awaited_in(op, recording))
     # A stopped process looks as if it waits, like those that wait for it.
-    waiters = [rank for rank in ranks if rank.waits_for and not rank.now.is_suspended]
-    edges = {rank.number: _union([awaited_in[op] for op in rank.waits_for]) for rank in waiters}
+    waited = {rank.number: ops for rank in ranks if (ops := rank.waits_for) and not rank.now.is_suspended}
+    awaited_in = by_slot((op for ops in waited.values() for op in ops), lambda op: _awaited_in(op, recording))
+    edges = {number: _union([awaited_in[op] for op in ops]) for number, ops in waited.items()}
     causes: dict[frozenset[int], tuple[int, ...]] = {}
     by_cause: dict[tuple[int, ...], list[int]] = {}
     for number, direct in edges.items():

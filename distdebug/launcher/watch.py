@@ -203,6 +203,6 @@ class Watch:
                 process.cpu_percent()
             time.sleep(0.15)
             for rank, process in processes.items():
-                stopped = process.status() == psutil.STATUS_STOPPED
+                stopped = self._crew.ranks[rank].is_suspended
                 states[rank] = "stopped" if stopped else "busy" if process.cpu_percent() > 15 else "idle"
         return states

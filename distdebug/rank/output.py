@@ -27,7 +27,7 @@ class LogClock:
         self._times = open_for_append(folder.log_times(rank))
         self._stamped = (-1, 0.0)
         self._looked = (0, 0.0)
-        self._longest = 0
+        self._last_size = 0
         self.on_truncation: Callable[[], None] = lambda: None
 
     def stamp(self) -> None:
@@ -44,13 +44,13 @@ class LogClock:
         self._looked = (size, time.time())
 
     def _size(self) -> int:
-        longest = self._longest  # read first, since another thread may measure in between
+        before = self._last_size  # read first, since another thread may measure in between
         try:
             size = os.lseek(self.log, 0, os.SEEK_END)
         except OSError:  # the program closed descriptors that it did not open
             return 0
-        self._longest = size
-        if size < longest:  # on Linux, `> /dev/stderr` opens the file anew
+        self._last_size = size
+        if size < before:  # on Linux, `> /dev/stderr` opens the file anew
             self.on_truncation()
         return size
 

@@ -40,8 +40,13 @@ class Activity:
     last_progress: float = 0.0
 
     @property
+    def still_seen(self) -> ev.Seen | None:
+        """Where it was seen, unless it has moved on since."""
+        return self.seen if self.seen and self.seen.t >= self.last_progress else None
+
+    @property
     def is_suspended(self) -> bool:
-        return self.seen is not None and self.seen.state == "stopped" and self.seen.t >= self.last_progress
+        return (seen := self.still_seen) is not None and seen.state == "stopped"
 
 
 @dataclass

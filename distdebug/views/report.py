@@ -167,11 +167,11 @@ def blocked_by_pauses(recording: Recording) -> list[str]:
 def live_waits(recording: Recording, now: float) -> list[str]:
     sentences = []
     for stall in waits.stalls(recording)[:8] if recording.manifest.source != "dump" else ():
-        seen = recording.ranks[stall.awaited[0]].now.seen
+        seen = recording.ranks[stall.awaited[0]].now.still_seen
         if now - stall.since < _WORTH_MENTIONING or set(stall.awaited) & set(stall.waiting):
             continue
         sentence = f"{who(stall.waiting, 'has', 'have')} waited {now - stall.since:.0f} s for {who(stall.awaited)}"
-        if seen and seen.t >= recording.ranks[stall.awaited[0]].now.last_progress and seen.stack:
+        if seen and seen.stack:
             which = ", which is" if len(stall.awaited) == 1 else f"; rank {stall.awaited[0]} is"
             sentence += f"{which} at {describe.place(seen.stack)} and {STATES[seen.state]}"
         if now - stall.silent_since < _WORTH_MENTIONING:
