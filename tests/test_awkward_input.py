@@ -30,7 +30,8 @@ def test_values_that_are_huge_or_misbehave(cells):
 
 
 def test_input_fails_instead_of_waiting(script):
-    check(script("rank or input()  # here\ndist.barrier()").wait(), "failed", "exception", [0], "no keyboard")
+    report = script("if rank: input('go on?')  # here\ndist.barrier()").wait()
+    check(report, "failed", "exception", [1], "EOFError", "no keyboard")
 
 
 @pytest.mark.parametrize(
