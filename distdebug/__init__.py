@@ -6,6 +6,8 @@ The names in `__all__` are the public interface. Every submodule is internal.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from distdebug._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from distdebug.diagnose.findings import Finding, Location
     from distdebug.errors import RankError, UsageError
@@ -13,12 +15,11 @@ if TYPE_CHECKING:
     from distdebug.launcher.attaching import attach
     from distdebug.launcher.job import Job
     from distdebug.placement import check_placement
+    from distdebug.probes.spans import span
     from distdebug.rank.record import record
     from distdebug.recorded import load
-    from distdebug.spans import span
     from distdebug.views.report import Report
 
-__version__ = "0.1.0"
 __all__ = [
     "Finding",
     "Job",
@@ -50,7 +51,7 @@ _HOMES = {
     "launch": "launcher.api",
     "load": "recorded",
     "record": "rank.record",
-    "span": "spans",
+    "span": "probes.spans",
     "start": "launcher.api",
 }
 

@@ -11,14 +11,13 @@ from typing import Any, NoReturn
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from IPython.display import display
 
-from distdebug.diagnose.findings import paragraphs
 from distdebug.errors import RankError, UsageError
 from distdebug.launcher import api
 from distdebug.launcher.job import Job
 from distdebug.launcher.options import MOST_RANKS
 from distdebug.rank.protocol import Bundle
+from distdebug.text.words import capital, group_ranks, paragraphs, who
 from distdebug.views import logs, status
-from distdebug.words import capital, fold, who
 
 _UPDATE_EVERY = 0.3
 _CELL_ROWS = 200
@@ -174,7 +173,7 @@ class _CellOutput:
 def _show(displays: dict[int, list[Bundle]]) -> None:
     for index in range(max(map(len, displays.values()), default=0)):
         shown = {rank: bundles[index] for rank, bundles in displays.items() if index < len(bundles)}
-        for ranks, bundle in fold(shown, _appearance):
+        for ranks, bundle in group_ranks(shown, _appearance):
             if len(bundle) == 1:
                 text = bundle["text/plain"]
                 display({"text/plain": f"{who(ranks)}:{chr(10) if chr(10) in text else ' '}{text}"}, raw=True)

@@ -14,20 +14,20 @@ from typing import Any, overload
 
 import msgspec
 
-from distdebug import aftermath
+from distdebug import loading
 from distdebug.diagnose import Verdict, assess
-from distdebug.diagnose.findings import Finding, paragraphs
+from distdebug.diagnose.findings import Finding
 from distdebug.errors import UsageError
 from distdebug.export.case import Case
 from distdebug.export.scrubbing import scrubbed
 from distdebug.export.writing import Exported, write
 from distdebug.recording import events as ev
-from distdebug.recording import opening
 from distdebug.recording.folder import Folder
 from distdebug.recording.logs import Log
 from distdebug.recording.model import Recording
 from distdebug.recording.reader import Reader, collector_paused
 from distdebug.settings import seconds
+from distdebug.text.words import count, paragraphs, printable
 from distdebug.views import report, stacks, status
 from distdebug.views.collectives import Collectives
 from distdebug.views.display import AnyView, Panel
@@ -38,7 +38,6 @@ from distdebug.views.report import Report
 from distdebug.views.reproduction import Reproduction
 from distdebug.views.stacks import Stacks
 from distdebug.views.timeline import Timeline, window
-from distdebug.words import count, printable
 
 AnyPath = str | os.PathLike[str]
 
@@ -54,7 +53,7 @@ def load(path: AnyPath | Sequence[AnyPath] | bytes, *, hang_timeout: float | Non
         raise UsageError(f"load takes the path of a recording, not {path!r}.")
     timeout = seconds("hang_timeout", hang_timeout, zero=False)
     return RecordedJob(
-        opening.open_any(path if isinstance(path, bytes) else [Path(p).expanduser() for p in paths]), timeout
+        loading.open_any(path if isinstance(path, bytes) else [Path(p).expanduser() for p in paths]), timeout
     )
 
 
@@ -79,7 +78,7 @@ class RecordedJob:
         """How the latest run stands now."""
         with self._view() as recording:
             brief = self._brief(recording)
-            outcomes = {rank.number: rank.now.outcome for rank in recording.ranks}
+            outcomes = {rank.number: rank.run.outcome for rank in recording.ranks}
         reprs = {rank: outcome.result for rank, outcome in outcomes.items() if isinstance(outcome, ev.Finished)}
         return self._labelled(replace(brief, results=self._returned(reprs), _reprs=reprs))
 
@@ -189,7 +188,7 @@ class RecordedJob:
         verdict = self._verdict()
         notes = [*self._reader.folder.remarks, *report.notes(recording, verdict.status, time.time())]
         scene = report.scene(recording, verdict.status)
-        scrub = partial(scrubbed, recording.origin.configured)
+        scrub = partial(scrubbed, recording.provenance.configured)
         return Report(verdict.status, verdict.findings, {}, notes, recording.manifest.simulated_gpus, scene, scrub)
 
     def _labelled(self, view: AnyView) -> AnyView:
@@ -200,13 +199,7 @@ class RecordedJob:
     @contextmanager
     def _view(self) -> Iterator[Recording]:
         with self._reading:
-            manifest = self._reader.recording.manifest
-            if manifest.observed:
-                aftermath.update(self._reader, time.time(), self._hang_timeout)
-            else:
-                abandoned = not manifest.launcher_is_alive()
-                self._reader.poll()
-                self._reader.recording.closed |= abandoned
+            self._reader.poll()
             yield self._reader.recording
 
     def _verdict(self) -> Verdict:
@@ -214,7 +207,7 @@ class RecordedJob:
         state = (recording.version, recording.closed)
         if self._judged is None or self._judged[0] != state or self._judged[1].status == "running":
             with collector_paused():
-                self._judged = (state, assess(recording, time.time()))
+                self._judged = (state, assess(recording, time.time(), self._hang_timeout))
         return self._judged[1]
 
     def _returned(self, reprs: dict[int, str]) -> dict[int, Any]:

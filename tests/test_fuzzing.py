@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import distdebug
-from distdebug import flight_recorder
+from distdebug.loading import flight_recorder
 from distdebug.recording.folder import Folder
 
 SAMPLE = Path(__file__).parent / "samples" / "format-1"

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import distdebug
 from distdebug.recording.events import EVENT_TYPES
+from distdebug.recording.migrations import upgrade
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -43,7 +44,7 @@ def test_every_field_of_every_sample_is_still_read(name, rule, ranks):
     job = distdebug.load(SAMPLES / name)
     finding = job.report().findings[0]
     assert (finding.rule, finding.ranks) == (rule, ranks)
-    lines = [line for path in job.path.glob("*.jsonl") for line in path.read_bytes().splitlines()]
+    lines = [line for path in job.path.glob("*.jsonl") for line in upgrade(path.read_bytes(), 1).splitlines()]
     decoder = msgspec.json.Decoder(reduce(or_, EVENT_TYPES))
     assert lines
     assert [json.loads(msgspec.json.encode(decoder.decode(line))) for line in lines] == list(map(json.loads, lines))
@@ -97,7 +98,7 @@ def test_any_lost_records_still_leave_a_readable_recording(sample, name, lost):
 @pytest.mark.parametrize(
     ("manifest", "message"),
     [
-        ({"format": 2}, "upgrade"),
+        ({"format": 99}, "upgrade"),
         ({"format": 1}, "cannot be read"),
         ("text", "cannot be read"),
         (None, "not a recording"),

@@ -8,7 +8,7 @@ from distdebug.diagnose import GRACE, assess
 from distdebug.recording import events as ev
 from distdebug.recording.folder import Manifest
 from distdebug.recording.model import Recording
-from distdebug.words import spans
+from distdebug.text.words import spans
 
 
 class Story:

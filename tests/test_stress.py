@@ -14,7 +14,7 @@ import stress
 from helpers import SUM, check, eventually, is_gone, ok
 
 import distdebug
-from distdebug.launcher import trimming
+from distdebug.recording import trimming
 
 
 @pytest.mark.parametrize("fault", dict.fromkeys(stress.FAULTS), ids=lambda fault: fault.__name__)

@@ -13,8 +13,8 @@ import distdebug
 from distdebug.diagnose import assess
 from distdebug.errors import UsageError
 from distdebug.recording import events as ev
+from distdebug.recording.phase_totals import SUMMED
 from distdebug.views.profile import Profile
-from distdebug.views.shares import SUMMED
 from distdebug.views.timeline import Timeline, window
 
 LINES = {"data": 1, "forward": 2, "backward": 3, "optimizer": 4, "other": 5, "span": 6}

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-import distdebug
+from distdebug._version import __version__
 from distdebug.errors import UsageError
 
 _NAMES = ("run", "record", "attach", "report", "export", "lab", "doctor", "clean")
@@ -28,6 +28,6 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands)
-@click.version_option(distdebug.__version__, prog_name="distdebug")
+@click.version_option(__version__, prog_name="distdebug")
 def main() -> None:
     """Debug multi-rank PyTorch jobs: which rank, which line, why, and what to try."""

@@ -8,7 +8,7 @@ import click
 from distdebug.errors import UsageError
 from distdebug.recording.folder import DEFAULT_PARENT, FILE_NAME, Folder, recordings_in
 from distdebug.recording.reader import Reader
-from distdebug.words import count
+from distdebug.text.words import count
 
 
 @click.command()

@@ -13,7 +13,7 @@ import click
 
 from distdebug.launcher import api, nvml
 from distdebug.recording.folder import DEFAULT_PARENT
-from distdebug.words import count, size
+from distdebug.text.words import count, size
 
 _OLDEST_TORCH = (2, 9)
 _TRIAL = "import torch, torch.distributed as d; t = torch.ones(1); d.all_reduce(t); t.item()"

@@ -9,7 +9,7 @@ import click
 
 import distdebug
 from distdebug.errors import UsageError
-from distdebug.words import count
+from distdebug.text.words import count
 
 
 def _originals() -> list[Path]:

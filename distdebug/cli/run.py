@@ -16,7 +16,7 @@ from distdebug.launcher import api, nvml
 from distdebug.launcher import options as check
 from distdebug.launcher.job import Job
 from distdebug.recording.logs import Log
-from distdebug.words import capital
+from distdebug.text.words import capital
 
 _CHUNK = 1 << 20
 _REMIND_EVERY = 10.0

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from distdebug.diagnose import rules
+from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.findings import Finding
-from distdebug.diagnose.situation import Situation
 from distdebug.recording.model import Recording
 
 Status = Literal["running", "ok", "failed", "hung", "paused", "interrupted"]
@@ -20,37 +20,37 @@ class Verdict:
     findings: list[Finding] = field(default_factory=list)
 
 
-def assess(recording: Recording, now: float) -> Verdict:
+def assess(recording: Recording, now: float, hang_timeout: float | None = None) -> Verdict:
     if _is_uneventful(recording):
         return Verdict("ok" if all(map(recording.has_ended, recording.ranks)) else "running")
-    situation = Situation(recording)
-    findings = rules.apply(situation)
-    return Verdict(_status(situation, findings, now), findings)
+    job = Analysis(recording, hang_timeout)
+    findings = rules.apply(job)
+    return Verdict(_status(job, findings, now), findings)
 
 
 def _is_uneventful(recording: Recording) -> bool:
     """As most cells are, which should not wait for every rule to find that out."""
     if not recording.run.cell or recording.interrupted or recording.closed:
         return False
-    signs = ((r.exited, r.error, r.now.ops, r.now.steps, r.now.wait, r.now.paused, r.now.gpus) for r in recording.ranks)
+    signs = ((r.exited, r.error, r.run.ops, r.run.steps, r.run.wait, r.run.paused, r.run.gpus) for r in recording.ranks)
     return not any(map(any, signs))
 
 
-def _status(situation: Situation, findings: list[Finding], now: float) -> Status:
-    recording = situation.recording
+def _status(job: Analysis, findings: list[Finding], now: float) -> Status:
+    recording = job.recording
     errors = [finding for finding in findings if finding.severity == "error"]
-    if any(rank.now.unfreed for rank in recording.ranks):
+    if any(rank.run.interrupt_failed for rank in recording.ranks):
         return "hung"
     if recording.interrupted and not (errors and any(rank.exited for rank in recording.ranks)):
         return "interrupted"
     if not errors:
-        present = recording.present
+        present = recording.recorded
         lost = recording.manifest.observed and any(rank.error for rank in present)
         if present and all(map(recording.has_ended, present)) and not lost:
             return "ok"
-        return "interrupted" if recording.closed else "paused" if situation.is_paused(now - GRACE) else "running"
-    over = recording.closed or recording.timed_out or situation.settled
-    if not over and now - situation.onset < GRACE:
+        return "interrupted" if recording.closed else "paused" if job.is_paused(now - GRACE) else "running"
+    over = recording.closed or job.timed_out or job.settled
+    if not over and now - job.onset < GRACE:
         return "running"
     killed = any(rank.stopped or rank.vanished for rank in recording.ranks)
     failed = errors[0].family in ("crash", "device") or (any(rank.error for rank in recording.ranks) and not killed)

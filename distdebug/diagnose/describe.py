@@ -3,9 +3,9 @@
 from itertools import groupby
 
 from distdebug.recording import events as ev
-from distdebug.recording.contracts import CREATIONS
 from distdebug.recording.ops import Op
-from distdebug.words import columns, count, listing, shorten, spans, who
+from distdebug.recording.signatures import CREATIONS
+from distdebug.text.words import columns, count, listing, shorten, spans, who
 
 _LONGEST_MESSAGE_LINES = 12
 _MOST_FRAMES = 12

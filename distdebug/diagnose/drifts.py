@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cache
 
 from distdebug.diagnose import parallelism
+from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.describe import innermost
-from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
-from distdebug.recording.checks import Trail
+from distdebug.recording.checks import OptimizerHistory
 from distdebug.recording.ranks import Rank
-from distdebug.words import fold
+from distdebug.text.words import group_ranks
 
 _SCRATCH_OPTIMIZERS = 3
 """A line that makes so many, for parameters outside DDP, serves an inner loop such as meta-learning's."""
@@ -20,10 +20,10 @@ _SCRATCH_OPTIMIZERS = 3
 class Drift:
     """The first check at which one parameter differed."""
 
-    trail: Trail
+    trail: OptimizerHistory
     index: int
     step: int
-    prints: dict[int, ev.Fingerprints]
+    prints: dict[int, ev.StepChecksums]
     first: Rank
 
     @property
@@ -31,19 +31,19 @@ class Drift:
         return self.trail.watched[self.first.number].replicas[self.index]
 
     @property
-    def own(self) -> ev.Fingerprints:
+    def own(self) -> ev.StepChecksums:
         return self.prints[self.first.number]
 
-    def sides(self, key: Callable[[ev.Fingerprints], Hashable]) -> list[tuple[list[int], ev.Fingerprints]]:
+    def sides(self, key: Callable[[ev.StepChecksums], Hashable]) -> list[tuple[list[int], ev.StepChecksums]]:
         """Smallest first."""
-        return sorted(fold(self.prints, key), key=lambda side: len(side[0]))
+        return sorted(group_ranks(self.prints, key), key=lambda side: len(side[0]))
 
     @property
     def differed_before(self) -> bool:
         return len(self.sides(lambda prints: prints.before[self.index])) > 1
 
     @property
-    def split(self) -> list[tuple[list[int], ev.Fingerprints]]:
+    def split(self) -> list[tuple[list[int], ev.StepChecksums]]:
         before = self.differed_before
         return self.sides(lambda prints: (prints.before if before else prints.after)[self.index])
 
@@ -51,38 +51,38 @@ class Drift:
         return self.first.sites.get(site or 0, ())
 
 
-def first_drift(situation: Situation) -> Drift | None:
-    drifts = (drift for trail in situation.recording.checks.trails.values() for drift in _drifts(situation, trail))
+def first_drift(job: Analysis) -> Drift | None:
+    drifts = (drift for trail in job.recording.checks.optimizers.values() for drift in _drifts(job, trail))
     return min(drifts, key=lambda drift: drift.own.t, default=None)
 
 
-def _drifts(situation: Situation, trail: Trail) -> Iterator[Drift]:
+def _drifts(job: Analysis, trail: OptimizerHistory) -> Iterator[Drift]:
     """The earliest that is not deliberate."""
     deliberate: set[str] = set()
-    has_groups = cache(lambda rank: bool(parallelism.data_parallel_groups(situation.ranks[rank])))
+    has_groups = cache(lambda rank: bool(parallelism.data_parallel_groups(job.ranks[rank])))
     for step, index in sorted((min(steps), index) for index, steps in trail.differing.items()):
-        for ranks, _ in fold({rank: trail.watched[rank].replicas[index].group for rank in trail.steps[step]}):
-            drift = Drift(trail, index, step, {n: trail.steps[step][n] for n in ranks}, situation.ranks[ranks[0]])
+        for ranks, _ in group_ranks({rank: trail.watched[rank].replicas[index].group for rank in trail.steps[step]}):
+            drift = Drift(trail, index, step, {n: trail.steps[step][n] for n in ranks}, job.ranks[ranks[0]])
             if drift.replica.sync in deliberate or len(drift.split) < 2:
                 continue
             began_apart = drift.replica.sync == "outside" and drift.differed_before and step == 1
             if began_apart and has_groups(ranks[0]):
                 continue  # each rank has its own, such as an expert or a head for its task
-            if not _is_deliberate(situation, drift):
+            if not _is_deliberate(job, drift):
                 yield drift
                 return
             deliberate.add(drift.replica.sync)
 
 
-def _is_deliberate(situation: Situation, drift: Drift) -> bool:
+def _is_deliberate(job: Analysis, drift: Drift) -> bool:
     rank, replica = drift.first, drift.replica
     sizes = [each.size for each in drift.trail.watched[rank.number].replicas]
     if parallelism.shares_weights(rank, sizes, drift.own.t):
         return True
     if replica.sync != "outside":
         return False
-    checks, own = situation.recording.checks, drift.trail.watched[rank.number]
-    watched = (trail.watched.get(rank.number) for trail in checks.trails.values())
+    checks, own = job.recording.checks, drift.trail.watched[rank.number]
+    watched = (trail.watched.get(rank.number) for trail in checks.optimizers.values())
     scratch = {innermost(drift.stack(each.site)) for each in watched if each and each.nth + 1 >= _SCRATCH_OPTIMIZERS}
     if innermost(drift.stack(own.site)) in scratch:
         return True

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any, Literal
 
 from distdebug.recording.events import Frame, Stack, user_frames
-from distdebug.words import columns
+from distdebug.text.words import columns, paragraphs
 
 Family = Literal["crash", "desync", "deadlock", "stuck", "device", "silent", "slow"]
 Severity = Literal["error", "warning", "info"]
@@ -47,10 +47,6 @@ class Finding:
 
 
 Place = tuple[list[int], Frame]
-
-
-def paragraphs(*parts: str | None) -> str:
-    return "\n\n".join(filter(None, parts))
 
 
 def silent(rule: str, ranks: list[int], summary: str, why: str, hint: str, lines: Iterable[Frame | None]) -> Finding:

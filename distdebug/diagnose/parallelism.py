@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 from distdebug.recording import events as ev
-from distdebug.recording.contracts import CREATIONS
 from distdebug.recording.ops import Op
 from distdebug.recording.ranks import Rank
+from distdebug.recording.signatures import CREATIONS
 
 _MOST_OPS = 5_000
 """A job shows its kind early, and these questions are asked again and again while it runs."""
@@ -17,8 +17,8 @@ _METRICS = {"all_reduce": 16, "all_gather": 4, "gather": 4, "reduce": 4, "broadc
 
 def own_exchanges(rank: Rank) -> Iterator[tuple[Op, ev.Step]]:
     """Ops that carry more than a few metrics and are not DDP's or FSDP's, each with the step that it follows."""
-    steps = rank.now.steps
-    for op in islice(rank.now.ops, _MOST_OPS):
+    steps = rank.run.steps
+    for op in islice(rank.run.ops, _MOST_OPS):
         call = op.call
         if call.purpose in ("", "DTensor", "pipeline stage") and call.op not in CREATIONS and "float" in call.dtype:
             index = bisect_right(steps, op.start, key=lambda step: step.t)
@@ -49,10 +49,10 @@ def shares_weights(rank: Rank, sizes: list[int], since: float) -> bool:
 
 def shares_objects(rank: Rank, sizes: list[int], since: float) -> bool:
     """It exchanges pickles that could hold its parameters, as federated averaging does with state dicts."""
-    ops = (op for op in islice(rank.now.ops, _MOST_OPS) if op.start > since and "_object" in op.call.purpose)
+    ops = (op for op in islice(rank.run.ops, _MOST_OPS) if op.start > since and "_object" in op.call.purpose)
     return any(op.call.dtype == "uint8" and max(op.call.sizes, default=0) >= 2 * sum(sizes) for op in ops)
 
 
 def data_parallel_groups(rank: Rank) -> set[tuple[int, ...]]:
     purposes = ("DDP gradients", "FSDP reduce", "FSDP all-reduce")
-    return {op.group.members for op in islice(rank.now.ops, _MOST_OPS) if op.call.purpose.startswith(purposes)}
+    return {op.group.members for op in islice(rank.run.ops, _MOST_OPS) if op.call.purpose.startswith(purposes)}

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from distdebug.diagnose.situation import Situation
-from distdebug.recording import contracts
+from distdebug.diagnose.analysis import Analysis
+from distdebug.recording import signatures
 from distdebug.recording.events import Frame, Stack, user_frames
 from distdebug.recording.ops import Op, Slot
 
@@ -15,23 +15,23 @@ def lines(op: Op) -> tuple[tuple[str, int], ...]:
 def is_collective(slot: Slot) -> bool:
     """Issued by every member, and not by join() on behalf of a rank that has finished."""
     op = next(iter(slot.values()))
-    if op.call.op in (*contracts.TRANSFERS, *contracts.CREATIONS) or len(slot) < len(op.group.members):
+    if op.call.op in (*signatures.TRANSFERS, *signatures.CREATIONS) or len(slot) < len(op.group.members):
         return False
-    return not any(each.call.purpose.startswith("join") for each in (slot.values() if slot.likeness is None else [op]))
+    return not any(each.call.purpose.startswith("join") for each in (slot.values() if slot.call_key is None else [op]))
 
 
-def partings(situation: Situation) -> Iterator[Slot]:
+def partings(job: Analysis) -> Iterator[Slot]:
     """Where some ranks are at a line that all ranks share at other times, and the rest are not."""
-    unlike = {id(slot): _places(slot) for slot in situation.unlike_slots if is_collective(slot)}
+    unlike = {id(slot): _places(slot) for slot in job.differing_slots if is_collective(slot)}
     if all(len(places) == 1 for places in unlike.values()):
         return iter(())
-    together = (slot for slot in situation.slots() if len(unlike.get(id(slot), [0])) == 1 and is_collective(slot))
+    together = (slot for slot in job.slots() if len(unlike.get(id(slot), [0])) == 1 and is_collective(slot))
     shared = {lines(next(iter(slot.values()))) for slot in together}
-    return (slot for slot in situation.unlike_slots if len(at := unlike.get(id(slot), set())) > 1 and at & shared)
+    return (slot for slot in job.differing_slots if len(at := unlike.get(id(slot), set())) > 1 and at & shared)
 
 
 def _places(slot: dict[int, Op]) -> set[tuple[tuple[str, int], ...]]:
-    return set(map(lines, {op.likeness: op for op in slot.values()}.values()))
+    return set(map(lines, {op.call_key: op for op in slot.values()}.values()))
 
 
 def fork(one: Stack, other: Stack) -> tuple[Stack, Frame | None]:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from distdebug.diagnose import describe
+from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.findings import Place
-from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
 from distdebug.recording.ops import Op
 from distdebug.recording.ranks import Rank
-from distdebug.words import fold
+from distdebug.text.words import group_ranks
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ class Side:
     @cached_property
     def steps(self) -> list[ev.Step]:
         """What came before the op, outside `join()`, under which counts may differ."""
-        steps = (step for step in self.first.now.steps if not step.join)
+        steps = (step for step in self.first.run.steps if not step.join)
         return [step for step in steps if self.op is None or step.t <= self.op.start]
 
     @cached_property
@@ -41,7 +41,7 @@ class Side:
         forwards = [step for step in self.steps if step.kind == "forward"]
         return (
             [step for step in forwards if step.wrapper]
-            if self.first.now.models
+            if self.first.run.models
             else ([step for step in forwards if step.wrapper] or forwards)
         )
 
@@ -54,15 +54,15 @@ class Side:
 
 @dataclass
 class Split:
-    situation: Situation
+    job: Analysis
     sides: list[Side]
     """Smallest first."""
 
     @classmethod
-    def of(cls, situation: Situation, ops: dict[int, Op | None], key: Callable[[Op], Hashable]) -> "Split":
-        groups = fold(ops, lambda op: op and key(op))
-        sides = [Side(ranks, op, situation.ranks[ranks[0]]) for ranks, op in groups]
-        return cls(situation, sorted(sides, key=lambda side: len(side.ranks)))
+    def of(cls, job: Analysis, ops: dict[int, Op | None], key: Callable[[Op], Hashable]) -> "Split":
+        groups = group_ranks(ops, lambda op: op and key(op))
+        sides = [Side(ranks, op, job.ranks[ranks[0]]) for ranks, op in groups]
+        return cls(job, sorted(sides, key=lambda side: len(side.ranks)))
 
     @property
     def culprits(self) -> list[int]:
@@ -84,12 +84,12 @@ class Split:
         return [(self.odd, self.rest), (self.rest, self.odd)]
 
     def source(self, frame: ev.Frame) -> str:
-        return self.situation.recording.sources.get(frame.file, "")
+        return self.job.recording.sources.get(frame.file, "")
 
     def end_of(self, side: Side) -> str:
-        if side.first.number not in self.situation.recording.run.ranks:
+        if side.first.number not in self.job.recording.run.ranks:
             return "did not run this cell"
-        return "finished the cell" if self.situation.recording.run.cell else "finished"
+        return "finished the cell" if self.job.recording.run.cell else "finished"
 
     def doing(self, side: Side) -> str:
         if side.op is None:

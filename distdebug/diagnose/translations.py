@@ -4,10 +4,9 @@ import re
 from dataclasses import dataclass, field
 
 from distdebug.diagnose import describe
-from distdebug.diagnose.findings import paragraphs
 from distdebug.diagnose.signals import SIGNALS
 from distdebug.recording import events as ev
-from distdebug.words import columns, listing, size, who
+from distdebug.text.words import columns, listing, paragraphs, size, who
 
 
 @dataclass(frozen=True)

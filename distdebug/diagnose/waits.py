@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import TypeVar
 
-from distdebug.recording import contracts
 from distdebug.recording import events as ev
+from distdebug.recording import signatures
 from distdebug.recording.model import Recording
-from distdebug.recording.ops import Op, Slot
+from distdebug.recording.ops import Op
 from distdebug.recording.ranks import Rank
 
 Answer = TypeVar("Answer")
@@ -37,7 +37,7 @@ def gave_up(error: ev.Error | None) -> bool:
 def stopped_in(rank: Rank) -> list[Op]:
     """The ops that a rank waits for, or was waiting for when its peer was lost."""
     if lost_its_peer(rank.error):
-        return [op for op in rank.now.ops if op.end is None][-1:] or rank.now.ops[-1:]
+        return [op for op in rank.run.ops if op.end is None][-1:] or rank.run.ops[-1:]
     if rank.stopped and rank.stopped.signal == "SIGABRT":  # by its backend, perhaps before the wait was noticed
         return rank.waits_for or list(rank.unfinished.values())[:1]
     return rank.waits_for
@@ -46,7 +46,7 @@ def stopped_in(rank: Rank) -> list[Op]:
 def missing(op: Op, recording: Recording) -> set[int]:
     """The recorded ranks that have yet to issue their part. A recv from any source needs only one of them."""
     ranks, everyone = recording.ranks, not recording.manifest.observed
-    if op.call.op == "recv" and op.call.peer is None and recording.absent:
+    if op.call.op == "recv" and op.call.peer is None and recording.unrecorded:
         return set()
     return {n for n in _missing(op, recording) if everyone or (0 <= n < len(ranks) and ranks[n].started)}
 
@@ -62,7 +62,7 @@ def _missing(op: Op, recording: Recording) -> set[int]:
     call, members = op.call, set(op.group.members)
     if call.op == "recv" and call.peer is None:
         return set() if _has_sender(op, recording) else members - {op.rank}
-    if call.op in contracts.TRANSFERS:
+    if call.op in signatures.TRANSFERS:
         peer = call.peer
         if peer is None or peer not in members or op.channel.counts[peer] >= op.seq:
             return set()
@@ -73,7 +73,7 @@ def _missing(op: Op, recording: Recording) -> set[int]:
 
 
 def _has_sender(op: Op, recording: Recording) -> bool:
-    names = {source: contracts.transfer_channel(op.call, source, op.rank) for source in op.group.members}
+    names = {source: signatures.transfer_channel(op.call, source, op.rank) for source in op.group.members}
     channels = ((source, recording.channels.get(name)) for source, name in names.items())
     return any(c is not None and c.counts[source] > c.counts[op.rank] for source, c in channels)
 
@@ -83,22 +83,7 @@ def _takes_any(recording: Recording, rank: int, send: ev.Call) -> bool:
     return any((c.op, c.peer, c.group, c.tag) == ("recv", None, send.group, send.tag) for c in calls)
 
 
-def conflicts(slot: Slot) -> bool:
-    """Whether ops that pair up disagree on what they are."""
-    if slot.likeness is not None:
-        return False
-    first = next(iter(slot.values()))
-    if first.call.op == "init_process_group":
-        claimed = [op.call.peer for op in slot.values()]
-        return len(set(claimed)) < len(claimed)
-    if first.channel.any_source:
-        return False
-    agreed: dict[str, object] = {}
-    terms = (item for op in slot.values() for item in contracts.terms(op.call, op.rank, op.group).items())
-    return any(agreed.setdefault(name, value) != value for name, value in terms)
-
-
-def doomed(recording: Recording, frozen: Set[int] = frozenset()) -> dict[int, Op]:
+def doomed(recording: Recording, frozen: Set[int] = frozenset(), *, timed_out: bool = False) -> dict[int, Op]:
     """The ranks that can be proved to wait for ever, each with the op that it will never leave.
 
     Starts from the ranks that can still act, and adds each rank that those could free. The `frozen`
@@ -107,11 +92,11 @@ def doomed(recording: Recording, frozen: Set[int] = frozenset()) -> dict[int, Op
     waiting = {rank.number: ops for rank in recording.ranks if (ops := stopped_in(rank))}
     ended = {rank.number for rank in recording.ranks if recording.has_ended(rank) or rank.number in frozen}
     needs = by_slot((op for ops in waiting.values() for op in ops), lambda op: missing(op, recording))
-    broken = {op for op, clash in by_slot(needs, lambda op: conflicts(op.slot)).items() if clash or op.held}
+    broken = {op for op, clash in by_slot(needs, lambda op: op.slot.mismatched).items() if clash or op.held}
 
     def is_sure(number: int, op: Op) -> bool:
-        wait = recording.ranks[number].now.wait
-        if wait is None or number in ended or recording.timed_out or op in broken or frozen:
+        wait = recording.ranks[number].run.wait
+        if wait is None or number in ended or timed_out or op in broken or frozen:
             return True
         # A host that runs ahead of its GPU may yet issue more, but a rank that has ended will not.
         return wait.kind == "blocked" or (wait.kind == "device" and bool(needs[op] & ended))
@@ -144,7 +129,7 @@ class Stall:
 def stalls(recording: Recording) -> list[Stall]:
     ranks = recording.ranks
     # A stopped process looks as if it waits, like those that wait for it.
-    waited = {rank.number: ops for rank in ranks if (ops := rank.waits_for) and not rank.now.is_suspended}
+    waited = {rank.number: ops for rank in ranks if (ops := rank.waits_for) and not rank.run.is_suspended}
     awaited_in = by_slot((op for ops in waited.values() for op in ops), lambda op: _awaited_in(op, recording))
     edges = {number: _union([awaited_in[op] for op in ops]) for number, ops in waited.items()}
     causes: dict[frozenset[int], tuple[int, ...]] = {}
@@ -157,10 +142,21 @@ def stalls(recording: Recording) -> list[Stall]:
         by_cause.setdefault(causes[direct], []).append(number)
     found = []
     for awaited, waiting in by_cause.items():
-        since = min(wait.since for number in waiting if (wait := ranks[number].now.wait))
-        progress = max(ranks[number].now.last_progress for number in awaited)
+        since = min(wait.since for number in waiting if (wait := ranks[number].run.wait))
+        progress = max(ranks[number].run.last_progress for number in awaited)
         found.append(Stall(waiting, list(awaited), since, max(since, progress)))
     return found
+
+
+def timeout(recording: Recording, hang_timeout: float | None) -> ev.TimedOut | None:
+    if recording.manifest.source != "record":
+        return recording.timed_out
+    heard = max((rank.last_heard for rank in recording.recorded), default=0.0)
+    found = [it for it in stalls(recording) if not (recording.unrecorded and set(it.awaited) <= set(it.waiting))]
+    longest = max((heard - stall.silent_since for stall in found), default=0.0)
+    if recording.closed and longest >= 3:
+        return ev.TimedOut(int(longest), t=heard)
+    return ev.TimedOut(hang_timeout, t=heard) if hang_timeout is not None and longest >= hang_timeout else None
 
 
 def _awaited_in(op: Op, recording: Recording) -> frozenset[int]:

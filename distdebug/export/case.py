@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
 
-from distdebug import syntax
 from distdebug.recording.logs import Log, without_escapes
 from distdebug.recording.model import Recording
+from distdebug.text import syntax
+from distdebug.text.words import columns, count, listing
 from distdebug.views import logs, stacks, status
 from distdebug.views.collectives import Collectives
 from distdebug.views.fsdp import Fsdp
 from distdebug.views.placement import Placement
 from distdebug.views.report import Report
 from distdebug.views.timeline import Timeline, window
-from distdebug.words import columns, count, listing
 
 _DATA_FILE = re.compile(
     r"[^\s{}*%]+\.(csv|tsv|jsonl?|ya?ml|toml|txt|npy|npz|pt|pth|pkl|bin|h5|parquet|safetensors|ckpt)"
@@ -66,7 +66,7 @@ class Case:
     @cached_property
     def files(self) -> dict[str, str]:
         """The script and the user's modules, by a relative path from which they can be imported."""
-        origin, sources = self.recording.origin, self.recording.sources
+        origin, sources = self.recording.provenance, self.recording.sources
         paths = {
             name.replace(".", "/") + ("/__init__.py" if file.endswith("__init__.py") else ".py"): file
             for name, file in origin.modules.items()
@@ -81,7 +81,7 @@ class Case:
 
     @cached_property
     def _trees(self) -> list[ast.Module]:
-        texts = [*self.files.values(), *(command.recipe.code for command in self.recording.origin.commands)]
+        texts = [*self.files.values(), *(command.recipe.code for command in self.recording.provenance.commands)]
         return [syntax.parse(text) for text in texts]
 
     def packages(self) -> list[str]:
@@ -95,7 +95,7 @@ class Case:
         )
 
     def environment(self) -> str:
-        recording, origin = self.recording, self.recording.origin
+        recording, origin = self.recording, self.recording.provenance
         torches = sorted({rank.started.torch for rank in recording.ranks if rank.started})
         names = [gpu.name or "unknown" for sample in recording.samples[:1] for gpu in sample.gpus]
         simulated = recording.manifest.simulated_gpus
@@ -110,7 +110,7 @@ class Case:
         return columns([[name, value] for name, value in facts.items() if value], indent="")
 
     def missing(self) -> list[str]:
-        origin = self.recording.origin
+        origin = self.recording.provenance
         recipes = [command.recipe for command in origin.commands]
         strings = [n.value for tree in self._trees for n in ast.walk(tree) if isinstance(n, ast.Constant)]
         strings += [arg.strip("'").rpartition("=")[2] for r in recipes for arg in (*r.args, *r.kwargs.values())]

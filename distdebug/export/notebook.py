@@ -6,7 +6,7 @@ from typing import Any
 
 from distdebug.export import rerun
 from distdebug.export.case import Case
-from distdebug.recording import archives
+from distdebug.loading import archives
 from distdebug.views.markdown import block, prose
 
 MARK = "distdebug_repro"
@@ -32,7 +32,7 @@ def render(case: Case, recording: bytes) -> bytes:
         ),
         _code("original") | {"outputs": [_picture(case)]},
     ]
-    if case.recording.origin.commands:
+    if case.recording.provenance.commands:
         advice = (
             "The cells from here on run the job's code, so read them first. The last says if the finding came back."
         )

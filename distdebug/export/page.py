@@ -18,7 +18,7 @@ img { max-width: 100% }
 
 
 def render(case: Case) -> bytes:
-    commands = (command.recipe for command in case.recording.origin.commands)
+    commands = (command.recipe for command in case.recording.provenance.commands)
     code = {f"Code {number}": recipe.code for number, recipe in enumerate(commands, 1)} | case.files
     numbered = {name: _numbered(text) for name, text in code.items() if text.strip()}
     picture = base64.b64encode(case.timeline._png()).decode()

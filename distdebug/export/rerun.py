@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from distdebug.export.case import Case, script_name
 from distdebug.recording.events import Recipe
-from distdebug.recording.origin import Command
+from distdebug.recording.provenance import Command
 
 FOLDER = "repro-code"
 """A folder of its own, so that running the notebook beside the original files does not overwrite them."""
@@ -17,7 +17,7 @@ _CODING = re.compile(r"\A((?:.*\n)?[ \t]*#.*?coding[:=][ \t]*)[-\w.]+")
 
 
 def cells(case: Case) -> Iterator[str]:
-    commands = case.recording.origin.commands
+    commands = case.recording.provenance.commands
     files = dict(case.files)
     for recipe in (command.recipe for command in commands if command.recipe.kind == "module"):
         files["run_module.py"] = (
@@ -67,7 +67,7 @@ def _target(recipe: Recipe, case: Case) -> str:
 
 def _options(case: Case) -> tuple[str, str]:
     """The lines before the call, and its keyword arguments."""
-    recording, configured = case.recording, case.recording.origin.configured
+    recording, configured = case.recording, case.recording.provenance.configured
     given = configured.options if configured else {}
     options: dict[str, object] = {
         name: given[name] for name in _OPTIONS if given.get(name) not in (None, _DEFAULTS.get(name))
@@ -79,7 +79,7 @@ def _options(case: Case) -> tuple[str, str]:
         if configured
         else {}
     )
-    texts = [*case.files.values(), *(command.recipe.code for command in recording.origin.commands)]
+    texts = [*case.files.values(), *(command.recipe.code for command in recording.provenance.commands)]
     env |= {"PYTHONBREAKPOINT": "0"} if any("breakpoint()" in text for text in texts) else {}
     options |= {"env": env} if env else {}
     options |= {"simulate_gpus": case.gpus} if recording.manifest.simulated_gpus else {}

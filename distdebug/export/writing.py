@@ -6,16 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from distdebug.diagnose.findings import paragraphs
 from distdebug.errors import UsageError
 from distdebug.export import copying, notebook, page, trace
 from distdebug.export.case import Case
 from distdebug.export.scrubbing import Scrubber
-from distdebug.recording import archives
+from distdebug.loading import archives
 from distdebug.recording.folder import Folder
 from distdebug.recording.model import Recording
+from distdebug.text.words import count, paragraphs, size
 from distdebug.views.display import View
-from distdebug.words import count, size
 
 _SUFFIXES = (".ipynb", ".html", ".zip", ".json")
 _LOG_BYTES = 4 * 2**20
@@ -42,7 +41,7 @@ def write(path: Path, folder: Folder, recording: Recording, open_copy: Callable[
     suffix = path.suffix.lower()
     if suffix not in _SUFFIXES:
         raise UsageError(f"An export's name ends in {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}, unlike {path}.")
-    scrubber = Scrubber(recording.origin.configured)
+    scrubber = Scrubber(recording.provenance.configured)
     log_bytes = None if suffix == ".zip" else max(_LOG_BYTES // len(recording.ranks), 2**14)
     try:
         if (

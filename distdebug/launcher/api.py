@@ -4,13 +4,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import distdebug
 from distdebug.errors import UsageError
 from distdebug.launcher import options as check
 from distdebug.launcher.job import Job, open_jobs
 from distdebug.rank.protocol import Target
 from distdebug.recording import folder
-from distdebug.words import printable
+from distdebug.text.words import printable
 
 AnyPath = str | os.PathLike[str]
 
@@ -99,5 +98,5 @@ def current() -> Job:
 def make_job(options: check.Options, target: Target | None, name: str, out: AnyPath | None) -> Job:
     if out is not None and not isinstance(out, (str, os.PathLike)):
         raise UsageError(f"out must be a folder's path, not {out!r}.")
-    made = folder.create(out, options.nproc, printable(name), distdebug.__version__, options.simulated_gpus)
+    made = folder.create(out, options.nproc, printable(name), options.simulated_gpus)
     return Job(made, options, target)

@@ -10,17 +10,17 @@ from numbers import Integral
 import msgspec
 import psutil
 
-import distdebug
+from distdebug import loading
+from distdebug._version import __version__
 from distdebug.errors import UsageError
 from distdebug.launcher import nvml
 from distdebug.launcher.stacks import SpyError, dump
 from distdebug.recorded import RecordedJob
 from distdebug.recording import events as ev
-from distdebug.recording import opening
 from distdebug.recording.folder import FORMAT, MOST_RANKS, Folder, Manifest
-from distdebug.recording.tracebacks import Files, in_worker
+from distdebug.recording.sources import SourceFiles, in_worker
 from distdebug.recording.writer import EventWriter
-from distdebug.words import printable
+from distdebug.text.words import printable
 
 _RIGHTS = (
     "Reading another process needs ptrace rights. Run this as root (`sudo env PATH=$PATH distdebug attach PID`), or "
@@ -54,10 +54,10 @@ def attach(pid: int) -> RecordedJob:
         advice = _RIGHTS if "ermi" in str(error) else "See `distdebug doctor`."
         raise UsageError(f"py-spy could not read the ranks ({error}). {advice}") from None
     nproc = max(max(ranks) + 1, int(world) if world.isdecimal() and int(world) <= MOST_RANKS else 0)
-    folder = opening.temporary(f"one look at process {pid}")
+    folder = loading.temporary(f"one look at process {pid}")
     if guessed:
         folder.remarks = ("mp.spawn's processes are numbered here in the order that they began on this machine.",)
-    manifest = Manifest(FORMAT, nproc, printable(script), time.time(), distdebug.__version__, socket.gethostname())
+    manifest = Manifest(FORMAT, nproc, printable(script), time.time(), __version__, socket.gethostname())
     _write(folder, manifest, ranks, seen, loads)
     return RecordedJob(folder)
 
@@ -125,7 +125,7 @@ def _ranks(process: psutil.Process) -> dict[int, psutil.Process]:
     return dict(sorted(ranks.items()))
 
 
-def _stack(process: psutil.Process, files: Files) -> ev.Stack:
+def _stack(process: psutil.Process, files: SourceFiles) -> ev.Stack:
     threads = dump(process.pid, pausing=False)
     main = next(
         (t for t in threads if t.get("thread_name") == "MainThread" or t.get("os_thread_id") == process.pid), None
@@ -136,13 +136,13 @@ def _stack(process: psutil.Process, files: Files) -> ev.Stack:
     return files.stack([(path, f["line"], f["name"]) for path, f in zip(paths, frames, strict=True)][::-1])
 
 
-def _see(rank: int, process: psutil.Process, cpu: float) -> ev.Seen:
-    files, workers = Files(process.cwd()), list[ev.Stack]()
+def _see(rank: int, process: psutil.Process, cpu: float) -> ev.StackSample:
+    files, workers = SourceFiles(process.cwd()), list[ev.Stack]()
     for child in process.children()[:2]:
         with suppress(SpyError, psutil.Error):
             workers += filter(None, [in_worker(_stack(child, files))])
     stopped = process.status() == psutil.STATUS_STOPPED
-    return ev.Seen(
+    return ev.StackSample(
         rank, _stack(process, files), "stopped" if stopped else "busy" if cpu > 15 else "idle", tuple(workers)
     )
 
@@ -151,7 +151,7 @@ def _write(
     folder: Folder,
     manifest: Manifest,
     ranks: dict[int, psutil.Process],
-    seen: list[ev.Seen],
+    seen: list[ev.StackSample],
     loads: dict[int, tuple[float, int]],
 ) -> None:
     manifest.source = "attach"

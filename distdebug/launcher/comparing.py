@@ -1,8 +1,8 @@
 """The launcher's side of `job.compare`."""
 
 from distdebug.rank.protocol import Digest
+from distdebug.text.words import group_ranks
 from distdebug.views.comparison import Comparison, Difference
-from distdebug.words import fold
 
 ELEMENTS_IN_ALL = 1 << 23
 _ABSENT = Digest("absent")
@@ -16,7 +16,7 @@ def compare(expression: str, digests: dict[int, dict[str, Digest]]) -> Compariso
         if any(version.sharded for version in versions.values()):
             sharded += 1
             continue
-        (reference, usual), *others = sorted(fold(versions), key=lambda side: -len(side[0]))
+        (reference, usual), *others = sorted(group_ranks(versions), key=lambda side: -len(side[0]))
         differences += [Difference(name or expression, ranks, reference, *_gap(it, usual)) for ranks, it in others]
     return Comparison(expression, differences, len(names) - sharded, sharded)
 

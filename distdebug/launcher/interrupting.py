@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from distdebug.launcher.crew import Crew, gather
 from distdebug.rank import protocol as p
 from distdebug.recording.model import Recording
-from distdebug.words import fold, who
+from distdebug.text.words import group_ranks, who
 
 _UNWIND_SECONDS = 1.5
 _REBUILD_SECONDS = 30
@@ -47,6 +47,6 @@ def recover(crew: Crew, epoch: int, messages: list[tuple[int, p.SendNothing]]) -
     results = {rank: replies.get(rank, p.Refusal("it took too long")) for rank in everyone}
     refusals = {rank: result.reason for rank, result in results.items() if isinstance(result, p.Refusal)}
     if refusals:
-        notes = [f"The groups of {who(ranks)} could not be rebuilt: {why}" for ranks, why in fold(refusals)]
+        notes = [f"The groups of {who(ranks)} could not be rebuilt: {why}" for ranks, why in group_ranks(refusals)]
         return Recovery(list(refusals), notes)
     return Recovery(notes=list(dict.fromkeys(note for notes in results.values() for note in notes)), rebuilt=True)

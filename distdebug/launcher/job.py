@@ -23,6 +23,7 @@ from distdebug.rank import shipping
 from distdebug.recording import events as ev
 from distdebug.recording.folder import Folder
 from distdebug.recording.model import Recording
+from distdebug.recording.reader import Reader
 from distdebug.views.comparison import Comparison
 from distdebug.views.placement import Placement
 from distdebug.views.profile import Profile
@@ -42,6 +43,7 @@ class Job(Stepping):
         super().__init__(folder)
         self._options = options
         self._target = target
+        self._reader = Reader(folder, live=True)
         self._journal = Journal(self._reader)
         self._commanding = threading.RLock()
         self._wake = threading.Event()
@@ -148,7 +150,7 @@ class Job(Stepping):
         for rank in range(self.nproc):
             if reply := replies.get(rank, p.Refusal("it does not answer")):
                 raise UsageError(f"Rank {rank} could not take the values: {reply.reason}.")
-        self._journal.write(ev.Commanded(recipes.of_push(values)))
+        self._journal.write(ev.RecipeAdded(recipes.of_push(values)))
 
     def stacks(self, *, native: bool = False) -> Stacks:
         """Where each rank is now, with its threads and DataLoader workers. `native` adds C++ frames."""
@@ -281,7 +283,7 @@ class Job(Stepping):
         recovery = interrupting.recover(self._crew, self._epoch, messages)
         for rank in recovery.unfreed:
             stack = self._stack_taker().main_stack(rank)
-            self._journal.write(ev.Unfreed(rank, stack, self._crew.ranks[rank].is_suspended))
+            self._journal.write(ev.InterruptFailed(rank, stack, self._crew.ranks[rank].is_suspended))
         for note in recovery.notes:
             self._journal.write(ev.Notice(note))
         self._recovered = recovery.rebuilt

@@ -23,7 +23,7 @@ from distdebug.rank import shipping
 from distdebug.recording.environment import configured
 from distdebug.recording.events import Configured
 from distdebug.settings import how_often, seconds
-from distdebug.words import count
+from distdebug.text.words import count
 
 MOST_RANKS = 64
 _BACKENDS = ("gloo", "nccl", "cpu:gloo,cuda:nccl")

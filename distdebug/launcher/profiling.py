@@ -9,12 +9,12 @@ from pathlib import Path
 from distdebug.errors import UsageError
 from distdebug.launcher.stacks import SpyError, py_spy
 from distdebug.recording.events import Stack
-from distdebug.recording.tracebacks import Files
+from distdebug.recording.sources import SourceFiles
 
 _FRAME = re.compile(r"(.+?) \((.+):(\d+)\)")
 
 
-def profile(pids: dict[int, int], seconds: int, files: Files) -> dict[int, Counter[Stack]]:
+def profile(pids: dict[int, int], seconds: int, files: SourceFiles) -> dict[int, Counter[Stack]]:
     """How often each rank's main thread was seen in each stack, waiting or not."""
     try:
         with ThreadPoolExecutor(len(pids) or 1) as pool:
@@ -32,7 +32,7 @@ def _record(pid: int, seconds: int) -> str:
         return output.read_text(errors="replace")
 
 
-def _parse(text: str, files: Files) -> Counter[Stack]:
+def _parse(text: str, files: SourceFiles) -> Counter[Stack]:
     counts: Counter[Stack] = Counter()
     for line in text.splitlines():
         stack, _, count = line.rpartition(" ")

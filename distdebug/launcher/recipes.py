@@ -20,11 +20,11 @@ from functools import partial
 from keyword import iskeyword
 from typing import Any
 
-from distdebug import syntax
 from distdebug.rank import protocol as p
 from distdebug.rank.shipping import namespace
 from distdebug.recording.events import Recipe
-from distdebug.words import printable
+from distdebug.text import syntax
+from distdebug.text.words import printable
 
 _MOST_ITEMS = 2_000
 _SCALARS = (type(None), bool, int, str, bytes)

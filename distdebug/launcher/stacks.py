@@ -15,7 +15,7 @@ import psutil
 from distdebug.launcher.crew import Crew, RankProcess
 from distdebug.rank import protocol as p
 from distdebug.recording.events import Frame, Stack
-from distdebug.recording.tracebacks import Files, in_worker
+from distdebug.recording.sources import SourceFiles, in_worker
 from distdebug.views.stacks import Stacks, Thread
 
 _NATIVE_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".hpp", ".S")
@@ -49,7 +49,7 @@ def dump(pid: int, *, native: bool = False, pausing: bool = True) -> list[dict[s
 class StackTaker:
     def __init__(self, crew: Crew, cells: Mapping[str, tuple[str, str]], sources: Mapping[str, str]) -> None:
         self._crew = crew
-        self.files = Files(crew.root)
+        self.files = SourceFiles(crew.root)
         self.files.labels = {filename: label for filename, (label, _) in cells.items()}
         self.files.texts = {**sources, **dict(cells.values())}
 

@@ -8,9 +8,9 @@ from distdebug.errors import UsageError
 from distdebug.launcher import options as check
 from distdebug.rank import protocol as p
 from distdebug.recorded import RecordedJob
+from distdebug.text.words import listing
 from distdebug.views.fsdp import CYCLES, STATES, labels
 from distdebug.views.report import Report
-from distdebug.words import listing
 
 Ranks = int | Iterable[int] | None
 _EVENTS = ("collective", "optimizer", "divergence")

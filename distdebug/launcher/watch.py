@@ -14,7 +14,6 @@ from distdebug.diagnose.waits import Stall, stalls
 from distdebug.launcher import machine, sampling
 from distdebug.launcher.crew import Crew
 from distdebug.launcher.stacks import StackTaker
-from distdebug.launcher.trimming import trim
 from distdebug.rank.protocol import Outcome
 from distdebug.recording import events as ev
 from distdebug.recording.reader import Reader
@@ -46,10 +45,9 @@ class Journal:
         with self.changed:
             # Time alone changes a verdict only once there is a finding or a pause.
             ticking = self.verdict.status == "running" and (
-                self.verdict.findings or any(rank.now.paused for rank in self.reader.recording.ranks)
+                self.verdict.findings or any(rank.run.paused for rank in self.reader.recording.ranks)
             )
             if self.reader.poll() or force or ticking:
-                trim(self.reader.recording)
                 self.verdict = assess(self.reader.recording, time.time())
                 self.changed.notify_all()
 
@@ -86,7 +84,7 @@ class Watch:
     def _is_worth_sampling(self) -> bool:
         """While it runs, and for the first seconds of a hang, which show what the waiting ranks' GPUs read."""
         status, samples = self._journal.verdict.status, self._recording.samples[-1:]
-        waits = [rank.now.wait.since for rank in self._recording.ranks if rank.now.wait]
+        waits = [rank.run.wait.since for rank in self._recording.ranks if rank.run.wait]
         return status == "running" or (status == "hung" and all(s.t < max(waits, default=0) + 2 for s in samples))
 
     def stop(self) -> None:
@@ -103,7 +101,7 @@ class Watch:
         woken = measured = 0.0
         while not self._stopping.is_set():
             # A finding can come only after a reply, a death or a wait, so a job that just trains is read less often.
-            alert = time.monotonic() - woken < 1 or any(rank.now.wait for rank in self._recording.ranks)
+            alert = time.monotonic() - woken < 1 or any(rank.run.wait for rank in self._recording.ranks)
             idle = self._journal.verdict.status != "running"
             if self._wake.wait(_IDLE_TICK if idle else _ALERT_TICK if alert else _BUSY_TICK):
                 woken = time.monotonic()
@@ -121,9 +119,9 @@ class Watch:
     def _make_up_for_lost_endings(self, outcomes: dict[int, Outcome]) -> None:
         recording = self._recording
         for rank, outcome in outcomes.items():
-            moot = recording.ranks[rank].now.outcome or recording.interrupted or self._stopping.is_set()
+            moot = recording.ranks[rank].run.outcome or recording.interrupted or self._stopping.is_set()
             if outcome.ending and not moot:
-                recording.apply(rank, outcome.ending)
+                self._journal.reader.restore(rank, outcome.ending)
                 self._write(ev.Notice("The recording is incomplete: its disk is full, or its folder is gone."))
 
     def _sample_memory(self) -> None:
@@ -184,14 +182,14 @@ class Watch:
     def _stalls(self) -> list[Stall]:
         """Waiting for a paused rank is never a hang."""
         ranks = self._recording.ranks
-        return [s for s in stalls(self._recording) if not any(ranks[number].now.paused for number in s.awaited)]
+        return [s for s in stalls(self._recording) if not any(ranks[number].run.paused for number in s.awaited)]
 
     def _look_at(self, ranks: set[int], run: int, *, thorough: bool) -> None:
         taker = self._stacks()
         for rank, state in self._states(ranks).items():
             workers = tuple(thread.stack for thread in taker.worker_stacks(rank)) if thorough else ()
-            seen = ev.Seen(rank, taker.main_stack(rank), state, workers)
-            last = self._recording.ranks[rank].now.seen
+            seen = ev.StackSample(rank, taker.main_stack(rank), state, workers)
+            last = self._recording.ranks[rank].run.sample
             if thorough or last is None or (last.stack, last.state) != (seen.stack, seen.state):
                 self._write(seen, run)
 

@@ -25,9 +25,9 @@ from distdebug.probes.pauses import Pauses
 from distdebug.probes.purposes import Origin, origin_of
 from distdebug.probes.readings import is_capturing
 from distdebug.probes.recorder import CallSite, Recorder
-from distdebug.recording import contracts
 from distdebug.recording import events as ev
-from distdebug.words import unit_name
+from distdebug.recording import signatures
+from distdebug.text.words import unit_name
 
 BELOW_PROBE = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 _MOST_CACHED_CALLS = 10_000  # shapes may differ at every step
@@ -145,8 +145,8 @@ class Collectives:
             rank, fields = self._recorder.rank, details._asdict()
             call = ev.Call(self._recorder.new_id(), site.id, group.id, purpose=purpose, unit=unit, **fields)
             self._recorder.write(call)
-            channel = contracts.channel(call, rank)
-            terms = contracts.terms(call, rank, group).items()
+            channel = signatures.channel(call, rank)
+            terms = signatures.signature(call, rank, group).items()
             if len(self._plans) >= _MOST_CACHED_CALLS:
                 self._plans.clear()
             claims = [(digest((channel, term)), digest(value)) for term, value in terms]
@@ -185,7 +185,7 @@ class Collectives:
 
     def _source(self, call: ev.Call, group: LiveGroup, work: Any) -> int:
         source = group.event.members[work._source_rank()]
-        group.counts[contracts.transfer_channel(call, source, self._recorder.rank)] += 1
+        group.counts[signatures.transfer_channel(call, source, self._recorder.rank)] += 1
         return source
 
 

@@ -18,7 +18,7 @@ from distdebug.probes.patches import Patches
 from distdebug.probes.recorder import Recorder
 from distdebug.recording import events as ev
 from distdebug.recording.folder import Folder
-from distdebug.recording.tracebacks import in_worker
+from distdebug.recording.sources import in_worker
 from distdebug.recording.writer import open_for_append
 
 _WORKER_DIES_WITHIN = 1.0

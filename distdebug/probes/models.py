@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes.frames import variables
 from distdebug.recording.events import ROOT_UNIT
-from distdebug.recording.tracebacks import Files
+from distdebug.recording.sources import SourceFiles
 
 _WRAPPER_ATTRIBUTES = r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_fpw_module|_orig_mod)(\.|$)"
 _UNUSED = re.compile(r"Parameter indices which did not receive grad for rank \d+: ([\d ]+)")
@@ -28,7 +28,7 @@ class Known:
 
 
 class Models:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: SourceFiles) -> None:
         self._files = files
         self._roots: Any = WeakIdKeyDictionary()
         self._paths: Any = WeakIdKeyDictionary()

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from distdebug.probes.frames import outwards, position
-from distdebug.recording.tracebacks import Files
+from distdebug.recording.sources import SourceFiles
 
 How = Literal["made", "moved", "loaded"]
 
@@ -28,7 +28,7 @@ def storage(tensor: Any) -> Any:
             return None
 
 
-def here(how: How, files: Files) -> Origin:
+def here(how: How, files: SourceFiles) -> Origin:
     users = [frame for frame in outwards(sys._getframe(1)) if files.is_users(frame.f_code.co_filename)]
     return Origin(how, tuple(position(frame) for frame in reversed(users[:3])))
 

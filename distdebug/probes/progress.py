@@ -15,7 +15,7 @@ from torch.nn.modules import module as nn_module
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from distdebug import spans
+from distdebug.probes import spans
 from distdebug.probes.collectives import Collectives
 from distdebug.probes.flights import Flights
 from distdebug.probes.frames import variables
@@ -24,7 +24,7 @@ from distdebug.probes.patches import Patches, uncompiled
 from distdebug.probes.recorder import Recorder
 from distdebug.recording import events as ev
 from distdebug.recording.purposes import DDP_GRADIENTS
-from distdebug.words import printable, shorten
+from distdebug.text.words import printable, shorten
 
 
 class _Nesting(threading.local):
@@ -160,10 +160,10 @@ class Progress:
             try:
                 ddp.reducer._check_reducer_finalized()
             except RuntimeError as error:
-                self._recorder.write(ev.Unreduced(parameters_named_in(str(error), ddp) or ("some parameters",)))
+                self._recorder.write(ev.UnusedParameters(parameters_named_in(str(error), ddp) or ("some parameters",)))
             else:
                 if buckets == 0:
-                    self._recorder.write(ev.Unreduced(()))
+                    self._recorder.write(ev.UnusedParameters(()))
         self._usual_buckets = max(buckets, 1)
 
     def _before_optimizer(self, optimizer: Any, *_: Any) -> None:

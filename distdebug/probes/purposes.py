@@ -9,9 +9,9 @@ from typing import Any
 
 from distdebug.probes.frames import variables
 from distdebug.recording.purposes import DDP_GRADIENTS, purpose_of
-from distdebug.recording.tracebacks import OWN_CODE, Files
-from distdebug.syntax import loop_key
-from distdebug.words import printable, shorten
+from distdebug.recording.sources import OWN_CODE, SourceFiles
+from distdebug.text.syntax import loop_key
+from distdebug.text.words import printable, shorten
 
 _DISPATCH = ("torch/_ops.py", "torch/_compile.py", "_dynamo/eval_frame.py")  # on the way through a dispatch mode
 
@@ -51,7 +51,7 @@ class Origin:
         return printable(f"{name}={shorten(value, 60)!r}") if type(value) is str else ""
 
 
-def origin_of(frames: list[FrameType], files: Files) -> Origin:
+def origin_of(frames: list[FrameType], files: SourceFiles) -> Origin:
     names = [frame.f_code.co_filename for frame in frames]
     users = [depth for depth, filename in enumerate(names) if files.is_users(filename)]
     library = {

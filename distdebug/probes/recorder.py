@@ -14,9 +14,9 @@ from typing import Any
 
 from distdebug.probes.frames import main_frame, outwards, position
 from distdebug.recording import events as ev
-from distdebug.recording.tracebacks import Files
+from distdebug.recording.sources import SourceFiles
 from distdebug.recording.writer import EventWriter
-from distdebug.words import printable, shorten
+from distdebug.text.words import printable, shorten
 
 _BREAKPOINT = re.compile(r"^[^#\n]*\b(breakpoint|set_trace)\(", re.MULTILINE)
 _LARGEST_SOURCE = 500_000
@@ -36,7 +36,7 @@ class _ThreadState(threading.local):
 
 
 class Recorder:
-    def __init__(self, rank: int, writer: EventWriter, files: Files) -> None:
+    def __init__(self, rank: int, writer: EventWriter, files: SourceFiles) -> None:
         self.rank = rank
         self.files = files
         self.thread = _ThreadState()

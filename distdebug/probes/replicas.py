@@ -96,7 +96,7 @@ class Replicas:
         if shape != state.shape:
             replicas = self._parameters.replicas(parameters, self._by_hand)
             state.shape, state.watched, state.positions = shape, self._recorder.new_id(), list(replicas)
-            self._recorder.write(ev.Watched(state.watched, state.made, state.nth, tuple(replicas.values())))
+            self._recorder.write(ev.OptimizerParameters(state.watched, state.made, state.nth, tuple(replicas.values())))
         if watched := [parameters[position] for position in state.positions]:
             with unobserved():
                 self._taken = (watched, [*map(checksum, watched), *(checksum(each.grad) for each in watched)])
@@ -116,7 +116,7 @@ class Replicas:
 
         def record(numbers: list[int]) -> None:
             before, gradients, after = (tuple(numbers[part * count : (part + 1) * count]) for part in range(3))
-            self._recorder.write(ev.Fingerprints(*head, before, gradients, after, *tail))  # type: ignore[arg-type]
+            self._recorder.write(ev.StepChecksums(*head, before, gradients, after, *tail))  # type: ignore[arg-type]
 
         self._readings.ask(sums, record)
 
@@ -147,5 +147,5 @@ class Replicas:
             model, paths = orphans[0][0] if orphans else "", tuple(path for _, path, _ in orphans[:_MOST_ORPHANS])
             whole = len(idle) == len(parameters)
             self._recorder.write(
-                ev.Untrained(state.id, state.made, self._recorder.here(), state.steps, model, paths, whole)
+                ev.StaleOptimizer(state.id, state.made, self._recorder.here(), state.steps, model, paths, whole)
             )

@@ -90,7 +90,7 @@ class Silent:
             sums = [checksum(part) for each in flat for part in (each, each[::3], each[: len(each) // 2 + 1 : 7])]
         if sums:
             self._readings.ask(
-                sums, lambda numbers: self._recorder.write(ev.Fed(step.site, step.name, nth, digest(numbers)))
+                sums, lambda numbers: self._recorder.write(ev.InputChecksum(step.site, step.name, nth, digest(numbers)))
             )
 
     def _output(self, module: Any, output: Any, outermost: bool) -> None:

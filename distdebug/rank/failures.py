@@ -18,7 +18,7 @@ from distdebug.rank.pickling import find_unpicklable
 from distdebug.rank.sharding import find_sharded_use
 from distdebug.rank.shipping import safe_repr
 from distdebug.recording import events as ev
-from distdebug.recording.tracebacks import OWN_CODE, Files
+from distdebug.recording.sources import OWN_CODE, SourceFiles
 
 _MOST_LOCALS = 10
 _LONGEST_CHAIN = 5
@@ -26,7 +26,7 @@ _PLAIN = (bool, int, float, complex, str, bytes, range, type(None), torch.Size, 
 _DEFINITIONS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
 
 
-def user_frames_of(error: BaseException, files: Files) -> list[types.FrameType]:
+def user_frames_of(error: BaseException, files: SourceFiles) -> list[types.FrameType]:
     """Innermost first."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return [frame for frame in reversed(frames) if files.is_users(frame.f_code.co_filename)]

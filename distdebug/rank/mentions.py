@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from distdebug import syntax
 from distdebug.probes import inventory
 from distdebug.probes.frames import variables
 from distdebug.probes.recorder import source_of
+from distdebug.text import syntax
 
 
 class Mentions:

@@ -11,7 +11,6 @@ from typing import Any
 
 from torch import nn
 
-from distdebug import syntax
 from distdebug.probes import inventory, origins
 from distdebug.probes.frames import variables
 from distdebug.probes.inventory import Item
@@ -20,7 +19,8 @@ from distdebug.probes.recorder import source_of
 from distdebug.probes.suite import Probes
 from distdebug.rank.mentions import Mentions
 from distdebug.recording import events as ev
-from distdebug.recording.tracebacks import OWN_CODE
+from distdebug.recording.sources import OWN_CODE
+from distdebug.text import syntax
 
 _DEVICE_ERROR = re.compile(
     r"to be on the same device|must be on the same device|and weight type .* should be the same|"

@@ -18,7 +18,6 @@ from typing import Any
 import psutil
 import torch
 
-import distdebug
 from distdebug.probes.frames import main_frame, outwards, position
 from distdebug.probes.recorder import Recorder
 from distdebug.probes.suite import Probes
@@ -29,9 +28,9 @@ from distdebug.recording import attempts, environment
 from distdebug.recording import events as ev
 from distdebug.recording.folder import node_id
 from distdebug.recording.model import SAMPLE_PERIOD
-from distdebug.recording.tracebacks import OWN_CODE, Files
+from distdebug.recording.sources import OWN_CODE, SourceFiles
 from distdebug.recording.writer import EventWriter
-from distdebug.words import printable
+from distdebug.text.words import printable
 
 _LOOK_EVERY = 0.1
 _STALLED_AFTER = 1.0
@@ -69,16 +68,16 @@ def _is_spawned(frame: FrameType) -> bool:
 
 class Observer:
     def __init__(
-        self, out: Path, rank: int, nproc: int, silent_checks: str, recipe: ev.Recipe | None, files: Files
+        self, out: Path, rank: int, nproc: int, silent_checks: str, recipe: ev.Recipe | None, files: SourceFiles
     ) -> None:
         target = recipe.name if recipe else printable(os.path.basename(sys.argv[0]))
-        folder = attempts.claim(out, rank, nproc, target, distdebug.__version__)
+        folder = attempts.claim(out, rank, nproc, target)
         self.recorder = recorder = Recorder(rank, EventWriter(folder.events(rank)), files)
         recorder.write(ev.Started(os.getpid(), str(torch.__version__), node_id(), printable(os.getcwd())))
         if rank == 0:
             recorder.write(environment.configured({"silent_checks": silent_checks}, {}))
             if recipe:
-                recorder.write(ev.Commanded(recipe))
+                recorder.write(ev.RecipeAdded(recipe))
         copy_python_output(folder, rank)
         self._probes = Probes(recorder, folder, None, nproc, 0, silent_checks)
         dumping = faulthandler.is_enabled()
@@ -190,10 +189,10 @@ class Observer:
                     os.truncate(self._fault, 0)
                 self._signalled = not self._signalled
 
-    def _see(self, cpu: float, before: ev.Seen | None) -> ev.Seen:
+    def _see(self, cpu: float, before: ev.StackSample | None) -> ev.StackSample:
         """There is nobody to ask a rank that has stalled where it is, so it says so itself."""
         stack = self.recorder.stack(position(frame) for frame in reversed(list(outwards(main_frame()))))
-        seen = ev.Seen(self.recorder.rank, stack, "busy" if cpu > 15 else "idle")
+        seen = ev.StackSample(self.recorder.rank, stack, "busy" if cpu > 15 else "idle")
         if before is None or (before.stack, before.state) != (seen.stack, seen.state):
             self.recorder.write(seen)
         return seen

@@ -6,8 +6,8 @@ from typing import Any
 
 from distdebug.recording.events import Failed, Finished, Recipe, Stack
 from distdebug.recording.folder import Folder
-from distdebug.recording.tracebacks import Files
-from distdebug.words import printable
+from distdebug.recording.sources import SourceFiles
+from distdebug.text.words import printable
 
 THREAD_PREFIX = "distdebug "
 """Begins the names of our threads in a rank, which are left out of its stacks."""
@@ -57,7 +57,7 @@ class Script:
     is_module: bool = False
 
     def recipe(self) -> Recipe:
-        name = self.path if self.is_module else Files(os.getcwd()).label(os.path.abspath(self.path))
+        name = self.path if self.is_module else SourceFiles(os.getcwd()).label(os.path.abspath(self.path))
         return Recipe("module" if self.is_module else "script", name, tuple(map(printable, self.args)))
 
 

@@ -16,7 +16,7 @@ from distdebug.errors import UsageError
 from distdebug.probes.recorder import Recorder
 from distdebug.rank import targets
 from distdebug.rank.protocol import Script
-from distdebug.recording.tracebacks import Files
+from distdebug.recording.sources import SourceFiles
 from distdebug.recording.writer import EventWriter
 from distdebug.settings import how_often
 
@@ -41,14 +41,16 @@ def record(out: str | os.PathLike[str], *, silent_checks: str | None = None) -> 
     """
     path = getattr(sys.modules["__main__"], "__file__", None)
     spawned = sys.modules["__main__"].__name__ == "__mp_main__" or "LOCAL_RANK" not in os.environ
-    _begin(out, silent_checks, None if spawned or not path else Script(path, tuple(sys.argv[1:])), Files(os.getcwd()))
+    _begin(
+        out, silent_checks, None if spawned or not path else Script(path, tuple(sys.argv[1:])), SourceFiles(os.getcwd())
+    )
 
 
 def run(out: Path, silent_checks: str | None, script: Script) -> None:
     """Run a script in this process, as Python would."""
     if sys.path and sys.path[0] == os.getcwd():  # put there by `python -m distdebug`
         del sys.path[0]
-    out, files = out.expanduser().absolute(), Files(os.getcwd())
+    out, files = out.expanduser().absolute(), SourceFiles(os.getcwd())
     hook = _OnTorch(lambda: _begin(out, silent_checks, script, files))
     error: BaseException | None = None
     # The first to be registered is the last to run.
@@ -116,7 +118,7 @@ class _OnTorch:
         return spec
 
 
-def _begin(out: Any, silent_checks: str | None, script: Script | None, files: Files) -> None:
+def _begin(out: Any, silent_checks: str | None, script: Script | None, files: SourceFiles) -> None:
     if not isinstance(out, (str, os.PathLike)):
         raise UsageError(f"record takes a folder's path, not {out!r}.")
     folder, checks = Path(out).expanduser().absolute(), how_often(silent_checks)

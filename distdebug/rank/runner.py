@@ -16,7 +16,7 @@ from distdebug.rank import failures, inspection, shipping, targets
 from distdebug.rank.displays import Displays
 from distdebug.rank.protocol import Bundle, Cell, Function, Outcome, Parcel, Run, Script
 from distdebug.recording import events as ev
-from distdebug.words import shorten
+from distdebug.text.words import shorten
 
 _SIGNAL_AGAIN_AFTER = 0.4
 _LONGEST_RECORDED_RESULT = 1_000

@@ -29,7 +29,7 @@ from distdebug.rank import protocol as p
 from distdebug.rank.output import LogClock
 from distdebug.rank.runner import Runner
 from distdebug.recording import events as ev
-from distdebug.recording.tracebacks import Files
+from distdebug.recording.sources import SourceFiles
 from distdebug.recording.writer import EventWriter
 
 _LOOK_EVERY = 0.08
@@ -46,7 +46,7 @@ class Server:
         self._for_main: queue.SimpleQueue[tuple[int, p.Command]] = queue.SimpleQueue()
         self._running = threading.Event()
         writer = EventWriter(setup.folder.events(setup.rank))
-        self._recorder = Recorder(setup.rank, writer, Files(os.getcwd()))
+        self._recorder = Recorder(setup.rank, writer, SourceFiles(os.getcwd()))
         self._recorder.write(ev.Started(os.getpid(), str(torch.__version__)))
         clock.on_truncation = lambda: self._recorder.write(ev.Notice(_TRUNCATED.format(rank=setup.rank)))
         board = Board(board_fd, setup.rank, setup.nproc)
@@ -68,7 +68,7 @@ class Server:
             _start("watch", self._watch)
             while not isinstance((request := self._next_request())[1], p.Exit):
                 self._answer(*request)
-            # Files that the program left open are closed here, as they would be at exit.
+            # SourceFiles that the program left open are closed here, as they would be at exit.
             shipping.namespace().clear()
             gc.collect()
             os._exit(0)  # torch's own teardown can deadlock or abort

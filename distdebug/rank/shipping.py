@@ -26,7 +26,7 @@ from typing import Any
 import cloudpickle
 
 from distdebug.rank.protocol import Parcel, Shipment
-from distdebug.words import printable, shorten
+from distdebug.text.words import printable, shorten
 
 _LONGEST_REPR = 10_000
 _REPR_SECONDS = 3

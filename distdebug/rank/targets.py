@@ -19,7 +19,7 @@ from typing import Any
 from distdebug.probes.recorder import Recorder
 from distdebug.rank import shipping
 from distdebug.rank.protocol import Cell, Function, Script, Shipment
-from distdebug.recording.tracebacks import Files
+from distdebug.recording.sources import SourceFiles
 
 
 def new_main_module() -> None:
@@ -43,7 +43,7 @@ def notice_quick_edits() -> None:
 
 
 def run_script(script: Script, recorder: Recorder | None) -> None:
-    files = recorder.files if recorder else Files("")
+    files = recorder.files if recorder else SourceFiles("")
     sys.argv = [script.path, *script.args]
     home = os.getcwd() if script.is_module else os.path.dirname(os.path.realpath(script.path))
     extra = os.environ.get("PYTHONPATH", "").split(os.pathsep)
@@ -64,17 +64,17 @@ def run_script(script: Script, recorder: Recorder | None) -> None:
     exec(code, shipping.namespace())
 
 
-def receive(shipment: Shipment, files: Files) -> Any:
+def receive(shipment: Shipment, files: SourceFiles) -> Any:
     files.labels.update({filename: label for filename, (label, _) in shipment.cells.items()})
     return shipping.unpack(shipment)
 
 
-def run_function(target: Function, files: Files) -> Any:
+def run_function(target: Function, files: SourceFiles) -> Any:
     function, args, kwargs = receive(target.call, files)
     return function(*args, **kwargs)
 
 
-def run_cell(cell: Cell, files: Files) -> Any:
+def run_cell(cell: Cell, files: SourceFiles) -> Any:
     """Returns the value of the last expression."""
     filename = f"<{cell.label}>"
     files.labels[filename] = cell.label

@@ -12,10 +12,11 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from distdebug._version import __version__
 from distdebug.errors import UsageError
 from distdebug.recording import clocks
 from distdebug.recording.folder import FORMAT, Folder, Manifest, is_running, node_id
-from distdebug.words import listing
+from distdebug.text.words import listing
 
 _IDENTITY = ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID")
 _PATTERNS = ("attempt-*", "*/attempt-*", "*/*/attempt-*", "*")
@@ -23,7 +24,7 @@ _SURELY_GONE = 120.0
 """Seconds of silence from a rank on another machine. A network disk may show a file's age a minute late."""
 
 
-def claim(out: Path, rank: int, nproc: int, target: str, version: str) -> Folder:
+def claim(out: Path, rank: int, nproc: int, target: str) -> Folder:
     """This job's latest attempt, or a new one if this rank has been in it. Agents' restart counts differ by node."""
     identity = repr([nproc, *map(os.environ.get, _IDENTITY)]).encode(errors="replace")
     prefix = f"attempt-{blake2b(identity, digest_size=3).hexdigest()}-"
@@ -36,7 +37,7 @@ def claim(out: Path, rank: int, nproc: int, target: str, version: str) -> Folder
             folder.events(rank).touch(exist_ok=False)
             break
     if not folder.manifest.exists():
-        facts = (time.time(), version, socket.gethostname())
+        facts = (time.time(), __version__, socket.gethostname())
         manifest = Manifest(FORMAT, nproc, target, *facts, source="record", attempt=folder.path.name)
         draft = folder.path / f"rank{rank}.draft"  # so that a reader never sees half of it
         draft.write_bytes(msgspec.json.encode(manifest) + b"\n")

@@ -12,17 +12,17 @@ _MOST_PASSES = 64
 
 
 @dataclass
-class Trail:
+class OptimizerHistory:
     """The fingerprints of one optimizer, as the ranks that have it took them."""
 
-    watched: dict[int, ev.Watched] = field(default_factory=dict)
-    steps: dict[int, dict[int, ev.Fingerprints]] = field(default_factory=dict)
+    watched: dict[int, ev.OptimizerParameters] = field(default_factory=dict)
+    steps: dict[int, dict[int, ev.StepChecksums]] = field(default_factory=dict)
     """By step, then rank."""
     differing: dict[int, list[int]] = field(default_factory=dict)
     """For each replica, the first steps at which two ranks of its group disagreed."""
-    _leaders: dict[tuple[int, str], ev.Fingerprints] = field(default_factory=dict)
+    _leaders: dict[tuple[int, str], ev.StepChecksums] = field(default_factory=dict)
 
-    def add(self, rank: int, prints: ev.Fingerprints) -> None:
+    def add(self, rank: int, prints: ev.StepChecksums) -> None:
         replicas = self.watched[rank].replicas
         if not len(replicas) == len(prints.before) == len(prints.gradients) == len(prints.after):
             raise LookupError("it does not fit its optimizer's record")
@@ -56,14 +56,14 @@ class Pass:
 
 @dataclass
 class Checks:
-    trails: dict[Hashable, Trail] = field(default_factory=dict)
-    untrained: dict[int, dict[int, ev.Untrained]] = field(default_factory=dict)
+    optimizers: dict[Hashable, OptimizerHistory] = field(default_factory=dict)
+    untrained: dict[int, dict[int, ev.StaleOptimizer]] = field(default_factory=dict)
     """By rank, then optimizer."""
-    fed: dict[str, dict[int, dict[int, ev.Fed]]] = field(default_factory=dict)
+    fed: dict[str, dict[int, dict[int, ev.InputChecksum]]] = field(default_factory=dict)
     """By model, then rank, then forward."""
     passes: dict[int, list[Pass]] = field(default_factory=dict)
     nonfinite: dict[int, ev.NonFinite] = field(default_factory=dict)
-    _trail_of: dict[tuple[int, int], Trail] = field(default_factory=dict)
+    _trail_of: dict[tuple[int, int], OptimizerHistory] = field(default_factory=dict)
     _loaders: dict[int, ev.Stack] = field(default_factory=dict)
 
     def feeds_alike(self, model: str) -> bool:
@@ -74,18 +74,18 @@ class Checks:
     def add(self, rank: int, sites: dict[int, ev.Stack], event: ev.Event) -> None:
         passes = self.passes.get(rank, [])
         match event:
-            case ev.Watched():
+            case ev.OptimizerParameters():
                 made = tuple(frame.place for frame in ev.user_frames(sites[event.site])[-1:])
                 key = (made, event.nth, tuple((each.name, each.size, each.sync) for each in event.replicas))
-                trail = self._trail_of[rank, event.id] = self.trails.setdefault(key, Trail())
+                trail = self._trail_of[rank, event.id] = self.optimizers.setdefault(key, OptimizerHistory())
                 trail.watched[rank] = event
                 for each in passes[-1:]:
                     each.new_optimizer = True
-            case ev.Fingerprints():
+            case ev.StepChecksums():
                 self._trail_of[rank, event.watched].add(rank, event)
-            case ev.Untrained():
+            case ev.StaleOptimizer():
                 self.untrained.setdefault(rank, {})[event.optimizer] = event
-            case ev.Fed():
+            case ev.InputChecksum():
                 self.fed.setdefault(event.model, {}).setdefault(rank, {}).setdefault(event.nth, event)
             case ev.Shuffled() if len(passes) < _MOST_PASSES:
                 self.passes.setdefault(rank, []).append(Pass(event, self._loaders[rank]))

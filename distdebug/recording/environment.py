@@ -9,7 +9,7 @@ from hashlib import blake2b
 import psutil
 
 from distdebug.recording import events as ev
-from distdebug.words import printable, size
+from distdebug.text.words import printable, size
 
 SECRET_NAME = re.compile(
     r"(?i)token(?!iz|s\b|s_)|secret|passw|passphrase|credential|api_?key|cookie|(^|_)(key|pass|auth|pat|dsn)($|_)"

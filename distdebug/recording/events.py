@@ -270,7 +270,7 @@ class Model(Event):
     """Parameters and buffers, as name -> `float32[4,2]`."""
 
 
-class Unreduced(Event):
+class UnusedParameters(Event):
     """A backward ended while DDP still waited for these parameters' gradients, or, with none, without reaching any."""
 
     parameters: tuple[str, ...]
@@ -370,8 +370,8 @@ class Replica(Struct, frozen=True, omit_defaults=True):
     """Where its model was wrapped or, if it was added later, where that happened."""
 
 
-class Watched(Event):
-    """An optimizer's parameters that are not sharded, in the order of their `Fingerprints`."""
+class OptimizerParameters(Event):
+    """An optimizer's parameters that are not sharded, in the order of their `StepChecksums`."""
 
     id: int
     site: int
@@ -381,7 +381,7 @@ class Watched(Event):
     replicas: tuple[Replica, ...]
 
 
-class Fingerprints(Event):
+class StepChecksums(Event):
     """Checksums of the watched parameters around one optimizer step, which is counted from 1 in each run."""
 
     watched: int
@@ -399,7 +399,7 @@ class Fingerprints(Event):
     """The site of the forward that was the cause."""
 
 
-class Untrained(Event):
+class StaleOptimizer(Event):
     """An optimizer holds parameters of no model, and a model's get gradients that no optimizer uses."""
 
     optimizer: int
@@ -413,7 +413,7 @@ class Untrained(Event):
     """None of the optimizer's parameters had a gradient."""
 
 
-class Fed(Event):
+class InputChecksum(Event):
     """A checksum of the inputs of a DDP or FSDP model's nth forward with gradients."""
 
     site: int
@@ -521,7 +521,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
     caveats: tuple[str, ...] = ()
 
 
-class Commanded(Event):
+class RecipeAdded(Event):
     """What no `RunStarted` tells: a push, or the script that another launcher started."""
 
     recipe: Recipe
@@ -562,7 +562,7 @@ class Exited(Event):
     memory: Memory | None = None
 
 
-class Seen(Event):
+class StackSample(Event):
     """Where a rank was while others waited for it."""
 
     rank: int
@@ -600,7 +600,7 @@ class Interrupted(Event):
     """The run had neither ended nor hung."""
 
 
-class Unfreed(Event):
+class InterruptFailed(Event):
     """An interrupt could not bring this rank back."""
 
     rank: int

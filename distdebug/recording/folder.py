@@ -13,9 +13,10 @@ from typing import Literal
 import msgspec
 import psutil
 
+from distdebug._version import __version__
 from distdebug.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
 DEFAULT_PARENT = Path("distdebug-runs")
 MOST_RANKS = 65_536
 _LARGEST_MANIFEST = 2**20
@@ -134,9 +135,11 @@ def recordings_in(parent: Path) -> list[Folder]:
     return sorted(found, key=lambda folder: folder.manifest.stat().st_mtime)
 
 
-def create(out: str | os.PathLike[str] | None, nproc: int, target: str, version: str, simulated_gpus: int) -> Folder:
+def create(out: str | os.PathLike[str] | None, nproc: int, target: str, simulated_gpus: int) -> Folder:
     path = DEFAULT_PARENT if out is None else Path(out).expanduser()
-    manifest = Manifest(FORMAT, nproc, target, time.time(), version, socket.gethostname(), os.getpid(), simulated_gpus)
+    manifest = Manifest(
+        FORMAT, nproc, target, time.time(), __version__, socket.gethostname(), os.getpid(), simulated_gpus
+    )
     try:
         path.mkdir(parents=True, exist_ok=True)
         if out is None:

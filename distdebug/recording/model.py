@@ -6,13 +6,13 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable
 
-from distdebug.recording import contracts
 from distdebug.recording import events as ev
+from distdebug.recording import signatures
 from distdebug.recording.checks import Checks
 from distdebug.recording.folder import Manifest
 from distdebug.recording.ops import Channel, Op
-from distdebug.recording.origin import Origin
-from distdebug.recording.ranks import Activity, Rank, Wait
+from distdebug.recording.provenance import Provenance
+from distdebug.recording.ranks import Rank, RunState, Wait
 
 SAMPLE_PERIOD = 5.0
 """Seconds between a rank's signs of life, where there is no launcher to watch it."""
@@ -28,10 +28,10 @@ class Recording:
         self.notices: list[tuple[int | None, str]] = []
         self.samples: list[ev.Sampled] = []
         self.checks = Checks()
-        self.origin = Origin()
+        self.provenance = Provenance()
         self.annotations: list[ev.Noted] = []
         self._memberships: dict[tuple[int, ...], tuple[int, ...]] = {}
-        self.likenesses: dict[Hashable, int] = {}
+        self.call_keys: dict[Hashable, int] = {}
         self.trimmed = 0.0
         """The time before which details have been forgotten."""
         self.trim_at = 0
@@ -39,6 +39,9 @@ class Recording:
         self.version = 0
         """Rises with each event."""
         self.damaged: Counter[str] = Counter()
+        """The number of records that could not be read, by file name."""
+        self.unknown: Counter[str] = Counter()
+        """The number of records of each type that only a later release knows."""
         self.timed_out: ev.TimedOut | None = None
         self.stopped_at = 0.0
         """When the run was interrupted or closed."""
@@ -46,19 +49,19 @@ class Recording:
         self.closed = False
 
     @property
-    def absent(self) -> set[int]:
+    def unrecorded(self) -> set[int]:
         """The ranks of which there is no record, and so nothing can be said."""
         # With a launcher, a rank may be yet to start, but not once the others have been through init_process_group.
         known = self.manifest.observed or (self.closed and any(rank.ops and rank.ops[0].end for rank in self.ranks))
         return {rank.number for rank in self.ranks if rank.started is None} if known else set()
 
     @property
-    def present(self) -> list[Rank]:
+    def recorded(self) -> list[Rank]:
         return [rank for rank in self.ranks if rank.started] if self.manifest.observed else self.ranks
 
     def has_ended(self, rank: Rank) -> bool:
         """It will issue nothing more in this run."""
-        return bool(rank.now.outcome or rank.exited) or rank.number not in self.run.ranks
+        return bool(rank.run.outcome or rank.exited) or rank.number not in self.run.ranks
 
     def apply(self, writer: int | None, event: ev.Event) -> None:
         """Take in the next event of a rank, or of the launcher if `writer` is None."""
@@ -80,7 +83,7 @@ class Recording:
         return None
 
     def _apply_launcher(self, event: ev.Event) -> None:
-        self.origin.add(event)
+        self.provenance.add(event)
         match event:
             case ev.Noted():
                 self.annotations.append(event)
@@ -88,10 +91,10 @@ class Recording:
                 self._begin(event)
             case ev.Exited():
                 self.ranks[event.rank].exited = event
-            case ev.Seen():
-                self.ranks[event.rank].now.seen = event
-            case ev.Unfreed():
-                self.ranks[event.rank].now.unfreed = event
+            case ev.StackSample():
+                self.ranks[event.rank].run.sample = event
+            case ev.InterruptFailed():
+                self.ranks[event.rank].run.interrupt_failed = event
             case ev.Sampled():
                 self.samples.append(event)
             case ev.TimedOut():
@@ -99,7 +102,7 @@ class Recording:
             case ev.Interrupted():
                 self.interrupted, self.stopped_at = True, self.stopped_at or event.t
                 for rank in self.ranks:
-                    rank.now.unfreed = None
+                    rank.run.interrupt_failed = None
                     rank.phases.end_all(event.t)
                     for op in rank.unfinished.values():
                         op.given_up = event.t
@@ -111,7 +114,7 @@ class Recording:
             self.ranks = [Rank(rank.number) for rank in self.ranks]
             self.channels, self.samples, self.trimmed = {}, [], 0.0
         for rank in self.ranks:
-            rank.now = Activity(first_moment=len(rank.fsdp.moments), last_progress=run.t)
+            rank.run = RunState(first_change=len(rank.fsdp.changes), last_progress=run.t)
             if self.interrupted:
                 rank.unfinished.clear()
                 rank.creations.clear()
@@ -128,8 +131,8 @@ class Recording:
                 rank.started = event
             case ev.Source():
                 self.sources[event.file] = event.text
-            case ev.Imported() | ev.Configured() | ev.Commanded():
-                self.origin.add(event)
+            case ev.Imported() | ev.Configured() | ev.RecipeAdded():
+                self.provenance.add(event)
             case ev.Site():
                 rank.sites[event.id] = event.stack
             case ev.Group():
@@ -150,7 +153,7 @@ class Recording:
         return True
 
     def _advance(self, rank: Rank, event: ev.Event) -> None:
-        now = rank.now
+        now = rank.run
         if hasattr(event, "site") and event.site not in rank.sites:
             raise LookupError("its site's record was lost")
         if hasattr(event, "unit") and event.unit not in rank.fsdp.units:
@@ -174,7 +177,7 @@ class Recording:
                 now.wait = None
             case ev.Model():
                 now.models.append(event)
-            case ev.Unreduced():
+            case ev.UnusedParameters():
                 now.unreduced = event
             case ev.StateRefused():
                 now.refused = event
@@ -189,8 +192,8 @@ class Recording:
                 now.unpaused = now.last_progress = event.t
             case ev.Raised():
                 now.raised.append(event)
-            case ev.Seen():
-                now.seen = event
+            case ev.StackSample():
+                now.sample = event
             case ev.Stopped():
                 rank.stopped = event
             case ev.Alive():
@@ -217,23 +220,29 @@ class Recording:
     def _plan(self, rank: Rank, call: ev.Call) -> tuple[ev.Call, ev.Group, ev.Stack, Channel, int]:
         group, stack = rank.groups[call.group], rank.sites[call.site]
         fits = group.members and min(group.members) >= 0 and max(group.members) < len(self.ranks)
-        if not fits and call.op not in contracts.CREATIONS:
+        if not fits and call.op not in signatures.CREATIONS:
             raise LookupError("its group's record is damaged")
         # The terms of these depend on who issues them.
         own = rank.number if call.op in ("all_to_all", "init_process_group") else None
         arguments = (call.op, call.shapes, call.dtype, call.sizes, call.root, call.reduce, call.unit, call.purpose)
-        likeness = self.likenesses.setdefault((own, arguments, stack), self.version)
-        plan = rank.plans[call.id] = (call, group, stack, self._channel(contracts.channel(call, rank.number)), likeness)
+        call_key = self.call_keys.setdefault((own, arguments, stack), self.version)
+        plan = rank.plans[call.id] = (
+            call,
+            group,
+            stack,
+            self._channel(signatures.channel(call, rank.number)),
+            call_key,
+        )
         return plan
 
     def _issue(self, rank: Rank, event: ev.Issued) -> None:
-        call, group, stack, channel, likeness = rank.plans.get(event.call) or self._plan(rank, rank.calls[event.call])
-        op = Op(rank.number, call, group, stack, channel, event.seq, event.t, likeness, event.key, event.handling)
+        call, group, stack, channel, call_key = rank.plans.get(event.call) or self._plan(rank, rank.calls[event.call])
+        op = Op(rank.number, call, group, stack, channel, event.seq, event.t, call_key, event.key, event.handling)
         channel.add(op)
         rank.unfinished[event.id] = op
         rank.ops.append(op)
-        rank.now.ops.append(op)
-        rank.now.last_progress = event.t
+        rank.run.ops.append(op)
+        rank.run.last_progress = event.t
         if call.unit:
             rank.fsdp.add_call(call)
         elif call.op == "init_process_group":
@@ -247,7 +256,7 @@ class Recording:
             return
         op.end, op.waited_since = event.t, event.since or op.waited_since
         if event.source is not None:
-            op.channel = self._channel(contracts.transfer_channel(op.call, event.source, rank.number))
+            op.channel = self._channel(signatures.transfer_channel(op.call, event.source, rank.number))
             op.channel.any_source = True
             op.seq = op.channel.counts[rank.number] + 1
             op.channel.add(op)

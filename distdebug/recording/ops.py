@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from distdebug.recording import events as ev
+from distdebug.recording.signatures import signature
 
 
 @dataclass(slots=True, eq=False)
@@ -19,7 +20,7 @@ class Op:
     channel: Channel
     seq: int
     start: float
-    likeness: int
+    call_key: int
     """Equal for ops with the same arguments and the same stack, which lets rules pass over them quickly."""
     key: str = ""
     handling: ev.Error | None = None
@@ -38,10 +39,25 @@ class Op:
 class Slot(dict[int, Op]):
     """Ops that pair up, by rank. What the rules ask of every slot is kept here, so that they need not visit each op."""
 
-    __slots__ = ("likeness", "start")
-    likeness: int | None
+    __slots__ = ("call_key", "start")
+    call_key: int | None
     """None once two of them differ in an argument or in their stack."""
     start: float
+
+    @property
+    def mismatched(self) -> bool:
+        """Whether the ops have signatures that conflict."""
+        if self.call_key is not None:
+            return False
+        first = next(iter(self.values()))
+        if first.call.op == "init_process_group":
+            claimed = [op.call.peer for op in self.values()]
+            return len(set(claimed)) < len(claimed)
+        if first.channel.any_source:
+            return False
+        agreed: dict[str, object] = {}
+        terms = (term for op in self.values() for term in signature(op.call, op.rank, op.group).items())
+        return any(agreed.setdefault(name, value) != value for name, value in terms)
 
 
 @dataclass(eq=False)
@@ -57,9 +73,9 @@ class Channel:
         slot = self.slots.get(op.seq)
         if slot is None:
             slot = self.slots[op.seq] = Slot()
-            slot.likeness, slot.start = op.likeness, op.start
-        elif op.likeness != slot.likeness:
-            slot.likeness = None
+            slot.call_key, slot.start = op.call_key, op.start
+        elif op.call_key != slot.call_key:
+            slot.call_key = None
         if op.start < slot.start:
             slot.start = op.start
         slot[op.rank] = op

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from distdebug.recording import events as ev
+from distdebug.recording.fsdp import FsdpHistory
 from distdebug.recording.ops import Channel, Op
 from distdebug.recording.phases import Phases
-from distdebug.recording.units import History
 
 
 @dataclass
@@ -18,35 +18,35 @@ class Wait:
 
 
 @dataclass
-class Activity:
+class RunState:
     """What a rank did in the latest run."""
 
     ops: list[Op] = field(default_factory=list)
     steps: list[ev.Step] = field(default_factory=list)
     models: list[ev.Model] = field(default_factory=list)
     raised: list[ev.Raised] = field(default_factory=list)
-    unreduced: ev.Unreduced | None = None
+    unreduced: ev.UnusedParameters | None = None
     wait: Wait | None = None
     outcome: ev.Finished | ev.Failed | None = None
-    seen: ev.Seen | None = None
-    unfreed: ev.Unfreed | None = None
+    sample: ev.StackSample | None = None
+    interrupt_failed: ev.InterruptFailed | None = None
     paused: ev.Paused | None = None
     unpaused: float = 0.0
     refused: ev.StateRefused | None = None
-    first_moment: int = 0
+    first_change: int = 0
     """Where this run begins in the rank's FSDP history."""
     gpus: ev.UsedGpus | None = None
     """If the run used a GPU that earlier ones had not."""
     last_progress: float = 0.0
 
     @property
-    def still_seen(self) -> ev.Seen | None:
+    def current_sample(self) -> ev.StackSample | None:
         """Where it was seen, unless it has moved on since."""
-        return self.seen if self.seen and self.seen.t >= self.last_progress else None
+        return self.sample if self.sample and self.sample.t >= self.last_progress else None
 
     @property
     def is_suspended(self) -> bool:
-        return (seen := self.still_seen) is not None and seen.state == "stopped"
+        return (seen := self.current_sample) is not None and seen.state == "stopped"
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Rank:
     """One process. `restart()` replaces it."""
 
     number: int
-    now: Activity = field(default_factory=Activity)
+    run: RunState = field(default_factory=RunState)
     started: ev.Started | None = None
     exiting: ev.Exiting | None = None
     exited: ev.Exited | None = None
@@ -68,7 +68,7 @@ class Rank:
     ops: list[Op] = field(default_factory=list)
     phases: Phases = field(default_factory=Phases)
     gpu_memory: list[ev.GpuMemory] = field(default_factory=list)
-    fsdp: History = field(default_factory=History)
+    fsdp: FsdpHistory = field(default_factory=FsdpHistory)
     gpus: ev.UsedGpus | None = None
     placed: ev.Placed | None = None
     placed_before: ev.Placed | None = None
@@ -84,18 +84,24 @@ class Rank:
     """Its process is gone, and has left no word of why."""
 
     @property
+    def last_heard(self) -> float:
+        """The time of the rank's latest sign of life."""
+        events = (self.started, self.run.outcome, self.run.sample)
+        return max(self.alive, self.run.last_progress, *(event.t for event in events if event))
+
+    @property
     def waits_for(self) -> list[Op]:
-        if self.now.wait is None or self.now.outcome or self.exited:
+        if self.run.wait is None or self.run.outcome or self.exited:
             return []
-        return [op for op in self.now.wait.ops if op.end is None]
+        return [op for op in self.run.wait.ops if op.end is None]
 
     @property
     def finished(self) -> bool:
         """Its code ended well, by returning or by exiting with code 0."""
-        if self.now.outcome:
-            return isinstance(self.now.outcome, ev.Finished)
+        if self.run.outcome:
+            return isinstance(self.run.outcome, ev.Finished)
         return self.exited is not None and self.exited.code == 0
 
     @property
     def error(self) -> ev.Error | None:
-        return self.now.outcome.error if isinstance(self.now.outcome, ev.Failed) else None
+        return self.run.outcome.error if isinstance(self.run.outcome, ev.Failed) else None

@@ -1,4 +1,4 @@
-"""Reads a recording's events, and keeps up with one that is still being written."""
+"""Reads a recording's files into a `Recording`, and follows them as they grow. Nothing else changes one."""
 
 import gc
 import heapq
@@ -13,12 +13,12 @@ from pathlib import Path
 import msgspec
 
 from distdebug.errors import UsageError
-from distdebug.recording import clocks
+from distdebug.recording import clocks, exit_status, migrations, trimming
 from distdebug.recording.events import EVENT_TYPES, Event
 from distdebug.recording.folder import Folder
 from distdebug.recording.model import Recording
 from distdebug.recording.writer import EventWriter
-from distdebug.words import size
+from distdebug.text.words import size
 
 LONGEST_RECORD = 2**24
 LARGEST = 2**31
@@ -26,15 +26,25 @@ LARGEST = 2**31
 _BLOCK = 2**18
 _DECODER: msgspec.json.Decoder[Event] = msgspec.json.Decoder(reduce(or_, EVENT_TYPES))
 _BAD_RECORD = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-Batch = list[Event | None]
-"""None stands for a record that is damaged."""
+_KNOWN = frozenset(each.__name__ for each in EVENT_TYPES)
+
+
+class _Unknown(msgspec.Struct):
+    """An event of a type that a later release added."""
+
+    event: str
+
+
+Batch = list[Event | _Unknown | None]
+"""None stands for a damaged record."""
 
 
 class _Tail:
     """The part of one file that has not been read yet."""
 
-    def __init__(self, path: Path, rank: int | None) -> None:
+    def __init__(self, path: Path, rank: int | None, format: int) -> None:
         self.path = path
+        self._format = format
         self.rank = rank
         self.offset = self.size = 0
         self._name = str(path)
@@ -60,7 +70,7 @@ class _Tail:
             if whole or len(data) >= LONGEST_RECORD:
                 self.offset += whole or len(data)
                 length = _BLOCK
-                yield _decode(data[:whole]) if whole else [None]
+                yield _decode(migrations.upgrade(data[:whole], self._format)) if whole else [None]
             elif len(data) < length:  # a last line without its newline is torn, or still being written
                 return
             else:
@@ -70,30 +80,56 @@ class _Tail:
 def _decode(data: bytes) -> Batch:
     with suppress(*_BAD_RECORD):
         return _DECODER.decode_lines(data)  # type: ignore[return-value]
-    batch: Batch = []
-    for line in filter(None, data.splitlines()):
-        try:
-            batch.append(_DECODER.decode(line))
-        except _BAD_RECORD:
-            batch.append(None)
-    return batch
+    return [_decode_line(line) for line in data.splitlines() if line]
+
+
+def _decode_line(line: bytes) -> Event | _Unknown | None:
+    with suppress(*_BAD_RECORD):
+        return _DECODER.decode(line)
+    with suppress(*_BAD_RECORD):
+        unknown = msgspec.json.decode(line, type=_Unknown)
+        return unknown if unknown.event.isidentifier() and unknown.event not in _KNOWN else None
+    return None
 
 
 class Reader:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, *, live: bool = False) -> None:
+        """A `live` reader belongs to the job's launcher. It forgets old details, to keep its memory bounded."""
         self.folder = folder
         self.recording = Recording(folder.read_manifest())
+        self._live = live
         self._aligned = self.recording.manifest.source != "record"
         self._rewind()
 
     def _rewind(self) -> None:
-        self._journal, self._notes = _Tail(self.folder.journal, None), _Tail(self.folder.notes, None)
-        self._ranks = [_Tail(self.folder.events(rank.number), rank.number) for rank in self.recording.ranks]
+        self._journal, self._notes = self._tail(self.folder.journal), self._tail(self.folder.notes)
+        self._ranks = [self._rank_tail(rank.number) for rank in self.recording.ranks]
+
+    def _tail(self, path: Path, rank: int | None = None) -> _Tail:
+        return _Tail(path, rank, self.recording.manifest.format)
+
+    def _rank_tail(self, rank: int) -> _Tail:
+        return self._tail(self.folder.events(rank), rank)
 
     def poll(self) -> bool:
         """Bring the recording up to date. Returns whether anything was new."""
+        version, manifest = self.recording.version, self.recording.manifest
+        # Processes are checked first, so that whatever one wrote before it ended is read below.
+        if manifest.observed:
+            running, self.recording.closed = exit_status.running_ranks(self.recording), False
+            self._read()
+            exit_status.infer(self.recording, self.folder, running)
+        else:
+            abandoned = not self._live and not manifest.launcher_is_alive()
+            self._read()
+            self.recording.closed |= abandoned
+        if self._live and self.recording.version > version:
+            trimming.trim(self.recording)
+        return self.recording.version > version
+
+    def _read(self) -> None:
         if self.folder.others:  # a rank's file may have appeared in any of them
-            self._ranks = [it if it.size else _Tail(self.folder.events(n), n) for n, it in enumerate(self._ranks)]
+            self._ranks = [it if it.size else self._rank_tail(n) for n, it in enumerate(self._ranks)]
         if not self._aligned:
             self._align()
         tails = [*self._ranks, self._notes, self._journal]
@@ -103,10 +139,8 @@ class Reader:
         tails = [tail for tail in tails if tail.offset < tail.size]
         if (unread := sum(tail.size - tail.offset for tail in tails)) > LARGEST:
             raise UsageError(f"{self.folder.path} holds {size(unread)} of events, over the limit of {size(LARGEST)}.")
-        version = self.recording.version
         with collector_paused() if unread > _BLOCK else nullcontext():
             (self._read_in_turns if self.recording.manifest.observed else self._read_in_time_order)(tails)
-        return self.recording.version > version
 
     def append(self, event: Event) -> None:
         """Add an event of the launcher's. It counts even if the disk is full or the folder is gone."""
@@ -116,8 +150,12 @@ class Reader:
         self._journal.offset = self._journal.size
         self.recording.apply(None, event)
 
+    def restore(self, rank: int, event: Event) -> None:
+        """Add an event that a rank could not write to disk, and sent to the launcher instead."""
+        self.recording.apply(rank, event)
+
     def _read_in_time_order(self, tails: list[_Tail]) -> None:
-        for tail, event in heapq.merge(*map(_stream, tails), key=lambda pair: pair[1].t if pair[1] else 0):
+        for tail, event in heapq.merge(*map(_stream, tails), key=lambda pair: getattr(pair[1], "t", 0)):
             self._apply(tail, [event])
 
     def _read_in_turns(self, tails: list[_Tail]) -> None:
@@ -129,16 +167,20 @@ class Reader:
                     del turns[tail]
                     continue
                 if tail.rank is not None and (offset := self.recording.ranks[tail.rank].clock):
-                    clocks.shift(filter(None, batch), -offset)
+                    clocks.shift(_events(batch), -offset)
                 self._apply(tail, batch)
 
     def _apply(self, tail: _Tail, batch: Batch) -> None:
         apply, rank = self.recording.apply, tail.rank
         for event in batch:
             try:
-                if event is None:
+                if isinstance(event, Event):
+                    apply(rank, event)
+                elif event is None:
                     raise LookupError("it is not a record")
-                apply(rank, event)
+                else:
+                    self.recording.unknown[event.event] += 1
+                    self.recording.version += 1
             except LookupError:  # or it refers to one that was lost
                 self.recording.damaged[tail.path.name] += 1
                 self.recording.version += 1
@@ -148,11 +190,11 @@ class Reader:
         sample = Recording(self.recording.manifest)
         nodes: set[str] = set()
         for rank in sample.ranks:
-            tail = _Tail(self.folder.events(rank.number), rank.number)
+            tail = self._rank_tail(rank.number)
             rank.started = clocks.started(tail.path)
             if rank.started and rank.started.node not in nodes and tail.measure():
                 nodes.add(rank.started.node)
-                for event in (event for batch in islice(tail.batches(), 4) for event in batch if event):
+                for event in (event for batch in islice(tail.batches(), 4) for event in _events(batch)):
                     with suppress(LookupError):
                         sample.apply(rank.number, event)
         offsets, self._aligned = clocks.offsets(sample)
@@ -164,13 +206,17 @@ class Reader:
                 rank.clock = offset
 
 
-def _stream(tail: _Tail) -> Iterator[tuple[_Tail, Event | None]]:
+def _events(batch: Batch) -> Iterator[Event]:
+    return (event for event in batch if isinstance(event, Event))
+
+
+def _stream(tail: _Tail) -> Iterator[tuple[_Tail, Event | _Unknown | None]]:
     return ((tail, event) for batch in tail.batches() for event in batch)
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Making millions of objects that all stay would start it again and again, for nothing."""
+    """Pause the garbage collector, which would run again and again over millions of objects that all stay."""
     enabled = gc.isenabled()
     gc.disable()
     try:

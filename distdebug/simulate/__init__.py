@@ -7,14 +7,14 @@ and leaves the values exactly as the CPU computes them.
 import os
 
 from distdebug.probes.patches import Patches
-from distdebug.recording.tracebacks import Files
+from distdebug.recording.sources import SourceFiles
 from distdebug.simulate import amp, cuda_api, libraries, memory_api, nccl, streams, tensors, threads, unsupported
 from distdebug.simulate.gpus import GPUS
 
 
-def install(patches: Patches, count: int, capacity: int | None, files: Files | None = None) -> None:
+def install(patches: Patches, count: int, capacity: int | None, files: SourceFiles | None = None) -> None:
     import torch._dynamo  # noqa: F401  (it has to be imported before `is_available` says yes)
 
-    GPUS.configure(count, capacity, files or Files(os.getcwd()))
+    GPUS.configure(count, capacity, files or SourceFiles(os.getcwd()))
     for concern in (tensors, cuda_api, memory_api, streams, amp, nccl, libraries, unsupported, threads):
         concern.install(patches)

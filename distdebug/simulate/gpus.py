@@ -11,7 +11,7 @@ import torch
 
 from distdebug.probes import origins
 from distdebug.probes.origins import Origin
-from distdebug.recording.tracebacks import Files
+from distdebug.recording.sources import SourceFiles
 
 CPU = -1
 """In place of a device index, as `Tensor.get_device` has it."""
@@ -55,7 +55,7 @@ class Allocation:
 
 
 class Gpus:
-    def configure(self, total: int, capacity: int | None, files: Files) -> None:
+    def configure(self, total: int, capacity: int | None, files: SourceFiles) -> None:
         self.total = total
         self.capacity = capacity
         self.files = files

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from html import escape
 from itertools import islice
 
-from distdebug.diagnose import describe, waits
-from distdebug.diagnose.findings import paragraphs
+from distdebug.diagnose import describe
+from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.partings import lines, partings
-from distdebug.diagnose.situation import Situation
-from distdebug.recording import contracts
+from distdebug.recording import signatures
 from distdebug.recording.events import Stack
 from distdebug.recording.model import Recording
 from distdebug.recording.ops import Channel, Op
+from distdebug.text.words import capital, group_ranks, paragraphs, who
 from distdebug.views.display import View, html_table, text_table
-from distdebug.words import capital, fold, who
 
 _LONGEST_PERIOD = 64
 _MOST_SLOTS = 2_000
@@ -56,18 +55,18 @@ class Collectives(View):
 
     def __init__(self, recording: Recording) -> None:
         channels = [channel for channel in recording.channels.values() if channel.slots]
-        channels = [channel for channel in channels if _first(channel).call.op not in contracts.CREATIONS]
+        channels = [channel for channel in channels if _first(channel).call.op not in signatures.CREATIONS]
         self._by_rank = [(rank.ops, len(rank.ops)) for rank in recording.ranks]
-        situation = Situation(recording)
+        job = Analysis(recording)
         # A change of line counts as a divergence only in a job that went on to hang.
-        parted = [*partings(situation), *(op.slot for op in situation.doomed.values())] if situation.doomed else []
+        parted = [*partings(job), *(op.slot for op in job.doomed.values())] if job.doomed else []
         suspects = {id(slot) for slot in parted}
-        current = {op.group.id for rank in recording.ranks for op in rank.now.ops[-_MOST_SLOTS:]}
+        current = {op.group.id for rank in recording.ranks for op in rank.run.ops[-_MOST_SLOTS:]}
         shown = [channel for channel in channels if _first(channel).group.id in current] or channels
         self._tables = [_table(channel, suspects) for channel in shown]
 
     def _ops(self) -> Iterator[Op]:
-        return (op for ops, n in self._by_rank for op in ops[:n] if op.call.op not in contracts.CREATIONS)
+        return (op for ops, n in self._by_rank for op in ops[:n] if op.call.op not in signatures.CREATIONS)
 
     def __iter__(self) -> Iterator[Collective]:
         for op in sorted(self._ops(), key=lambda op: op.start):
@@ -122,7 +121,7 @@ def _cell(op: Op | None) -> str:
 def _table(channel: Channel, suspects: set[int]) -> _Table:
     first = _first(channel)
     title, ranks = capital(describe.group_name(first.group)), first.group.members
-    if first.call.op in contracts.TRANSFERS:
+    if first.call.op in signatures.TRANSFERS:
         title += ", send and recv"
         ranks = tuple({first.rank, first.rank if first.call.peer is None else first.call.peer})
     numbers = sorted(islice(reversed(channel.slots), _MOST_SLOTS))
@@ -133,12 +132,12 @@ def _table(channel: Channel, suspects: set[int]) -> _Table:
     codes: dict[Hashable, int] = {}
 
     def code(op: Op | None) -> Hashable:
-        key = op and (op.likeness, op.key, op.end is None)
+        key = op and (op.call_key, op.key, op.end is None)
         return kinds[key] if key in kinds else kinds.setdefault(key, codes.setdefault(_kind(op), len(codes)))
 
-    sides = fold({rank: tuple([code(slot.get(rank)) for slot in slots]) for rank in ranks})
+    sides = group_ranks({rank: tuple([code(slot.get(rank)) for slot in slots]) for rank in ranks})
     sides = sorted(sorted(sides, key=lambda side: len(side[0]))[:_MOST_COLUMNS])
-    divergence = next((i for i, slot in enumerate(slots) if id(slot) in suspects or waits.conflicts(slot)), None)
+    divergence = next((i for i, slot in enumerate(slots) if id(slot) in suspects or slot.mismatched), None)
     keys = [(index == divergence, *(history[index] for _, history in sides)) for index in range(len(slots))]
     rows: list[list[str]] = []
     marked = []

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from distdebug.diagnose.findings import paragraphs
+from distdebug.text.words import count, paragraphs, who
 from distdebug.views.display import View, html_table, text_table
-from distdebug.words import count, who
 
 _MOST_ROWS = 40
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from html import escape
 from typing import Any, TypeVar
 
-from distdebug.words import columns, shorten
+from distdebug.text.words import columns, shorten
 
 # Translucent, so that the text stays readable in both themes.
 _MARKED = "background:rgba(255,152,0,0.28);font-weight:600"

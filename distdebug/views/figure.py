@@ -9,10 +9,10 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from distdebug.views.shares import SUMMED
+from distdebug.recording.phase_totals import SUMMED
+from distdebug.text.words import shorten
 from distdebug.views.timeline import PHASES, Window
 from distdebug.views.tracks import Track
-from distdebug.words import shorten
 
 # Okabe and Ito's colour-blind-safe palette. widgets/shared.css has the same colours.
 RANK_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#c9bb1c", "#888888")

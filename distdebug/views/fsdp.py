@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from itertools import groupby
 
-from distdebug.diagnose.findings import paragraphs
 from distdebug.diagnose.units import first_difference
 from distdebug.recording import events as ev
+from distdebug.recording.fsdp import StateChange
 from distdebug.recording.model import Recording
-from distdebug.recording.units import Moment
+from distdebug.text.words import capital, group_ranks, paragraphs, size, unit_name, who
 from distdebug.views.display import Panel, text_table
-from distdebug.words import capital, fold, size, unit_name, who
 
 # The states of a healthy step, in order, under each library's own names.
 CYCLES = {
@@ -55,7 +54,7 @@ class Frame:
     cells: list[list[Cell | None]]
     """By unit, then rank. None where a rank does not have the unit."""
     sentences: list[str]
-    latest: Moment | None
+    latest: StateChange | None
 
 
 class Fsdp(Panel):
@@ -64,7 +63,7 @@ class Fsdp(Panel):
     _tab = "fsdp"
 
     def __init__(self, recording: Recording) -> None:
-        self._ranks = [(rank.fsdp.moments, len(rank.fsdp.moments), dict(rank.fsdp.units)) for rank in recording.ranks]
+        self._ranks = [(rank.fsdp.changes, len(rank.fsdp.changes), dict(rank.fsdp.units)) for rank in recording.ranks]
         self._length = max(length for _, length, _ in self._ranks)
 
     @property
@@ -98,7 +97,7 @@ class Fsdp(Panel):
             if end:
                 latest = latest or moments[end - 1]
                 sentences[rank] = _sentence(moments[max(end - 2, 0) : end], cells[moments[end - 1].unit.id], known)
-        sides = fold(sentences)
+        sides = group_ranks(sentences)
         alike = len(sides) == 1 and len(sentences) == len(columns)
         told = [text if alike else f"{capital(who(ranks))}: {text}" for ranks, text in sides]
         grid = [[column.get(key) for column in columns] for key in units]
@@ -108,7 +107,7 @@ class Fsdp(Panel):
         frame = self._frame()
         if not frame.units:
             return "No FSDP unit has run yet."
-        sides = fold({rank: tuple(_word(row[rank]) for row in frame.cells) for rank in range(len(self._ranks))})
+        sides = group_ranks({rank: tuple(_word(row[rank]) for row in frame.cells) for rank in range(len(self._ranks))})
         rows: list[list[str]] = []
         marked: list[int] = []
         lines = zip(labels(frame.units), frame.cells, zip(*(words for _, words in sides), strict=True), strict=True)
@@ -129,7 +128,7 @@ def labels(units: list[ev.Unit]) -> list[str]:
 
 def paused_scene(recording: Recording) -> str:
     ranks = recording.ranks
-    shortest = min(len(rank.fsdp.moments) - rank.now.first_moment for rank in ranks)
+    shortest = min(len(rank.fsdp.changes) - rank.run.first_change for rank in ranks)
     # A rank that is only behind, because it was not stepped, has not diverged.
     return paragraphs(str(Fsdp(recording)), first_difference(ranks, within=shortest))
 
@@ -147,7 +146,7 @@ def _bytes(unit: ev.Unit, unsharded: bool) -> int:
     return unit.shard_bytes + unit.full_bytes * (unsharded and unit.full_bytes > unit.shard_bytes)
 
 
-def _cells(moments: list[Moment], end: int, units: dict[int, ev.Unit]) -> dict[int, Cell]:
+def _cells(moments: list[StateChange], end: int, units: dict[int, ev.Unit]) -> dict[int, Cell]:
     """Read backwards only as far as needed, so that a long history costs nothing."""
     states: dict[int, str] = {}
     unsharded: dict[int, bool] = {}
@@ -170,7 +169,7 @@ def _cells(moments: list[Moment], end: int, units: dict[int, ev.Unit]) -> dict[i
 _ASIDES = {"prefetch": "FSDP prefetched {}", "recompute": "activation checkpointing recomputed the forward of {}"}
 
 
-def _asides(moment: Moment, units: dict[int, ev.Unit]) -> tuple[list[str], list[str]]:
+def _asides(moment: StateChange, units: dict[int, ev.Unit]) -> tuple[list[str], list[str]]:
     """What else happened up to the unit's own gather, where a step pauses, and what happened after it."""
     told: tuple[list[str], list[str]] = ([], [])
     gathered = False
@@ -181,7 +180,7 @@ def _asides(moment: Moment, units: dict[int, ev.Unit]) -> tuple[list[str], list[
     return told
 
 
-def _sentence(last_two: list[Moment], cell: Cell, units: dict[int, ev.Unit]) -> str:
+def _sentence(last_two: list[StateChange], cell: Cell, units: dict[int, ev.Unit]) -> str:
     moment = last_two[-1]
     before = _asides(last_two[0], units)[1] if len(last_two) == 2 else []
     after = _asides(moment, units)[0]
@@ -191,7 +190,7 @@ def _sentence(last_two: list[Moment], cell: Cell, units: dict[int, ev.Unit]) -> 
     return text + (f" Then {' and '.join(after)}." if after else "")
 
 
-def _what_happened(moment: Moment, cell: Cell) -> str:
+def _what_happened(moment: StateChange, cell: Cell) -> str:
     unit, after = moment.unit, moment.after
     did = {action.what for action in moment.actions if action.unit == unit.id}
     issued = {call.op for call in moment.calls if call.unit == unit_name(unit.path)}

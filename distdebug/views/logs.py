@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from distdebug.recording.logs import Line, Log
+from distdebug.text.words import spans
 from distdebug.views.display import Panel
-from distdebug.words import spans
 
 _SAME_MOMENT = 5.0
 """Equal lines further apart than this many seconds are different events."""

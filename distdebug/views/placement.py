@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 from itertools import groupby
 
-from distdebug.diagnose.findings import paragraphs
 from distdebug.recording import events as ev
 from distdebug.recording.layouts import problems
 from distdebug.recording.model import Recording
+from distdebug.text.words import capital, group_ranks, listing, paragraphs, who
 from distdebug.views.display import View, html_table, text_table
-from distdebug.words import capital, fold, listing, who
 
 _NOUNS = {
     "parameter": "parameters",
@@ -53,13 +52,13 @@ class Placement(View):
         self._now = now
         self._ranked = ranked
         rows = {rank: tuple(_rows(placed, before.get(rank))) for rank, placed in now.items()}
-        self._groups = fold(rows)
+        self._groups = group_ranks(rows)
 
     @classmethod
     def of(cls, recording: Recording) -> "Placement":
         ranks = recording.ranks
         # Changes are shown from one pause to the next.
-        before = {rank.number: rank.placed_before for rank in ranks if rank.now.paused and rank.placed_before}
+        before = {rank.number: rank.placed_before for rank in ranks if rank.run.paused and rank.placed_before}
         return cls({rank.number: rank.placed for rank in ranks if rank.placed}, before)
 
     def __iter__(self) -> Iterator[PlacedTensor]:
@@ -78,7 +77,7 @@ class Placement(View):
             rank: tuple(text for layout in placed.layouts for text in problems(layout).values())
             for rank, placed in self._now.items()
         }
-        for ranks, texts in fold(by_rank):
+        for ranks, texts in group_ranks(by_rank):
             prefix = f"On {who(ranks)}, " if self._ranked else ""
             yield from (capital(f"{prefix}{text}.") for text in texts[:most])
             if most is not None and len(texts) > most:

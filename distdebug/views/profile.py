@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from html import escape
 
 from distdebug.diagnose import describe
-from distdebug.diagnose.findings import paragraphs
 from distdebug.errors import UsageError
 from distdebug.recording.events import Frame, Stack
+from distdebug.text.words import columns, paragraphs, shorten
 from distdebug.views.display import View
-from distdebug.words import columns, shorten
 
 _WIDTH, _ROW = 900, 18
 _DEEPEST = 40

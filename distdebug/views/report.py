@@ -5,16 +5,16 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from distdebug.diagnose import Status, describe, waits
-from distdebug.diagnose.findings import Finding, paragraphs
+from distdebug.diagnose.findings import Finding
 from distdebug.diagnose.rules.stuck import STATES
 from distdebug.recording.events import Noted, user_frames
 from distdebug.recording.model import Recording
+from distdebug.text.words import capital, count, group_ranks, listing, paragraphs, shorten, size, who
 from distdebug.views import tracks
 from distdebug.views.display import View
 from distdebug.views.fsdp import paused_scene
 from distdebug.views.markdown import prose
 from distdebug.views.placement import Placement
-from distdebug.words import capital, count, fold, shorten, size, who
 
 JSON_FORMAT = 1
 _WORTH_MENTIONING = 1.0
@@ -55,17 +55,20 @@ class Report(View):
         headline = {"ok": "Finished.", "running": "Still running.", "interrupted": "Interrupted."}.get(self.status)
         headline = None if self._scene == _DUMPS else headline
         shown = {rank: shorten(text, 200) for rank, text in self._reprs.items() if text not in ("None", "")}
-        results = "\n".join(f"{capital(who(ranks))} returned {text}" for ranks, text in fold(shown)[:8])
+        results = "\n".join(f"{capital(who(ranks))} returned {text}" for ranks, text in group_ranks(shown)[:8])
         return paragraphs(headline, results if self.status == "ok" else self._scene, *findings, "\n".join(self.notes))
 
 
 def notes(recording: Recording, status: Status, now: float) -> list[str]:
     found = list(dict.fromkeys(text for _, text in recording.notices))
     found += [f"{name} has {count(n, 'damaged record')}; the rest is shown." for name, n in recording.damaged.items()]
-    late = {r.number: r.exited.signal or f"code {r.exited.code}" for r in recording.ranks if r.exited and r.now.outcome}
-    found += [f"After its code had ended, {who(ranks)} exited with {how}." for ranks, how in fold(late)]
+    if recording.unknown:
+        skipped = f"{count(recording.unknown.total(), 'record')} ({listing(sorted(recording.unknown), 3)})"
+        found.append(f"A later release of distdebug wrote {skipped} that this one skips: upgrade to see everything.")
+    late = {r.number: r.exited.signal or f"code {r.exited.code}" for r in recording.ranks if r.exited and r.run.outcome}
+    found += [f"After its code had ended, {who(ranks)} exited with {how}." for ranks, how in group_ranks(late)]
     found += tracks.busy_only_waiting(recording) if status in ("running", "hung") else []
-    if absent := recording.absent:
+    if absent := recording.unrecorded:
         advice = _FOR_ABSENT.get(recording.manifest.source, "Add the other nodes' files.")
         found.append(f"There is no record of {who(absent)}, and a fault there would not show. {advice}")
     found += _without_launcher(recording, status) if recording.manifest.observed else []
@@ -81,29 +84,29 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
 
 def _without_launcher(recording: Recording, status: Status) -> Iterator[str]:
     ends = {r.number: (r.stopped.signal, describe.at(r.stopped.stack)) for r in recording.ranks if r.stopped}
-    for ranks, (name, at) in fold(ends)[:4]:
+    for ranks, (name, at) in group_ranks(ends)[:4]:
         why = ": gloo aborts when sizes differ, and NCCL after a timeout" if name == "SIGABRT" else ""
         yield f"{capital(who(ranks, 'was', 'were'))} ended by {name}{at}{why}."
     unexplained = status not in ("failed", "hung")
     errors = {rank.number: rank.error for rank in recording.ranks if rank.error}
-    for ranks, error in fold(errors, lambda it: describe.innermost(it.stack))[:3] if unexplained else ():
+    for ranks, error in group_ranks(errors, lambda it: describe.innermost(it.stack))[:3] if unexplained else ():
         if waits.lost_its_peer(error):
             yield f"{capital(who(ranks))} lost a peer{describe.at(error.stack)}: {describe.headline(error)}"
     gone = [rank.number for rank in recording.ranks if rank.vanished]
-    if gone and (len(gone) == len(recording.present) or status != "failed"):
+    if gone and (len(gone) == len(recording.recorded) or status != "failed"):
         yield f"The record of {who(gone)} just stops, as after SIGKILL, or in a copy of a job that still runs."
-    places = {user_frames(it.stack) or it.stack for rank in recording.ranks if (it := rank.now.seen)}
-    if recording.manifest.source == "attach" and len(places) == 1 and len(recording.present) > 1:
+    places = {user_frames(it.stack) or it.stack for rank in recording.ranks if (it := rank.run.sample)}
+    if recording.manifest.source == "attach" and len(places) == 1 and len(recording.recorded) > 1:
         yield (
             "These ranks are all on one line, so none stands out. If they stay there, they may disagree on a "
             "collective's size or group, or be at different steps: `distdebug record` shows which."
         )
     yield from _gpu_lines(recording) if recording.manifest.source == "attach" else ()
-    clocks = fold({rank.number: rank.clock for rank in recording.ranks if abs(rank.clock) >= 1})
+    clocks = group_ranks({rank.number: rank.clock for rank in recording.ranks if abs(rank.clock) >= 1})
     for ranks, offset in clocks[:3]:
         yield f"Corrected: the clock of {who(ranks)} was {abs(offset):.1f} s {'ahead' if offset > 0 else 'behind'}."
     waiting = {rank.number: ops[0] for rank in recording.ranks if (ops := waits.stopped_in(rank))}
-    for ranks, op in fold(waiting, lambda op: (op.likeness, op.seq))[:3] if recording.absent else ():
+    for ranks, op in group_ranks(waiting, lambda op: (op.call_key, op.seq))[:3] if recording.unrecorded else ():
         yield f"{capital(who(ranks))} waited in {describe.op_text(op)}{describe.at(op.stack)}."
 
 
@@ -140,10 +143,10 @@ def _pauses(recording: Recording) -> str:
     pauses = {
         rank.number: (pause, describe.innermost(rank.sites[pause.site]))
         for rank in recording.ranks
-        if (pause := rank.now.paused)
+        if (pause := rank.run.paused)
     }
     lines = []
-    for ranks, (pause, frame) in fold(pauses, lambda pair: (pair[0].text, pair[1])):
+    for ranks, (pause, frame) in group_ranks(pauses, lambda pair: (pair[0].text, pair[1])):
         lines.append(f"Paused on {who(ranks)}{f': {pause.text}' if pause.text else ''}.")
         lines += [f"  {frame.place}  {frame.code}"] if frame else []
     kinds = {pause.kind for pause, _ in pauses.values()}
@@ -167,7 +170,7 @@ def blocked_by_pauses(recording: Recording) -> list[str]:
 def live_waits(recording: Recording, now: float) -> list[str]:
     sentences = []
     for stall in waits.stalls(recording)[:8] if recording.manifest.source != "dump" else ():
-        seen = recording.ranks[stall.awaited[0]].now.still_seen
+        seen = recording.ranks[stall.awaited[0]].run.current_sample
         if now - stall.since < _WORTH_MENTIONING or set(stall.awaited) & set(stall.waiting):
             continue
         sentence = f"{who(stall.waiting, 'has', 'have')} waited {now - stall.since:.0f} s for {who(stall.awaited)}"

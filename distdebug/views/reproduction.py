@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from distdebug.diagnose.findings import Finding, paragraphs
+from distdebug.diagnose.findings import Finding
+from distdebug.text.words import paragraphs, who
 from distdebug.views.display import View
 from distdebug.views.report import Report
-from distdebug.words import who
 
 
 @dataclass(frozen=True, repr=False)

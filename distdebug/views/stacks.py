@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from distdebug.diagnose import describe
-from distdebug.diagnose.findings import paragraphs
 from distdebug.recording.events import Stack, user_frames
 from distdebug.recording.model import Recording
 from distdebug.recording.ranks import Rank
+from distdebug.text.words import columns, paragraphs, who
 from distdebug.views.display import View
-from distdebug.words import columns, who
 
 MAIN = "MainThread"
 
@@ -67,21 +66,21 @@ def recorded(recording: Recording) -> Stacks:
 
 
 def _last(rank: Rank, recording: Recording) -> tuple[Stack, str]:
-    if rank.exited and not rank.now.outcome:
+    if rank.exited and not rank.run.outcome:
         stack = rank.exiting.stack if rank.exiting else rank.exited.stack
         return stack, f"ended with {rank.exited.signal or f'code {rank.exited.code}'}"
     if rank.stopped and rank.stopped.stack:
         return rank.stopped.stack, f"when {rank.stopped.signal} ended it"
-    if recording.manifest.source == "attach" and rank.now.seen:
-        return rank.now.seen.stack, ""
+    if recording.manifest.source == "attach" and rank.run.sample:
+        return rank.run.sample.stack, ""
     if recording.interrupted and not recording.closed:
         return (), "idle"
     if rank.error:
         return rank.error.stack, f"where it raised {rank.error.type}"
     if recording.has_ended(rank):
         return (), "idle" if recording.run.cell and not recording.closed else "finished"
-    if rank.now.paused:
-        return rank.sites[rank.now.paused.site], "paused"
+    if rank.run.paused:
+        return rank.sites[rank.run.paused.site], "paused"
     if ops := rank.waits_for:
         return ops[0].stack, f"as recorded, waiting in {describe.op_text(ops[0])}"
-    return (rank.now.seen.stack, "when last seen") if rank.now.seen else ((), "no stack was recorded")
+    return (rank.run.sample.stack, "when last seen") if rank.run.sample else ((), "no stack was recorded")

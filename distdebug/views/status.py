@@ -3,7 +3,7 @@
 from distdebug.diagnose import describe, waits
 from distdebug.recording.model import Recording
 from distdebug.recording.ranks import Rank
-from distdebug.words import count
+from distdebug.text.words import count
 
 
 def title(recording: Recording) -> str:
@@ -21,13 +21,13 @@ def state_of(rank: Rank, recording: Recording) -> tuple[str, str]:
         return ("victim", "lost a peer") if waits.lost_its_peer(rank.error) else ("failed", rank.error.type)
     if exited and not (rank.finished and not recording.run.cell):
         return "failed", exited.signal or f"exit code {exited.code}"
-    if rank.now.unfreed:
+    if rank.run.interrupt_failed:
         return "failed", "cannot be interrupted"
     if recording.has_ended(rank) or (recording.interrupted and not recording.closed):
         idle = (recording.run.cell or recording.interrupted) and not recording.closed
         return "done", "idle" if idle else "done"
-    if rank.now.paused:
-        return "paused", f"paused{describe.at(rank.sites[rank.now.paused.site])}"
+    if rank.run.paused:
+        return "paused", f"paused{describe.at(rank.sites[rank.run.paused.site])}"
     if ops := rank.waits_for:
         verb = "waited" if recording.closed else "waits"
         return "waiting", f"{verb} in {ops[0].call.op}{describe.at(ops[0].stack)}"

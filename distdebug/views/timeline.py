@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from distdebug.diagnose import describe, idling
-from distdebug.diagnose.findings import Finding, paragraphs
+from distdebug.diagnose import describe
+from distdebug.diagnose.findings import Finding
+from distdebug.recording import wait_times
 from distdebug.recording.events import Event, Stack
 from distdebug.recording.model import Recording
+from distdebug.recording.phase_totals import LOOK_BACK, SUMMED, near, sums, training
 from distdebug.recording.phases import Range
 from distdebug.recording.ranks import Rank
+from distdebug.text.words import paragraphs, size
 from distdebug.views import tracks
 from distdebug.views.display import Panel, text_table
-from distdebug.views.shares import LOOK_BACK, SUMMED, near, sums, training
-from distdebug.words import size
 
 PHASES = {"data": "data loading", "forward": "forward", "backward": "backward", "optimizer": "optimizer"}
 PHASES |= {"wait": "waiting in a collective", "span": "your spans"}
@@ -115,8 +116,8 @@ def _bounds(recording: Recording) -> tuple[float, float]:
     """From the first rank's start until the last thing that happened, or the present while anything runs."""
     ranks = recording.ranks
     zero = min((rank.started.t for rank in ranks if rank.started), default=recording.run.t)
-    ends = [event.t for rank in ranks for event in (rank.now.outcome, rank.exited, rank.now.paused) if event]
-    ends += [max(rank.now.last_progress, rank.now.wait.since + 0.3 if rank.now.wait else 0) for rank in ranks]
+    ends = [event.t for rank in ranks for event in (rank.run.outcome, rank.exited, rank.run.paused) if event]
+    ends += [max(rank.run.last_progress, rank.run.wait.since + 0.3 if rank.run.wait else 0) for rank in ranks]
     ends += [sample.t for sample in recording.samples[-1:]]
     return zero, max(*ends, zero + 0.001)
 
@@ -130,7 +131,7 @@ def _spans(rank: Rank, start: float, end: float) -> list[Range]:
 def _segments(rank: Rank, start: float, end: float, now: float) -> Iterator[Segment]:
     """Waits come last, to be drawn over the phase that they are in."""
     yield from (_segment(each, now) for each in training(rank, start, end, now))
-    for since, until, op in idling.waits(rank.ops, near(rank.ops, start, end, LOOK_BACK), now):
+    for since, until, op in wait_times.waits(rank.ops, near(rank.ops, start, end, LOOK_BACK), now):
         if until >= start and until > since:
             bits = "".join(filter(str.isdigit, op.call.dtype.partition("_")[0])) or "8"
             nbytes = sum(map(math.prod, op.call.shapes)) * int(bits) // 8
@@ -156,16 +157,16 @@ def _onset(recording: Recording, finding: Finding) -> float | None:
     lines = {(at.file, at.line) for at in finding.locations}
     if finding.family == "silent":
         checks = recording.checks
-        drifts = (trail.steps[min(steps)] for trail in checks.trails.values() for steps in trail.differing.values())
+        drifts = (trail.steps[min(steps)] for trail in checks.optimizers.values() for steps in trail.differing.values())
         signs: list[Event] = [*(checks.nonfinite.values() or (each for by_rank in drifts for each in by_rank.values()))]
         # The others are wrong from the start.
         return None if finding.rule.startswith(("same", "stale")) else min((sign.t for sign in signs), default=None)
     if finding.severity == "warning":
-        places = ((op.start, describe.innermost(op.stack)) for rank in ranks for op in rank.now.ops)
+        places = ((op.start, describe.innermost(op.stack)) for rank in ranks for op in rank.run.ops)
         return next((t for t, frame in places if frame and (frame.file, frame.line) in lines), None)
-    stops = [event.t for rank in ranks for event in (rank.now.outcome, rank.exited) if event]
+    stops = [event.t for rank in ranks for event in (rank.run.outcome, rank.exited) if event]
     stops += [op.start for rank in ranks for op in rank.waits_for]
-    return min(stops or [rank.now.last_progress for rank in ranks], default=None)
+    return min(stops or [rank.run.last_progress for rank in ranks], default=None)
 
 
 class Timeline(Panel):

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from distdebug.recording import events as ev
 from distdebug.recording.model import Recording
-from distdebug.words import listing, size, spans, who
+from distdebug.text.words import listing, size, spans, who
 
 Points = list[tuple[float, float | None]]
 """A value of None is a reading that was not available."""
@@ -181,7 +181,7 @@ def busy_only_waiting(recording: Recording) -> list[str]:
     for sample in recording.samples[-1:]:
         for gpu in (gpu for gpu in sample.gpus if (gpu.utilization or 0) >= _BUSY):
             ranks = [recording.ranks[number] for number in _users(recording, gpu) if number < len(recording.ranks)]
-            stopped = [r for r in ranks if r.waits_for and r.now.wait and r.now.wait.since <= sample.t - _NVML_PERIOD]
+            stopped = [r for r in ranks if r.waits_for and r.run.wait and r.run.wait.since <= sample.t - _NVML_PERIOD]
             # Neither gloo nor an op that was held back runs a kernel.
             spinning = [op for r in stopped for op in r.waits_for if "nccl" in op.group.backend and not op.held]
             if spinning and len(stopped) == len(ranks):

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from distdebug.text.words import group_ranks, who
 from distdebug.views.display import View, html_table, text_table
-from distdebug.words import fold, who
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,7 +28,7 @@ class Values(View, Mapping[int, Any]):
         """`looks` holds each value's repr, and a checksum that tells apart tensors which print alike."""
         self._expression = expression
         self._values = values
-        self._groups = fold(looks)
+        self._groups = group_ranks(looks)
 
     def __getitem__(self, rank: int) -> Any:
         return self._values[rank]

@@ -5,11 +5,11 @@ from dataclasses import asdict, astuple
 from typing import TYPE_CHECKING, Any
 
 from distdebug.diagnose.findings import Finding
+from distdebug.text.words import size, spans
 from distdebug.views import logs, status, timeline
 from distdebug.views.fsdp import CYCLES, Fsdp, labels
 from distdebug.views.placement import Placement
 from distdebug.views.report import blocked_by_pauses
-from distdebug.words import size, spans
 
 if TYPE_CHECKING:
     from distdebug.recorded import RecordedJob

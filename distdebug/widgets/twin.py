@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from IPython import get_ipython
 from IPython.display import display
 
-from distdebug.diagnose.findings import paragraphs
 from distdebug.recording.logs import without_escapes
+from distdebug.text.words import paragraphs
 
 if TYPE_CHECKING:
     from distdebug.recorded import RecordedJob
@@ -28,7 +28,7 @@ def stage(job: "RecordedJob") -> tuple[object, ...]:
     """Changes when the job starts, stops, pauses or is closed."""
     with job._view() as recording:
         status = job._verdict().status
-        pauses = [rank.now.paused for rank in recording.ranks] if status == "paused" else None
+        pauses = [rank.run.paused for rank in recording.ranks] if status == "paused" else None
         return status, recording.run.run, pauses, recording.closed
 
 

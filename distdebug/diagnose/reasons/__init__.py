@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from distdebug.diagnose import describe, waits
-from distdebug.diagnose.findings import Family, Finding, Place, locate, paragraphs
+from distdebug.diagnose.findings import Family, Finding, Place, locate
 from distdebug.diagnose.partings import fork, lines, partings
 from distdebug.diagnose.reasons import arguments, batches, control, exceptions, training
 from distdebug.diagnose.split import Reason, Side, Split
 from distdebug.diagnose.units import first_difference
-from distdebug.recording.contracts import TRANSFERS
-from distdebug.words import capital, count, ordinal, who
+from distdebug.recording.signatures import TRANSFERS
+from distdebug.text.words import capital, count, ordinal, paragraphs, who
 
 Explainer = Callable[[Split], Reason | None]
 
@@ -54,11 +54,7 @@ def explain(split: Split, family: Family, fallback: Reason, closing: str = "") -
     rows = [_row(split, side) for side in split.sides[:_MOST_SIDES]]
     earlier, earlier_places = _describe_parting(parted) if parted else ("", [])
     in_fsdp = any(op.call.unit for op in ops)
-    units = (
-        first_difference([split.situation.ranks[rank] for side in split.sides for rank in side.ranks])
-        if in_fsdp
-        else ""
-    )
+    units = first_difference([split.job.ranks[rank] for side in split.sides for rank in side.ranks]) if in_fsdp else ""
     shown = [rank for side in split.sides for rank in side.ranks]
     return Finding(
         family,
@@ -66,9 +62,7 @@ def explain(split: Split, family: Family, fallback: Reason, closing: str = "") -
         "error",
         reason.culprits or split.culprits,
         reason.summary,
-        paragraphs(
-            describe.table(rows), closing, reason.why, units, earlier, _lost(split), split.situation.victims(shown)
-        ),
+        paragraphs(describe.table(rows), closing, reason.why, units, earlier, _lost(split), split.job.victims(shown)),
         reason.hint,
         locate([(side.ranks, side.stack) for side in split.sides], [*reason.telling, *earlier_places]),
     )
@@ -76,7 +70,7 @@ def explain(split: Split, family: Family, fallback: Reason, closing: str = "") -
 
 def _lost(split: Split) -> str:
     """Under another launcher, the error in the output is usually of a rank that only waited."""
-    ranks = [n for side in split.sides for n in side.ranks if waits.lost_its_peer(split.situation.ranks[n].error)]
+    ranks = [n for side in split.sides for n in side.ranks if waits.lost_its_peer(split.job.ranks[n].error)]
     if not ranks:
         return ""
     return f"{capital(who(ranks))} then failed with a closed connection or a timeout, which is only a result of this."
@@ -109,11 +103,11 @@ def _caller(split: Split, side: Side) -> str:
 def _earlier_parting(split: Split) -> Split | None:
     here = [side.op.slot for side in split.sides if side.op]
     odd, rest = split.odd.first.number, split.rest.first.number
-    for slot in partings(split.situation):
+    for slot in partings(split.job):
         if any(slot is final for final in here):
             break
         if odd in slot and rest in slot and lines(slot[odd]) != lines(slot[rest]):
-            return Split.of(split.situation, dict(slot), lines)
+            return Split.of(split.job, dict(slot), lines)
     return None
 
 

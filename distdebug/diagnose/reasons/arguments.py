@@ -3,9 +3,9 @@
 from distdebug.diagnose import describe
 from distdebug.diagnose.partings import lines
 from distdebug.diagnose.split import Reason, Split
-from distdebug.recording.contracts import TRANSFERS
 from distdebug.recording.ops import Op
-from distdebug.words import who
+from distdebug.recording.signatures import TRANSFERS
+from distdebug.text.words import who
 
 
 def differ(split: Split) -> Reason | None:

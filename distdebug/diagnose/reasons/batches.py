@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from distdebug.diagnose import describe
 from distdebug.diagnose.split import Reason, Side, Split
 from distdebug.recording import events as ev
-from distdebug.words import count, who
+from distdebug.text.words import count, who
 
 
 @dataclass
@@ -51,7 +51,7 @@ def uneven(split: Split) -> Reason | None:
 
 def _matters(longer: Side, shorter: Side, long: Pass, short: Pass) -> bool:
     """Uneven loaders are harmless when nothing is exchanged for each batch, as in most validation."""
-    starts = [op.start for op in longer.first.now.ops]
+    starts = [op.start for op in longer.first.run.ops]
     if bisect_left(starts, long.end) > bisect_left(starts, long.start):
         return True
     # The batches may have been collected into a list first.

@@ -3,13 +3,13 @@
 import ast
 from collections.abc import Iterator
 
-from distdebug import syntax
 from distdebug.diagnose import describe
 from distdebug.diagnose.findings import Place
 from distdebug.diagnose.partings import fork, lines
 from distdebug.diagnose.split import Reason, Side, Split
 from distdebug.recording import events as ev
-from distdebug.words import capital, shorten, who
+from distdebug.text import syntax
+from distdebug.text.words import capital, shorten, who
 
 
 def frame_at(split: Split, frame: ev.Frame, node: ast.stmt | ast.ExceptHandler) -> ev.Frame:
@@ -92,7 +92,7 @@ def skips_around(split: Split, stack: ev.Stack) -> list[ev.Frame]:
 
 def _loops_left(split: Split, side: Side, other: Side) -> list[tuple[ev.Frame, ast.AST]]:
     """The loops that `side` is still in and `other` has run but is not in, innermost first."""
-    if side.op is None or not any(lines(op) == lines(side.op) for op in other.first.now.ops):
+    if side.op is None or not any(lines(op) == lines(side.op) for op in other.first.run.ops):
         return []
     # A loop over layers is part of one step, and nobody has left it early.
     around = ((frame, node) for frame, node in _only_around(split, side, other) if frame.function != "forward")
@@ -105,7 +105,7 @@ def loop_left(split: Split, side: Side, other: Side) -> tuple[ev.Frame, ast.AST]
 
 def left_out_of_cell(split: Split) -> Reason | None:
     for idle, active in split.pairs:
-        if idle.first.number not in split.situation.recording.run.ranks and active.op:
+        if idle.first.number not in split.job.recording.run.ranks and active.op:
             return Reason(
                 "ranks-left-out",
                 f"{who(active.ranks, 'needs', 'need')} {who(idle.ranks)}, which did not run this cell.",

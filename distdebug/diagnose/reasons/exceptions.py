@@ -2,21 +2,21 @@
 
 import ast
 
-from distdebug import syntax
 from distdebug.diagnose import describe
 from distdebug.diagnose.findings import Place
 from distdebug.diagnose.partings import fork
 from distdebug.diagnose.reasons import control
 from distdebug.diagnose.split import Reason, Side, Split
 from distdebug.recording import events as ev
-from distdebug.words import capital, who
+from distdebug.text import syntax
+from distdebug.text.words import capital, who
 
 _HINT = "let it raise, or all_reduce a 'failed' flag so that every rank skips the same work."
 
 
 def _caught(side: Side) -> list[ev.Error]:
     """Before its op, since what that op raised, such as the loss of a peer, is a result and not a cause."""
-    raised = (event for event in side.first.now.raised if side.op is None or event.t <= side.op.start)
+    raised = (event for event in side.first.run.raised if side.op is None or event.t <= side.op.start)
     errors = [event.error for event in raised if event.where != "thread"]
     return errors or ([side.op.handling] if side.op and side.op.handling else [])
 

@@ -9,7 +9,7 @@ from distdebug.diagnose.reasons import control
 from distdebug.diagnose.split import Reason, Side, Split
 from distdebug.recording import events as ev
 from distdebug.recording.ops import Op
-from distdebug.words import capital, count, listing, who
+from distdebug.text.words import capital, count, listing, who
 
 
 def _in_model(side: Side) -> bool:
@@ -67,7 +67,7 @@ def skipped_unit(split: Split) -> Reason | None:
 
 def unused_parameters(split: Split) -> Reason | None:
     for side, other in split.pairs:
-        unreduced = side.first.now.unreduced
+        unreduced = side.first.run.unreduced
         if unreduced and side.forwards and other.purpose == "DDP gradients" and unreduced.t >= side.forwards[-1].t:
             if not unreduced.parameters:
                 return Reason(
@@ -189,7 +189,7 @@ def _before_backwards(side: Side) -> list[Op]:
     """The ops between a forward and its backward."""
     steps = [step for step in side.steps if step.kind in ("forward", "backward")]
     spans = [(a.t, b.t) for a, b in pairwise(steps) if (a.kind, b.kind) == ("forward", "backward")][-3:]
-    return [op for op in side.first.now.ops if any(start < op.start < end for start, end in spans)]
+    return [op for op in side.first.run.ops if any(start < op.start < end for start, end in spans)]
 
 
 def extra_steps(split: Split) -> Reason | None:

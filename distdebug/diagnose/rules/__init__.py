@@ -1,7 +1,8 @@
-"""One rule a file. Each takes the situation and yields findings; `apply` orders them, root cause first."""
+"""One rule a file. Each takes the job and yields findings; `apply` orders them, root cause first."""
 
 from collections.abc import Callable, Iterable
 
+from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.findings import Finding
 from distdebug.diagnose.rules import (
     abandoned,
@@ -25,9 +26,8 @@ from distdebug.diagnose.rules import (
     unfreed,
     untrained,
 )
-from distdebug.diagnose.situation import Situation
 
-Rule = Callable[[Situation], Iterable[Finding]]
+Rule = Callable[[Analysis], Iterable[Finding]]
 
 # Waits that follow from a crash are not findings of their own, and neither are those that follow from another hang.
 CRASHES: tuple[Rule, ...] = (devices.find, fsdp.find, exceptions.find, ends.find, cleanup.find)
@@ -48,25 +48,23 @@ WARNINGS: tuple[Rule, ...] = (pairing.find, abandoned.never_matched, gpu_sharing
 SILENT: tuple[Rule, ...] = (untrained.find, drift.find, data.find)
 
 
-def apply(situation: Situation) -> list[Finding]:
-    findings = list(models.find(situation)) or _crashes(situation)
+def apply(job: Analysis) -> list[Finding]:
+    findings = list(models.find(job)) or _crashes(job)
     for rule in HANGS:
-        findings = findings or list(rule(situation))
-    if situation.settled and not findings:
-        findings = [finding for rule in WARNINGS for finding in rule(situation)]
+        findings = findings or list(rule(job))
+    if job.settled and not findings:
+        findings = [finding for rule in WARNINGS for finding in rule(job)]
     healthy = not any(finding.severity == "error" for finding in findings)
     # A NaN may explain a later crash, and leaves nothing to compare.
-    findings += list(nonfinite.find(situation)) or [
-        finding for rule in SILENT if healthy for finding in rule(situation)
-    ]
-    if healthy and situation.over:
-        findings += slow.find(situation)
-    return [*unfreed.find(situation), *findings]
+    findings += list(nonfinite.find(job)) or [finding for rule in SILENT if healthy for finding in rule(job)]
+    if healthy and job.over:
+        findings += slow.find(job)
+    return [*unfreed.find(job), *findings]
 
 
-def _crashes(situation: Situation) -> list[Finding]:
+def _crashes(job: Analysis) -> list[Finding]:
     def began(finding: Finding) -> float:
-        ranks = [situation.ranks[number] for number in finding.ranks]
-        return min((rank.now.outcome or rank.exited or situation.recording.run).t for rank in ranks)
+        ranks = [job.ranks[number] for number in finding.ranks]
+        return min((rank.run.outcome or rank.exited or job.recording.run).t for rank in ranks)
 
-    return sorted((finding for rule in CRASHES for finding in rule(situation)), key=began)
+    return sorted((finding for rule in CRASHES for finding in rule(job)), key=began)

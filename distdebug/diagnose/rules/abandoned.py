@@ -3,23 +3,23 @@
 from collections.abc import Iterator
 
 from distdebug.diagnose import describe
-from distdebug.diagnose.findings import Finding, locate, paragraphs
+from distdebug.diagnose.analysis import Analysis
+from distdebug.diagnose.findings import Finding, locate
 from distdebug.diagnose.reasons import explain
-from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.split import Reason, Split
 from distdebug.recording.ops import Op
-from distdebug.words import who
+from distdebug.text.words import paragraphs, who
 
 
-def _gone(situation: Situation, op: Op) -> list[int]:
-    ranks = [situation.ranks[number] for number in sorted(situation.missing(op)) if number < len(situation.ranks)]
-    return [rank.number for rank in ranks if situation.recording.has_ended(rank) and not rank.error]
+def _gone(job: Analysis, op: Op) -> list[int]:
+    ranks = [job.ranks[number] for number in sorted(job.missing(op)) if number < len(job.ranks)]
+    return [rank.number for rank in ranks if job.recording.has_ended(rank) and not rank.error]
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    for op in sorted(situation.doomed.values(), key=lambda op: op.start):
-        if gone := _gone(situation, op):
-            split = Split.of(situation, {**op.slot, **dict.fromkeys(gone)}, lambda _: True)
+def find(job: Analysis) -> Iterator[Finding]:
+    for op in sorted(job.doomed.values(), key=lambda op: op.start):
+        if gone := _gone(job, op):
+            split = Split.of(job, {**op.slot, **dict.fromkeys(gone)}, lambda _: True)
             waiting = who(op.slot, "waits", "wait")
             fallback = Reason(
                 "rank-finished",
@@ -33,17 +33,13 @@ def find(situation: Situation) -> Iterator[Finding]:
             return
 
 
-def never_matched(situation: Situation) -> Iterator[Finding]:
+def never_matched(job: Analysis) -> Iterator[Finding]:
     """The program ended with an async collective that only some ranks issued. Between cells, that is legal."""
-    if situation.recording.run.cell:
+    if job.recording.run.cell:
         return
-    for rank in situation.ranks:
+    for rank in job.ranks:
         for op in rank.unfinished.values():
-            if (
-                op.call.op not in ("recv", "monitored_barrier")
-                and not op.waited_since
-                and (gone := _gone(situation, op))
-            ):
+            if op.call.op not in ("recv", "monitored_barrier") and not op.waited_since and (gone := _gone(job, op)):
                 ranks = sorted(op.slot)
                 yield Finding(
                     "desync",

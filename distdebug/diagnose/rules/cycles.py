@@ -4,21 +4,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from distdebug.diagnose import describe, waits
+from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.findings import Finding
 from distdebug.diagnose.partings import lines
 from distdebug.diagnose.reasons import control, explain
-from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.split import Reason, Split
-from distdebug.recording.contracts import TRANSFERS
 from distdebug.recording.ops import Op
-from distdebug.words import fold, who
+from distdebug.recording.signatures import TRANSFERS
+from distdebug.text.words import group_ranks, who
 
 _LONGEST_CYCLE = 8
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    doomed = situation.doomed
-    stuck = waits.by_slot(doomed.values(), lambda op: situation.missing(op) & doomed.keys())
+def find(job: Analysis) -> Iterator[Finding]:
+    doomed = job.doomed
+    stuck = waits.by_slot(doomed.values(), lambda op: job.missing(op) & doomed.keys())
     edges = {rank: stuck[op] for rank, op in doomed.items()}
     beyond = waits.by_slot(doomed.values(), lambda op: waits.reachable(edges, op.rank))
     reach = {rank: beyond[op] for rank, op in doomed.items()}
@@ -31,7 +31,7 @@ def find(situation: Situation) -> Iterator[Finding]:
     arrows = [f"rank {rank}" for rank in (*cycle, cycle[0])]
     if len(cycle) > _LONGEST_CYCLE:
         arrows[_LONGEST_CYCLE - 2 : -2] = ["…"]
-    split = Split.of(situation, dict(ops), lambda op: (id(op.slot), lines(op)))
+    split = Split.of(job, dict(ops), lambda op: (id(op.slot), lines(op)))
     why, hint = _advice(list(ops.values()))
     # Between the ends of a transfer, the branches only give the ranks their roles.
     guards = [] if any(op.call.op in TRANSFERS for op in ops.values()) else control.guards(split)
@@ -39,7 +39,7 @@ def find(situation: Situation) -> Iterator[Finding]:
         "wait-cycle", f"{who(knot)} wait for each other.", why + control.branches_taken(guards), hint, guards
     )
     closing = f"Each waits for the next: {' → '.join(arrows)}."
-    for ranks, awaited in fold({rank: frozenset(edges[rank]) for rank in knot - set(cycle)})[:3]:
+    for ranks, awaited in group_ranks({rank: frozenset(edges[rank]) for rank in knot - set(cycle)})[:3]:
         closing += f" In another cycle, {who(ranks, 'waits', 'wait')} for {who(awaited)}."
     finding = explain(split, "deadlock", fallback, closing)
     yield replace(finding, ranks=sorted(knot))

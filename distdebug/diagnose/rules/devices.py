@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 
 from distdebug.diagnose import describe
-from distdebug.diagnose.findings import Finding, locate, paragraphs
-from distdebug.diagnose.situation import Situation
+from distdebug.diagnose.analysis import Analysis
+from distdebug.diagnose.findings import Finding, locate
 from distdebug.recording import events as ev
 from distdebug.recording.ranks import Rank
-from distdebug.words import columns, fold, who
+from distdebug.text.words import columns, group_ranks, paragraphs, who
 
 _NO_CUDA = re.compile(
     r"not compiled with CUDA|doesn't have NCCL built in|no NVIDIA driver|No CUDA GPUs|no attribute '_cuda_|"
@@ -37,18 +37,18 @@ def _lacks_cuda(error: ev.Error) -> bool:
     return bool(_NO_CUDA.search(error.message)) or error.message.endswith("cannot be simulated.")
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    errors = {rank.number: rank.error for rank in situation.ranks if rank.error and explains(rank.error)}
-    victims = situation.victims(errors)
-    for ranks, error in fold(errors, lambda error: describe.innermost(error.stack)):
+def find(job: Analysis) -> Iterator[Finding]:
+    errors = {rank.number: rank.error for rank in job.ranks if rank.error and explains(rank.error)}
+    victims = job.victims(errors)
+    for ranks, error in group_ranks(errors, lambda error: describe.innermost(error.stack)):
         if error.misplacement:
-            yield _misplaced(situation.ranks[ranks[0]], ranks, error, error.misplacement, victims)
+            yield _misplaced(job.ranks[ranks[0]], ranks, error, error.misplacement, victims)
         elif _lacks_cuda(error):
-            yield _no_cuda(situation, ranks, error)
+            yield _no_cuda(job, ranks, error)
         elif "Duplicate GPU" in error.message:
-            yield _same_gpu(situation, ranks, error)
+            yield _same_gpu(job, ranks, error)
         else:
-            yield _cpu_to_nccl(situation, ranks, error, victims)
+            yield _cpu_to_nccl(job, ranks, error, victims)
 
 
 def _name(suspect: ev.Suspect) -> str:
@@ -60,7 +60,7 @@ def _name(suspect: ev.Suspect) -> str:
 def _misplaced(rank: Rank, ranks: list[int], error: ev.Error, found: ev.Misplacement, victims: str) -> Finding:
     odd, other = found.odd, found.other
     rule, why, hint = _cause(found)
-    wraps = [frame for model in rank.now.models if (frame := describe.innermost(rank.sites[model.site]))]
+    wraps = [frame for model in rank.run.models if (frame := describe.innermost(rank.sites[model.site]))]
     moved_by_ddp = odd.role == "input" and describe.innermost(odd.origin) in (None, *error.stack)
     wraps = [frame for frame in wraps[-1:] if moved_by_ddp and "device_ids" in frame.code]
     if wraps:
@@ -152,9 +152,9 @@ def _cause(found: ev.Misplacement) -> tuple[str, str, str]:
     )
 
 
-def _no_cuda(situation: Situation, ranks: list[int], error: ev.Error) -> Finding:
-    nproc = len(situation.ranks)
-    if situation.recording.manifest.simulated_gpus:
+def _no_cuda(job: Analysis, ranks: list[int], error: ev.Error) -> Finding:
+    nproc = len(job.ranks)
+    if job.recording.manifest.simulated_gpus:
         rule, summary = "not-simulated", "used a part of CUDA that simulated GPUs do not have"
         hint = "skip that call while simulating, or run on a real GPU."
     else:
@@ -166,16 +166,16 @@ def _no_cuda(situation: Situation, ranks: list[int], error: ev.Error) -> Finding
     )
 
 
-def _same_gpu(situation: Situation, ranks: list[int], error: ev.Error) -> Finding:
-    ops = situation.ranks[ranks[0]].now.ops
+def _same_gpu(job: Analysis, ranks: list[int], error: ev.Error) -> Finding:
+    ops = job.ranks[ranks[0]].run.ops
     slot = ops[-1].slot if ops else {}
     device = ops[-1].call.device if ops else "one GPU"
     sharing = sorted({*ranks, *(rank for rank, op in slot.items() if op.call.device == device)})
     culprits = [rank for rank in sharing if device != f"cuda:{rank}"] or sharing
-    first = situation.ranks[culprits[0]]
+    first = job.ranks[culprits[0]]
     moves = [first.sites[move.site] for move in first.moves if move.destination == device][-1:]
-    uses = [rank.now.gpus for rank in situation.ranks if rank.now.gpus]
-    if any(use.count < len(situation.ranks) for use in uses) and not any(use.count == 1 for use in uses):
+    uses = [rank.run.gpus for rank in job.ranks if rank.run.gpus]
+    if any(use.count < len(job.ranks) for use in uses) and not any(use.count == 1 for use in uses):
         why, hint = "There are fewer GPUs than ranks.", "start one rank for each GPU, or use gloo."
     else:
         unset = not any(use.chosen for use in uses)
@@ -194,8 +194,8 @@ def _same_gpu(situation: Situation, ranks: list[int], error: ev.Error) -> Findin
     )
 
 
-def _cpu_to_nccl(situation: Situation, ranks: list[int], error: ev.Error, victims: str) -> Finding:
-    ops = situation.ranks[ranks[0]].now.ops[-1:]
+def _cpu_to_nccl(job: Analysis, ranks: list[int], error: ev.Error, victims: str) -> Finding:
+    ops = job.ranks[ranks[0]].run.ops[-1:]
     what = (
         "DDP a model"
         if ops and ops[0].call.purpose == "DDP setup"

@@ -4,15 +4,15 @@ import ast
 from bisect import bisect_right
 from collections.abc import Iterator
 
-from distdebug import syntax
 from distdebug.diagnose import parallelism
+from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.describe import at, innermost
 from distdebug.diagnose.drifts import Drift, first_drift
 from distdebug.diagnose.findings import Finding, silent
-from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
 from distdebug.recording.purposes import DDP_GRADIENTS
-from distdebug.words import capital, count, ordinal, who
+from distdebug.text import syntax
+from distdebug.text.words import capital, count, ordinal, who
 
 _EDITS = (
     r"load_state_dict\(|reset_parameters\(|\.(weight|bias|data)(\[.*\])? [-+*/]?= |Embedding\w*\(.*max_norm="
@@ -25,12 +25,12 @@ _Cause = tuple[str, str, str, list[ev.Frame | None]]
 """The rule, why, what to try, and the lines."""
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    if drift := first_drift(situation):
-        yield _finding(situation, drift)
+def find(job: Analysis) -> Iterator[Finding]:
+    if drift := first_drift(job):
+        yield _finding(job, drift)
 
 
-def _finding(situation: Situation, drift: Drift) -> Finding:
+def _finding(job: Analysis, drift: Drift) -> Finding:
     sides = drift.split
     tie = len(sides[-1][0]) == len(sides[-2][0])
     odd = sorted(rank for ranks, _ in (sides if tie else sides[:-1]) for rank in ranks)
@@ -39,8 +39,8 @@ def _finding(situation: Situation, drift: Drift) -> Finding:
     when = f"{'before' if drift.differed_before else 'after'} the {ordinal(drift.step)} step"
     when += f" (it was equal after the {ordinal(equal)})" if equal and drift.differed_before else ""
     others = sum(drift.step in steps for steps in drift.trail.differing.values()) - 1
-    cause = _unsynced(drift) or _unreduced(drift) or _never_called(situation, drift)
-    rule, why, hint, lines = cause or _stepped_apart(situation, drift)
+    cause = _unsynced(drift) or _unreduced(drift) or _never_called(job, drift)
+    rule, why, hint, lines = cause or _stepped_apart(job, drift)
     return silent(
         rule,
         odd,
@@ -115,20 +115,20 @@ def _unreduced(drift: Drift) -> _Cause | None:
     return None
 
 
-def _never_called(situation: Situation, drift: Drift) -> _Cause | None:
+def _never_called(job: Analysis, drift: Drift) -> _Cause | None:
     """The steps show a bypass that the rank did not notice: in compiled code, in a method, or beside another DDP."""
     rank, own = drift.first, drift.own
     if drift.replica.sync != "reduced" or drift.differed_before:
         return None
     if len(drift.sides(lambda prints: prints.gradients[drift.index])) < 2:
         return None
-    steps = rank.now.steps[: bisect_right(rank.now.steps, own.t, key=lambda step: step.t)][-_MOST_STEPS:]
+    steps = rank.run.steps[: bisect_right(rank.run.steps, own.t, key=lambda step: step.t)][-_MOST_STEPS:]
     backward = max((step.t for step in steps if step.kind == "backward"), default=None)
     if backward is None:
         return None
     began = max((step.t for step in steps if step.kind == "optimizer" and step.t < backward), default=0.0)
     forwards = [step for step in steps if step.kind == "forward" and step.grad]
-    reduced = any(began < op.start < own.t and op.call.purpose == DDP_GRADIENTS for op in rank.now.ops)
+    reduced = any(began < op.start < own.t and op.call.purpose == DDP_GRADIENTS for op in rank.run.ops)
     if not reduced and not any(step.wrapper and step.t > began for step in forwards):
         return (
             "forward-bypasses-ddp",
@@ -140,20 +140,20 @@ def _never_called(situation: Situation, drift: Drift) -> _Cause | None:
     ours = [step.t for step in steps if step.kind == "optimizer" and step.site == own.site and step.t < backward]
     bare = (innermost(drift.stack(it.site)) for it in forwards if not it.wrapper and it.t > max(ours, default=0.0))
     lines = [line for line in bare if line and ".module" in line.code]
-    edits = situation.lines_matching(drift.stack(own.site), _GRADIENT_EDITS)
-    if not lines or any(_is_conditional(situation, line) for line in edits):
+    edits = job.lines_matching(drift.stack(own.site), _GRADIENT_EDITS)
+    if not lines or any(_is_conditional(job, line) for line in edits):
         return None
     why = "The ranks had different gradients for it, and a forward of that step went through `.module`, not DDP."
     return "forward-bypasses-ddp", why, _CALL_THE_WRAPPER, [*lines[:2]]
 
 
-def _stepped_apart(situation: Situation, drift: Drift) -> _Cause:
+def _stepped_apart(job: Analysis, drift: Drift) -> _Cause:
     stack = drift.stack(drift.own.site)
 
     def suspects(pattern: str) -> list[ev.Frame | None]:
         """Those under an `if` first, since only some ranks may have run them."""
-        lines = situation.lines_matching(stack, pattern)
-        return [*([line for line in lines if _is_conditional(situation, line)] or lines)[:2]]
+        lines = job.lines_matching(stack, pattern)
+        return [*([line for line in lines if _is_conditional(job, line)] or lines)[:2]]
 
     if len(rates := drift.sides(lambda prints: prints.rates)) > 1:
         told = "; ".join(f"{', '.join(f'{r:g}' for r in it.rates[:3])} on {who(ranks)}" for ranks, it in rates[:4])
@@ -195,6 +195,6 @@ def _stepped_apart(situation: Situation, drift: Drift) -> _Cause:
     )
 
 
-def _is_conditional(situation: Situation, line: ev.Frame) -> bool:
-    nodes = syntax.enclosing(situation.recording.sources.get(line.file, ""), line.line)
+def _is_conditional(job: Analysis, line: ev.Frame) -> bool:
+    nodes = syntax.enclosing(job.recording.sources.get(line.file, ""), line.line)
     return any(isinstance(node, ast.If) and "__name__" not in ast.unparse(node.test) for node in nodes)

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from distdebug.diagnose import describe, waits
-from distdebug.diagnose.findings import Finding, locate, paragraphs
+from distdebug.diagnose.analysis import Analysis
+from distdebug.diagnose.findings import Finding, locate
 from distdebug.diagnose.signals import SIGNALS
-from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
 from distdebug.recording.ranks import Rank
-from distdebug.words import fold, size, who
+from distdebug.text.words import group_ranks, paragraphs, size, who
 
 _NOTABLE_GROWTH = 100 * 2**20
 _EXIT_HINT = "raise an exception instead, which says why; to stop on purpose, have all ranks agree on it first."
@@ -28,10 +28,10 @@ class End:
     cause: ev.Error | None = None
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    needed = set[int]().union(*{id(ranks): ranks for ranks in situation.needs.values()}.values())
-    ended = {rank.number: end for rank in situation.ranks if (end := _end_of(rank, situation, rank.number in needed))}
-    for ranks, end in fold(ended, lambda end: (end.how, describe.innermost(end.stack) if end.exact else None)):
+def find(job: Analysis) -> Iterator[Finding]:
+    needed = set[int]().union(*{id(ranks): ranks for ranks in job.needs.values()}.values())
+    ended = {rank.number: end for rank in job.ranks if (end := _end_of(rank, job, rank.number in needed))}
+    for ranks, end in group_ranks(ended, lambda end: (end.how, describe.innermost(end.stack) if end.exact else None)):
         trace = describe.traceback(end.stack)
         cause = f"It was handling this exception:\n{describe.exception(end.cause)}" if end.cause else ""
         yield Finding(
@@ -44,15 +44,15 @@ def find(situation: Situation) -> Iterator[Finding]:
                 trace if end.exact or not trace else f"It was last seen here:\n{trace}",
                 cause,
                 end.why,
-                situation.victims(ended),
+                job.victims(ended),
             ),
             end.hint,
             locate([(ranks, end.stack), (ranks, end.cause.stack if end.cause else ())]),
         )
 
 
-def _end_of(rank: Rank, situation: Situation, needed: bool) -> End | None:
-    outcome, exited, error = rank.now.outcome, rank.exited, rank.error
+def _end_of(rank: Rank, job: Analysis, needed: bool) -> End | None:
+    outcome, exited, error = rank.run.outcome, rank.exited, rank.error
     if error and error.type == "SystemExit" and not waits.lost_its_peer(error):
         code = error.message if error.message.lstrip("-").isdigit() else repr(error.message)
         if error.stack and error.stack[-1].file.endswith("argparse.py"):
@@ -62,7 +62,7 @@ def _end_of(rank: Rank, situation: Situation, needed: bool) -> End | None:
     if isinstance(outcome, ev.Finished) and needed and _is_early(outcome.exit_stack):
         why = "The code says success, but the other ranks still needed this one."
         return End("exit", "called sys.exit(0)", outcome.exit_stack, why, _EXIT_HINT)
-    if outcome or exited is None or (exited.code == 0 and not needed and not situation.recording.run.cell):
+    if outcome or exited is None or (exited.code == 0 and not needed and not job.recording.run.cell):
         return None
     if rank.exiting:
         why = "os._exit ends the process at once, with no traceback and no clean-up."
@@ -92,11 +92,11 @@ def _locals(error: ev.Error) -> str:
 
 
 def last_seen(rank: Rank) -> ev.Stack:
-    now = rank.now
+    now = rank.run
     sightings = [
         *((op.start, op.stack) for op in now.ops[-1:]),
         *((step.t, rank.sites[step.site]) for step in now.steps[-1:]),
-        *([(now.seen.t, now.seen.stack)] if now.seen else []),
+        *([(now.sample.t, now.sample.stack)] if now.sample else []),
     ]
     return max(sightings, key=lambda sighting: sighting[0])[1] if sightings else ()
 

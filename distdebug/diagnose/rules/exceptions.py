@@ -3,25 +3,25 @@
 from collections.abc import Iterator
 
 from distdebug.diagnose import describe, waits
-from distdebug.diagnose.findings import Finding, locate, paragraphs
+from distdebug.diagnose.analysis import Analysis
+from distdebug.diagnose.findings import Finding, locate
 from distdebug.diagnose.rules import devices, fsdp, stuck
-from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.translations import Translation, translate
 from distdebug.recording import events as ev
-from distdebug.words import capital, columns, fold, who
+from distdebug.text.words import capital, columns, group_ranks, paragraphs, who
 
 _MOST_VARIANTS = 3
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    errors = {rank.number: rank.error for rank in situation.ranks if rank.error}
+def find(job: Analysis) -> Iterator[Finding]:
+    errors = {rank.number: rank.error for rank in job.ranks if rank.error}
     own = {n: e for n, e in errors.items() if e.type != "SystemExit" and not waits.lost_its_peer(e)}
-    plain = {n: e for n, e in own.items() if not (devices.explains(e) or fsdp.explains(situation.ranks[n]))}
-    for ranks, error in fold(plain, lambda error: (error.type, describe.innermost(error.stack))):
+    plain = {n: e for n, e in own.items() if not (devices.explains(e) or fsdp.explains(job.ranks[n]))}
+    for ranks, error in group_ranks(plain, lambda error: (error.type, describe.innermost(error.stack))):
         translation = translate(error, ranks) or Translation(
-            "exception", f"{who(ranks)} raised {describe.headline(error)}", "", _hint(situation, ranks, error)
+            "exception", f"{who(ranks)} raised {describe.headline(error)}", "", _hint(job, ranks, error)
         )
-        variants = fold({rank: describe.headline(own[rank]) for rank in ranks})[1:]
+        variants = group_ranks({rank: describe.headline(own[rank]) for rank in ranks})[1:]
         yield Finding(
             "crash",
             translation.rule,
@@ -33,7 +33,7 @@ def find(situation: Situation) -> Iterator[Finding]:
                 "\n".join(f"On {who(some)}: {text}" for some, text in variants[:_MOST_VARIANTS]),
                 translation.why,
                 _locals(ranks[0], error) if translation.rule == "exception" else "",
-                situation.victims(own),
+                job.victims(own),
             ),
             translation.hint,
             locate(
@@ -55,17 +55,17 @@ def _locals(rank: int, error: ev.Error) -> str:
     return f"Variables{where} on rank {rank}:\n" + columns([[name, text] for name, text in error.locals.items()])
 
 
-def _hint(situation: Situation, ranks: list[int], error: ev.Error) -> str:
-    everyone = len(ranks) == len(situation.recording.run.ranks)
+def _hint(job: Analysis, ranks: list[int], error: ev.Error) -> str:
+    everyone = len(ranks) == len(job.recording.run.ranks)
     if error.type == "FileNotFoundError" and not everyone:
         return "if another rank writes this file, put a dist.barrier() between the write and the read."
     if error.type == "EOFError" and error.message == "EOF when reading a line":
         return "ranks have no keyboard, so input() gets nothing: pass the value as an argument."
-    if error.type == "NameError" and situation.recording.run.cell:
+    if error.type == "NameError" and job.recording.run.cell:
         return "ranks do not share the notebook's variables or imports: define the name in a cell, or job.push() it."
     if everyone:
         return f"start at {describe.place(error.stack)}; every rank that ran it failed there."
-    others = [rank for rank in situation.ranks if rank.started and rank.number not in ranks]
+    others = [rank for rank in job.ranks if rank.started and rank.number not in ranks]
     if others and all(rank.stopped and not waits.stopped_in(rank) for rank in others):
         return f"start at {describe.place(error.stack)}. The other ranks were ended, and might have failed there too."
     return f"compare the inputs of {describe.place(error.stack)} on {who(ranks)} with the other ranks'."
@@ -76,19 +76,19 @@ def _quoted(stack: ev.Stack) -> str:
     return f"{frame.place}: {frame.code}" if frame and frame.code else f"{describe.place(stack)}."
 
 
-def lost_peers(situation: Situation) -> Iterator[Finding]:
+def lost_peers(job: Analysis) -> Iterator[Finding]:
     """The last resort: ranks lost a peer, and no other rule knows why."""
-    errors = {rank.number: rank.error for rank in situation.ranks if rank.error}
-    for ranks, error in fold(errors, lambda error: describe.innermost(error.stack)):
-        ops = [op for rank in ranks for op in waits.stopped_in(situation.ranks[rank])]
-        failed_at = min(outcome.t for rank in ranks if (outcome := situation.ranks[rank].now.outcome))
+    errors = {rank.number: rank.error for rank in job.ranks if rank.error}
+    for ranks, error in group_ranks(errors, lambda error: describe.innermost(error.stack)):
+        ops = [op for rank in ranks for op in waits.stopped_in(job.ranks[rank])]
+        failed_at = min(outcome.t for rank in ranks if (outcome := job.ranks[rank].run.outcome))
         arrived = {rank for op in ops for rank, theirs in op.slot.items() if theirs.start <= failed_at}
-        late = sorted({rank for op in ops for rank in (*situation.missing(op), *op.slot)} - arrived)
+        late = sorted({rank for op in ops for rank in (*job.missing(op), *op.slot)} - arrived)
         # After a timeout, it is torchrun that ends the late rank.
         proven = late and any(map(waits.gave_up, errors.values()))
-        if situation.recording.absent:
-            proven = proven and not any(waits.stopped_in(situation.ranks[rank]) for rank in late)
-        if not proven and (situation.recording.absent or any(rank.stopped for rank in situation.ranks)):
+        if job.recording.unrecorded:
+            proven = proven and not any(waits.stopped_in(job.ranks[rank]) for rank in late)
+        if not proven and (job.recording.unrecorded or any(rank.stopped for rank in job.ranks)):
             return  # the peer was ended from outside, or is one of those without a record
         if not late:
             summary = f"{who(ranks)} lost contact with the other ranks."
@@ -96,8 +96,8 @@ def lost_peers(situation: Situation) -> Iterator[Finding]:
             hint = "look in the other ranks' logs for what closed the connection."
             yield Finding("crash", "lost-peer", "error", ranks, summary, describe.exception(error), hint, where)
             return
-        seen = {rank: it.stack for rank in late if (it := stuck.sighting(situation.ranks[rank]))}
-        stacks = fold(seen, describe.innermost)[:_MOST_VARIANTS]
+        seen = {rank: it.stack for rank in late if (it := stuck.sighting(job.ranks[rank]))}
+        stacks = group_ranks(seen, describe.innermost)[:_MOST_VARIANTS]
         yield Finding(
             "stuck",
             "timed-out",

@@ -5,12 +5,12 @@ from difflib import SequenceMatcher
 from itertools import takewhile, zip_longest
 
 from distdebug.diagnose import describe
-from distdebug.diagnose.findings import Finding, locate, paragraphs
-from distdebug.diagnose.situation import Situation
+from distdebug.diagnose.analysis import Analysis
+from distdebug.diagnose.findings import Finding, locate
 from distdebug.recording import events as ev
+from distdebug.recording.fsdp import StateChange
 from distdebug.recording.ranks import Rank
-from distdebug.recording.units import Moment
-from distdebug.words import columns, fold, unit_name, who
+from distdebug.text.words import columns, group_ranks, paragraphs, unit_name, who
 
 _SHOWN_TRANSITIONS = 6
 
@@ -21,17 +21,17 @@ def explains(rank: Rank) -> bool:
     if error is None:
         return False
     about_state = error.type == "SystemError" or "state" in error.message
-    return bool(error.sharded_use or (rank.now.refused and about_state))
+    return bool(error.sharded_use or (rank.run.refused and about_state))
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    failed = {rank.number: (rank, rank.error) for rank in situation.ranks if rank.error and explains(rank)}
-    victims = situation.victims(failed)
-    for ranks, (rank, error) in fold(failed, lambda pair: describe.innermost(pair[1].stack)):
+def find(job: Analysis) -> Iterator[Finding]:
+    failed = {rank.number: (rank, rank.error) for rank in job.ranks if rank.error and explains(rank)}
+    victims = job.victims(failed)
+    for ranks, (rank, error) in group_ranks(failed, lambda pair: describe.innermost(pair[1].stack)):
         if error.sharded_use:
             yield _sharded_use(ranks, error, error.sharded_use, victims)
-        elif rank.now.refused:
-            yield _wrong_state(ranks, rank, error, rank.now.refused, victims)
+        elif rank.run.refused:
+            yield _wrong_state(ranks, rank, error, rank.run.refused, victims)
 
 
 def _sharded_use(ranks: list[int], error: ev.Error, use: ev.ShardedUse, victims: str) -> Finding:
@@ -56,8 +56,8 @@ def _sharded_use(ranks: list[int], error: ev.Error, use: ev.ShardedUse, victims:
 
 def _wrong_state(ranks: list[int], rank: Rank, error: ev.Error, refused: ev.StateRefused, victims: str) -> Finding:
     unit = rank.fsdp.units[refused.unit]
-    histories: dict[int, list[Moment]] = {}
-    for moment in rank.fsdp.moments:
+    histories: dict[int, list[StateChange]] = {}
+    for moment in rank.fsdp.changes:
         histories.setdefault(moment.unit.id, []).append(moment)
     own = histories.pop(unit.id, [])[-_SHOWN_TRANSITIONS:]
     # The nearest unit in the tree that did get to such a state in its latest step.
@@ -88,15 +88,15 @@ def _wrong_state(ranks: list[int], rank: Rank, error: ev.Error, refused: ev.Stat
     )
 
 
-def _was_recomputed(moment: Moment) -> bool:
+def _was_recomputed(moment: StateChange) -> bool:
     return any(action.what == "recompute" and action.unit == moment.unit.id for action in moment.actions)
 
 
-def _arrow(moment: Moment | None) -> str:
+def _arrow(moment: StateChange | None) -> str:
     return f"{moment.before} → {moment.after}{' (then recomputed)' * _was_recomputed(moment)}" if moment else ""
 
 
-def _cause(unit: ev.Unit, history: list[Moment], refused: ev.StateRefused) -> tuple[str, str]:
+def _cause(unit: ev.Unit, history: list[StateChange], refused: ev.StateRefused) -> tuple[str, str]:
     if "BACKWARD_POST" not in refused.expected:
         return (
             "Something ran on this unit in the middle of its step, or an exception cut an earlier step short.",

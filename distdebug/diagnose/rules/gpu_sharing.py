@@ -3,28 +3,28 @@
 from collections.abc import Iterator
 
 from distdebug.diagnose import describe
+from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.findings import Finding, locate
 from distdebug.diagnose.rules.devices import SEND_ON_CPU, unpickled
-from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
 from distdebug.recording.ranks import Rank
-from distdebug.words import fold, size, who
+from distdebug.text.words import group_ranks, size, who
 
 _SET_DEVICE = 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    reports = {rank.number: rank.now.gpus for rank in situation.ranks if rank.now.gpus}
-    if any(report.count < len(situation.ranks) for report in reports.values()):
+def find(job: Analysis) -> Iterator[Finding]:
+    reports = {rank.number: rank.run.gpus for rank in job.ranks if rank.run.gpus}
+    if any(report.count < len(job.ranks) for report in reports.values()):
         return  # there are not enough to go round, or each rank sees only its own
-    owners = {rank.gpus.expected: rank.number for rank in reversed(situation.ranks) if rank.gpus}
+    owners = {rank.gpus.expected: rank.number for rank in reversed(job.ranks) if rank.gpus}
     strays = {}
     for number, report in reports.items():
         foreign = [use for use in report.uses if owners.get(use.device, number) != number]
-        if foreign := [use for use in foreign if not _is_split_onto(situation.ranks[number], use.device)]:
+        if foreign := [use for use in foreign if not _is_split_onto(job.ranks[number], use.device)]:
             alone = all(use.device != report.expected for use in report.uses)
-            strays[number] = (foreign[0], alone, _origin(situation.ranks[number], foreign[0]))
-    for ranks, (use, alone, stack) in fold(strays, lambda s: (s[0].device, s[1], describe.innermost(s[2]))):
+            strays[number] = (foreign[0], alone, _origin(job.ranks[number], foreign[0]))
+    for ranks, (use, alone, stack) in group_ranks(strays, lambda s: (s[0].device, s[1], describe.innermost(s[2]))):
         held = f"{size(use.peak)} and a context" if use.peak else "a context"
         whose = f"{use.device}, which is rank {owners[use.device]}'s GPU"
         why = f"Each context alone takes some hundred MB there. Rank {ranks[0]}'s own is {reports[ranks[0]].expected}."

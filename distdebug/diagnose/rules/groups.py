@@ -2,49 +2,49 @@
 
 from collections.abc import Iterator
 
-from distdebug.diagnose import describe, waits
-from distdebug.diagnose.findings import Finding, locate, paragraphs
+from distdebug.diagnose import describe
+from distdebug.diagnose.analysis import Analysis
+from distdebug.diagnose.findings import Finding, locate
 from distdebug.diagnose.reasons import control
-from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.split import Split
 from distdebug.recording.ops import Op
 from distdebug.recording.ranks import Rank
-from distdebug.words import count, ordinal, who
+from distdebug.text.words import count, ordinal, paragraphs, who
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    for op in situation.doomed.values():
-        absent = [rank for rank in situation.missing(op) if not _has_group(situation, rank, op)]
-        if op.call.op == "init_process_group" and (absent or waits.conflicts(op.slot)):
-            yield _rendezvous(situation, op)
+def find(job: Analysis) -> Iterator[Finding]:
+    for op in job.doomed.values():
+        absent = [rank for rank in job.missing(op) if not _has_group(job, rank, op)]
+        if op.call.op == "init_process_group" and (absent or op.slot.mismatched):
+            yield _rendezvous(job, op)
             return
-        if (absent or (op.held and op.call.op == "new_group")) and (split := _first_difference(situation)):
+        if (absent or (op.held and op.call.op == "new_group")) and (split := _first_difference(job)):
             yield _creation(split)
             return
 
 
-def _has_group(situation: Situation, rank: int, op: Op) -> bool:
-    return rank < len(situation.ranks) and op.group.id in situation.ranks[rank].groups
+def _has_group(job: Analysis, rank: int, op: Op) -> bool:
+    return rank < len(job.ranks) and op.group.id in job.ranks[rank].groups
 
 
-def _rendezvous(situation: Situation, op: Op) -> Finding:
-    nproc, present = len(situation.ranks), sorted(op.slot)
+def _rendezvous(job: Analysis, op: Op) -> Finding:
+    nproc, present = len(job.ranks), sorted(op.slot)
     rows = [describe.op_row(present, op)]
     stacks = [(present, op.stack)]
     if len(op.group.members) > nproc:
         culprits = present
         summary = f"init_process_group was told of {len(op.group.members)} ranks, but the job has {nproc}."
         hint = "leave out `world_size`, so that it is read from the environment."
-    elif waits.conflicts(op.slot):
+    elif op.slot.mismatched:
         culprits = [rank for rank, theirs in op.slot.items() if theirs.call.peer != rank]
         summary = f"{who(culprits)} called init_process_group with another rank's number."
         rows = [describe.op_row([rank], op.slot[rank], f"as rank {op.slot[rank].call.peer}") for rank in present]
         hint = "leave out `rank`, so that it is read from the environment."
     else:
-        absent = sorted(situation.missing(op))
+        absent = sorted(job.missing(op))
         culprits = absent
         summary = f"{who(absent)} never called init_process_group."
-        elsewhere = situation.doomed.get(absent[0])
+        elsewhere = job.doomed.get(absent[0])
         rows.insert(0, describe.op_row(absent, elsewhere) if elsewhere else describe.row(absent, (), "finished"))
         hint = "call init_process_group on every rank, before any early return and outside any `if rank ...`."
     why = "It returns only when every rank has joined."
@@ -65,9 +65,9 @@ def _counted(rank: Rank) -> list[Op]:
     return [op for op in rank.creations if op.group.name.isdigit() and len(op.group.name) < 10]
 
 
-def _first_difference(situation: Situation) -> Split | None:
-    made = {rank.number: _counted(rank) for rank in situation.ranks}
-    stopped = {n for n in made if n in situation.doomed or situation.recording.has_ended(situation.ranks[n])}
+def _first_difference(job: Analysis) -> Split | None:
+    made = {rank.number: _counted(rank) for rank in job.ranks}
+    stopped = {n for n in made if n in job.doomed or job.recording.has_ended(job.ranks[n])}
     for index in range(max(map(len, made.values()))):
         ops = {
             n: each[index] if index < len(each) else None
@@ -75,17 +75,17 @@ def _first_difference(situation: Situation) -> Split | None:
             if index < len(each) or n in stopped
         }
         # A group of one meets nobody, and programs do make a different one on each rank.
-        split = Split.of(situation, ops, lambda op: op.group.members if len(op.group.members) > 1 else ())
+        split = Split.of(job, ops, lambda op: op.group.members if len(op.group.members) > 1 else ())
         if len(split.sides) > 1:
             return split
     return None
 
 
 def _creation(split: Split) -> Finding:
-    situation, odd, rest = split.situation, split.odd, split.rest
+    job, odd, rest = split.job, split.odd, split.rest
     rows, stacks = [], []
     for side in split.sides:
-        op = side.op or situation.doomed.get(side.first.number)
+        op = side.op or job.doomed.get(side.first.number)
         made = count(len(_counted(side.first)), "new_group call")
         remark = f"its {ordinal(int(side.op.group.name))} group" if side.op else f"after {made}"
         rows.append(describe.op_row(side.ranks, op, remark) if op else describe.row(side.ranks, (), "finished", remark))

@@ -2,26 +2,26 @@
 
 from collections.abc import Hashable, Iterator
 
-from distdebug.diagnose import describe, waits
+from distdebug.diagnose import describe
+from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.findings import Finding
 from distdebug.diagnose.reasons import arguments, explain
-from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.split import Reason, Split
-from distdebug.recording import contracts
+from distdebug.recording import signatures
 from distdebug.recording.ops import Op
-from distdebug.words import who
+from distdebug.text.words import who
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    if not situation.doomed and not situation.over:
+def find(job: Analysis) -> Iterator[Finding]:
+    if not job.doomed and not job.over:
         return
-    slot = next((slot for slot in situation.unlike_slots if waits.conflicts(slot)), None)
+    slot = next((slot for slot in job.differing_slots if slot.mismatched), None)
     if slot is None:
         return
     first = next(iter(slot.values()))
     ops: dict[int, Op | None] = dict(slot)
-    ops.update({n: None for n in situation.missing(first) if situation.recording.has_ended(situation.ranks[n])})
-    split = Split.of(situation, ops, _kind)
+    ops.update({n: None for n in job.missing(first) if job.recording.has_ended(job.ranks[n])})
+    split = Split.of(job, ops, _kind)
     odd, rest = split.odd, split.rest
     fallback = arguments.compare(split) or Reason(
         "different-op",
@@ -39,8 +39,8 @@ def _called(op: Op | None) -> str:
 
 
 def _kind(op: Op) -> Hashable:
-    if op.call.op in contracts.TRANSFERS:
+    if op.call.op in signatures.TRANSFERS:
         return op.rank
     if op.call.op == "all_to_all":
         return op.call.op, op.call.dtype, op.call.sizes, op.call.expects
-    return tuple(contracts.terms(op.call, op.rank, op.group).values())
+    return tuple(signatures.signature(op.call, op.rank, op.group).values())

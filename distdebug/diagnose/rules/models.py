@@ -3,30 +3,30 @@
 from collections.abc import Iterator
 
 from distdebug.diagnose import describe
-from distdebug.diagnose.findings import Finding, locate, paragraphs
-from distdebug.diagnose.situation import Situation
+from distdebug.diagnose.analysis import Analysis
+from distdebug.diagnose.findings import Finding, locate
 from distdebug.recording import events as ev
-from distdebug.words import columns, count, fold, who
+from distdebug.text.words import columns, count, group_ranks, paragraphs, who
 
 _MOST_DIFFERENCES = 5
 
 
-def find(situation: Situation) -> Iterator[Finding]:
+def find(job: Analysis) -> Iterator[Finding]:
     # Names may differ harmlessly, so this only explains a job that has stopped in DDP's constructor.
-    stopped = [rank for rank in situation.ranks if rank.number in situation.doomed or rank.error]
-    in_setup = [rank for rank in stopped if rank.now.ops and rank.now.ops[-1].call.purpose == "DDP setup"]
-    if not in_setup or not in_setup[0].now.models:
+    stopped = [rank for rank in job.ranks if rank.number in job.doomed or rank.error]
+    in_setup = [rank for rank in stopped if rank.run.ops and rank.run.ops[-1].call.purpose == "DDP setup"]
+    if not in_setup or not in_setup[0].run.models:
         return
-    group = in_setup[0].now.models[-1].group
-    built = {rank.number: [m for m in rank.now.models if m.group == group] for rank in situation.ranks}
+    group = in_setup[0].run.models[-1].group
+    built = {rank.number: [m for m in rank.run.models if m.group == group] for rank in job.ranks}
     index = len(built[in_setup[0].number]) - 1
     models = {rank: each[index] for rank, each in built.items() if index < len(each)}
-    sides = sorted(fold(models, lambda model: tuple(model.tensors.values())), key=lambda side: len(side[0]))
+    sides = sorted(group_ranks(models, lambda model: tuple(model.tensors.values())), key=lambda side: len(side[0]))
     if len(sides) < 2:
         return
     (odd_ranks, odd), (usual_ranks, usual) = sides[0], sides[-1]
     tie = len(sides[-2][0]) == len(usual_ranks)
-    stacks = [(ranks, situation.ranks[ranks[0]].sites[model.site]) for ranks, model in sides]
+    stacks = [(ranks, job.ranks[ranks[0]].sites[model.site]) for ranks, model in sides]
     rows = [
         describe.row(ranks, stack, count(len(model.tensors), "tensor"))
         for (ranks, stack), (_, model) in zip(stacks, sides, strict=True)

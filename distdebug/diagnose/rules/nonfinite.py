@@ -3,31 +3,31 @@
 import re
 from collections.abc import Iterator
 
+from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.describe import innermost
 from distdebug.diagnose.findings import Finding, silent
-from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
-from distdebug.words import ordinal, who
+from distdebug.text.words import ordinal, who
 
 _EXACTLY = 'silent_checks="every-step" checks every output, and names the module.'
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    seen = situation.recording.checks.nonfinite
+def find(job: Analysis) -> Iterator[Finding]:
+    seen = job.recording.checks.nonfinite
     if not seen:
         return
     first = min((event.step, event.moment) for event in seen.values())
     ranks = sorted(rank for rank, event in seen.items() if (event.step, event.moment) == first)
     # A collective in the forward spreads it within the step, and then the rank with the bad input is the source.
     ranks = [rank for rank in ranks if seen[rank].where == "input"] or ranks
-    event, sites = seen[ranks[0]], situation.ranks[ranks[0]].sites
+    event, sites = seen[ranks[0]], job.ranks[ranks[0]].sites
     backward, forward = innermost(sites[event.site]), innermost(sites.get(event.forward or 0, ()))
     variable = re.search(r"(\w+)\)?\.backward\(|backward\((\w+)", backward.code) if backward else None
-    loss = situation.assignment_before(backward, variable[1] or variable[2]) if variable else []
+    loss = job.assignment_before(backward, variable[1] or variable[2]) if variable else []
     place, why, hint = _birth(event)
-    if len(ranks) == len(situation.ranks) > 1 and event.step > 1 and event.where in ("module", "loss"):
+    if len(ranks) == len(job.ranks) > 1 and event.step > 1 and event.where in ("module", "loss"):
         hint = f"it came on all ranks at once, as when training diverges, so lower the learning rate. Or {hint}"
-    spread = ", and the reduction of gradients passes it to every rank" if len(ranks) < len(situation.ranks) else ""
+    spread = ", and the reduction of gradients passes it to every rank" if len(ranks) < len(job.ranks) else ""
     harm = "" if event.where == "weights" else f"After the optimizer's step `{event.parameter}` was not finite{spread}."
     yield silent(
         "non-finite",

@@ -8,22 +8,22 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
 from itertools import groupby, islice
 
-from distdebug import syntax
 from distdebug.diagnose import describe
-from distdebug.diagnose.findings import Finding, locate, paragraphs
+from distdebug.diagnose.analysis import Analysis
+from distdebug.diagnose.findings import Finding, locate
 from distdebug.diagnose.partings import fork, is_collective, lines, partings
-from distdebug.diagnose.situation import Situation
 from distdebug.diagnose.split import Split
 from distdebug.recording.events import Frame
 from distdebug.recording.ops import Op
-from distdebug.words import who
+from distdebug.text import syntax
+from distdebug.text.words import paragraphs, who
 
 _JUMPS = (ast.Continue, ast.Break, ast.Return)
 
 
-def find(situation: Situation) -> Iterator[Finding]:
+def find(job: Analysis) -> Iterator[Finding]:
     for rule in (_keys, _lines, _layouts):
-        if finding := rule(situation):
+        if finding := rule(job):
             yield finding
 
 
@@ -35,20 +35,20 @@ def _warning(split: Split, rule: str, summary: str, why: str, hint: str) -> Find
     )
 
 
-def _split(situation: Situation, slot: dict[int, Op], key: Callable[[Op], Hashable]) -> Split:
-    return Split.of(situation, dict(slot), key)
+def _split(job: Analysis, slot: dict[int, Op], key: Callable[[Op], Hashable]) -> Split:
+    return Split.of(job, dict(slot), key)
 
 
-def _keys(situation: Situation) -> Finding | None:
+def _keys(job: Analysis) -> Finding | None:
     """One loop over a mapping, whose keys come in another order on some ranks."""
-    if not any(op.key for slot in situation.slots() for op in islice(slot.values(), 1)):
+    if not any(op.key for slot in job.slots() for op in islice(slot.values(), 1)):
         return None
-    for _, run in groupby(filter(is_collective, situation.slots()), key=lambda slot: _loop_of(situation, slot)):
+    for _, run in groupby(filter(is_collective, job.slots()), key=lambda slot: _loop_of(job, slot)):
         slots = [slot for slot in run if all(op.key for op in slot.values())]
         for slot in slots:
             if len({op.key for op in slot.values()}) == 1:
                 continue
-            split = _split(situation, slot, lambda op: op.key)
+            split = _split(job, slot, lambda op: op.key)
             odd, rest = split.odd, split.rest
             ours, theirs = ({each[side.ranks[0]].key for each in slots} for side in (odd, rest))
             # Keys that no other rank has, such as the names of a rank's own files, are no evidence.
@@ -64,19 +64,19 @@ def _keys(situation: Situation) -> Finding | None:
     return None
 
 
-def _loop_of(situation: Situation, slot: dict[int, Op]) -> Hashable:
+def _loop_of(job: Analysis, slot: dict[int, Op]) -> Hashable:
     """Equal for consecutive ops from one line with no training or loading between them."""
     op = slot[min(slot)]
     return (
         op.group.id,
         lines(op),
-        bisect_left(situation.ranks[op.rank].now.steps, op.start, key=lambda step: step.t),
+        bisect_left(job.ranks[op.rank].run.steps, op.start, key=lambda step: step.t),
     )
 
 
-def _lines(situation: Situation) -> Finding | None:
-    for slot in partings(situation):
-        split = _split(situation, slot, lines)
+def _lines(job: Analysis) -> Finding | None:
+    for slot in partings(job):
+        split = _split(job, slot, lines)
         odd, rest = split.odd.op, split.rest.op
         if odd and rest and odd.call.op in ("all_reduce", "all_gather", "reduce_scatter"):
             ours, theirs = fork(odd.stack, rest.stack)
@@ -118,13 +118,13 @@ def _first_argument(path: list[ast.AST]) -> str:
     return ast.unparse(calls[0].args[0]) if calls else ""
 
 
-def _layouts(situation: Situation) -> Finding | None:
+def _layouts(job: Analysis) -> Finding | None:
     """The same number of elements in different shapes. A flat view of another rank's tensor is fine."""
 
     def layout(op: Op) -> tuple[int, ...]:
         return tuple(size for shape in op.call.shapes[:1] for size in shape if size != 1)
 
-    for slot in situation.unlike_slots:
+    for slot in job.differing_slots:
         first = next(iter(slot.values()))
         if (
             len({op.call.dtype for op in slot.values()}) > 1
@@ -134,7 +134,7 @@ def _layouts(situation: Situation) -> Finding | None:
         ):
             continue
         if len({layout(op) for op in slot.values() if len(layout(op)) > 1}) > 1 and len(set(first.call.sizes)) == 1:
-            split = _split(situation, slot, layout)
+            split = _split(job, slot, layout)
             shapes = [describe.tensors(side.op.call) for side in (split.odd, split.rest) if side.op]
             return _warning(
                 split,

@@ -5,12 +5,13 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from distdebug.diagnose import describe, idling
+from distdebug.diagnose import describe
+from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.findings import Finding, locate
-from distdebug.diagnose.situation import Situation
 from distdebug.recording import events as ev
+from distdebug.recording import wait_times
 from distdebug.recording.ranks import Rank
-from distdebug.words import columns, who
+from distdebug.text.words import columns, who
 
 # A loss has to be repeated, long enough to matter, and a good part of the run.
 _FEWEST_TIMES = 5
@@ -28,15 +29,15 @@ _HINTS = {
 }
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    yield from _straggler(situation)
-    yield from _starved(situation)
+def find(job: Analysis) -> Iterator[Finding]:
+    yield from _straggler(job)
+    yield from _starved(job)
 
 
 def _times(rank: Rank, since: float) -> tuple[dict[str, float], dict[str, ev.Stack]]:
     """Seconds in each phase of this run, waiting left out, and the line that took most of each."""
     seconds: dict[str, dict[ev.Stack, float]] = defaultdict(lambda: defaultdict(float))
-    waits = idling.standstills(rank.now.ops, range(len(rank.now.ops)), 0)
+    waits = wait_times.merged(rank.run.ops, range(len(rank.run.ops)), 0)
     for each in (*rank.phases.training, *rank.phases.spans):
         if each.start >= since and each.end is not None:
             name = {"data": "data loading", "span": f"{_SPAN}{each.name!r}"}.get(each.kind, each.kind)
@@ -49,13 +50,13 @@ def _times(rank: Rank, since: float) -> tuple[dict[str, float], dict[str, ev.Sta
 
 
 def _duration(rank: Rank) -> float:
-    steps = rank.now.steps
+    steps = rank.run.steps
     return steps[-1].t - (steps[0].since or steps[0].t) if steps else 0.0
 
 
-def _straggler(situation: Situation) -> Iterator[Finding]:
+def _straggler(job: Analysis) -> Iterator[Finding]:
     delays: dict[int, list[float]] = {}
-    for slot in situation.slots():
+    for slot in job.slots():
         ops = sorted(slot.values(), key=lambda op: op.start)
         # Between the ends of a transfer, waiting is how a pipeline works.
         if len(ops) > 1 and ops[0].call.op not in ("send", "recv") and ops[0].end is not None:
@@ -64,15 +65,15 @@ def _straggler(situation: Situation) -> Iterator[Finding]:
                 delays.setdefault(ops[-1].rank, []).append(ops[-1].start - stood_still)
     if not delays:
         return
-    slowest = situation.ranks[max(delays, key=lambda rank: sum(delays[rank]))]
-    lost, run = sum(delays[slowest.number]), max(situation.recording.run.t, situation.recording.trimmed)
-    duration = slowest.now.ops[-1].start - slowest.now.ops[0].start
+    slowest = job.ranks[max(delays, key=lambda rank: sum(delays[rank]))]
+    lost, run = sum(delays[slowest.number]), max(job.recording.run.t, job.recording.trimmed)
+    duration = slowest.run.ops[-1].start - slowest.run.ops[0].start
     usually = lost > 0.7 * sum(map(sum, delays.values()))
     repeated = len(delays[slowest.number]) if max(delays[slowest.number]) < lost / 2 else 1
     if not usually or repeated < _FEWEST_TIMES or lost < max(_LEAST_SECONDS, _LEAST_SHARE * duration):
         return
     own, stacks = _times(slowest, run)
-    others = [_times(rank, run)[0] for rank in situation.ranks if rank is not slowest and rank.now.ops]
+    others = [_times(rank, run)[0] for rank in job.ranks if rank is not slowest and rank.run.ops]
     usual = {phase: statistics.median(times[phase] for times in others) for phase in own}
     enough = [phase for phase in usual if own[phase] - usual[phase] > lost / 2]
     # A span around the whole step is as slow as the phase inside it, and says less.
@@ -93,19 +94,19 @@ def _straggler(situation: Situation) -> Iterator[Finding]:
     )
 
 
-def _starved(situation: Situation) -> Iterator[Finding]:
+def _starved(job: Analysis) -> Iterator[Finding]:
     starved = {}
-    for rank in situation.ranks:
-        kinds = Counter(step.kind for step in rank.now.steps)
-        batches = [step.t - step.since for step in rank.now.steps if step.kind == "batch"]
+    for rank in job.ranks:
+        kinds = Counter(step.kind for step in rank.run.steps)
+        batches = [step.t - step.since for step in rank.run.steps if step.kind == "batch"]
         loading = sum(batches)
         trains = min(kinds["batch"], kinds["forward"]) >= _FEWEST_TIMES
         # One slow batch is the workers starting.
         if trains and max(batches) < loading / 2 and loading >= max(_LEAST_SECONDS, 2 * _LEAST_SHARE * _duration(rank)):
             starved[rank.number] = loading / _duration(rank)
     if starved:
-        first = situation.ranks[min(starved)]
-        longest = max((step for step in first.now.steps if step.kind == "batch"), key=lambda step: step.t - step.since)
+        first = job.ranks[min(starved)]
+        longest = max((step for step in first.run.steps if step.kind == "batch"), key=lambda step: step.t - step.since)
         stack, ranks = first.sites[longest.site], sorted(starved)
         yield Finding(
             "slow",

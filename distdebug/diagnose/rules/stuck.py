@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from distdebug.diagnose import describe, waits
-from distdebug.diagnose.findings import Finding, locate, paragraphs
-from distdebug.diagnose.situation import Situation
+from distdebug.diagnose.analysis import Analysis
+from distdebug.diagnose.findings import Finding, locate
 from distdebug.recording import events as ev
 from distdebug.recording.ranks import Rank
-from distdebug.words import capital, fold, who
+from distdebug.text.words import capital, group_ranks, paragraphs, who
 
 STATES = {"busy": "using CPU", "idle": "not using CPU", "stopped": "stopped by a signal", "unknown": "silent"}
 
@@ -40,27 +40,27 @@ _WITHOUT_LAUNCHER = {
 }
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    timed_out = situation.recording.timed_out
+def find(job: Analysis) -> Iterator[Finding]:
+    timed_out = job.timed_out
     if timed_out is None:
         return
-    for stall in waits.stalls(situation.recording):
+    for stall in waits.stalls(job.recording):
         if timed_out.t - stall.silent_since < timed_out.seconds:
             continue
-        seen = {number: sighting(situation.ranks[number]) for number in stall.awaited}
-        sides = fold(seen, lambda s: s and (describe.innermost(s.stack), s.state))
-        first, culprits = situation.ranks[sides[0][0][0]], sorted(seen)
+        seen = {number: sighting(job.ranks[number]) for number in stall.awaited}
+        sides = group_ranks(seen, lambda s: s and (describe.innermost(s.stack), s.state))
+        first, culprits = job.ranks[sides[0][0][0]], sorted(seen)
         doing, hint = _diagnosis(first)
-        ended = situation.recording.manifest.observed and situation.recording.closed
-        if situation.recording.manifest.observed:
+        ended = job.recording.manifest.observed and job.recording.closed
+        if job.recording.manifest.observed:
             hint = _WITHOUT_LAUNCHER.get(doing, hint)
-        waiting = {n: situation.ranks[n].waits_for[0] for n in stall.waiting if n not in seen}
-        queued = fold(waiting, lambda op: (id(op.slot), describe.innermost(op.stack)))
+        waiting = {n: job.ranks[n].waits_for[0] for n in stall.waiting if n not in seen}
+        queued = group_ranks(waiting, lambda op: (id(op.slot), describe.innermost(op.stack)))
         rows = [describe.row(ranks, s.stack if s else (), STATES[s.state] if s else "") for ranks, s in sides]
         rows += [describe.op_row(ranks, op) for ranks, op in queued]
         stack = sides[0][1].stack if sides[0][1] else ()
-        workers = first.now.seen.worker_stacks if first.now.seen and "DataLoader" in doing else ()
-        died = [event.error for event in first.now.raised if event.where == "thread"][-1:]
+        workers = first.run.sample.worker_stacks if first.run.sample and "DataLoader" in doing else ()
+        died = [event.error for event in first.run.raised if event.where == "thread"][-1:]
         yield Finding(
             "stuck",
             "stuck",
@@ -88,11 +88,11 @@ def find(situation: Situation) -> Iterator[Finding]:
         )
 
 
-def sighting(rank: Rank) -> ev.Seen | None:
+def sighting(rank: Rank) -> ev.StackSample | None:
     """A rank that holds the GIL cannot say where it is, until a signal ends it."""
-    seen = rank.now.seen
+    seen = rank.run.sample
     if rank.stopped and rank.stopped.stack:
-        return ev.Seen(rank.number, rank.stopped.stack, seen.state if seen else "unknown")
+        return ev.StackSample(rank.number, rank.stopped.stack, seen.state if seen else "unknown")
     return seen
 
 

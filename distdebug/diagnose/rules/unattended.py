@@ -3,25 +3,25 @@
 from collections.abc import Iterator
 
 from distdebug.diagnose import describe, waits
-from distdebug.diagnose.findings import Finding, locate, paragraphs
+from distdebug.diagnose.analysis import Analysis
+from distdebug.diagnose.findings import Finding, locate
 from distdebug.diagnose.rules.ends import last_seen
 from distdebug.diagnose.rules.stuck import STATES
-from distdebug.diagnose.situation import Situation
-from distdebug.recording.contracts import TRANSFERS
 from distdebug.recording.events import Stack, user_frames
 from distdebug.recording.model import SAMPLE_PERIOD
 from distdebug.recording.ops import Channel, Op
-from distdebug.words import fold, who
+from distdebug.recording.signatures import TRANSFERS
+from distdebug.text.words import group_ranks, paragraphs, who
 
 _MOST_SIDES = 6
 
 
-def vanished(situation: Situation) -> Iterator[Finding]:
+def vanished(job: Analysis) -> Iterator[Finding]:
     """Some ranks are gone without a word, and others outlived them."""
-    gone = [rank for rank in situation.ranks if rank.vanished]
-    rest = [rank for rank in situation.ranks if rank.started and not rank.vanished and not rank.finished]
+    gone = [rank for rank in job.ranks if rank.vanished]
+    rest = [rank for rank in job.ranks if rank.started and not rank.vanished and not rank.finished]
     # One that outlived the rest did not end them. It is what SIGKILL leaves of a rank that ignored SIGTERM.
-    ends = [end.t for rank in rest if (end := rank.now.outcome or rank.exited or rank.stopped)]
+    ends = [end.t for rank in rest if (end := rank.run.outcome or rank.exited or rank.stopped)]
     if rest and len(ends) == len(rest):
         gone = [rank for rank in gone if rank.alive <= max(ends) + 2 * SAMPLE_PERIOD]
     if not gone or not rest or any(rank.stopped and rank.stopped.signal == "SIGINT" for rank in rest):
@@ -38,26 +38,28 @@ def vanished(situation: Situation) -> Iterator[Finding]:
             "That is how SIGKILL, a node that fails, or a full disk looks. SIGKILL's usual sender is the out-of-memory "
             "killer. A folder that was copied too early looks the same, and so does a crash in native code if the "
             "program has turned on faulthandler.",
-            situation.victims(ranks),
+            job.victims(ranks),
         ),
         "look for its exit code in the launcher's output, and for an out-of-memory kill in dmesg or sacct.",
         locate([(ranks, stack)]),
     )
 
 
-def behind(situation: Situation) -> Iterator[Finding]:
+def behind(job: Analysis) -> Iterator[Finding]:
     """In Flight Recorder's dumps, some ranks wait for others that have nothing in flight."""
-    if situation.recording.manifest.source != "dump":
+    if job.recording.manifest.source != "dump":
         return
-    stalls = waits.stalls(situation.recording)
+    stalls = waits.stalls(job.recording)
     if not stalls:
-        yield from _ends_early(situation)
+        yield from _ends_early(job)
     for stall in stalls:
         if set(stall.awaited) & set(stall.waiting):
             continue
-        ranks = situation.ranks
-        last = fold({n: ranks[n].ops[-1] for n in stall.awaited if ranks[n].ops}, lambda op: (op.likeness, op.seq))
-        queued = fold({n: ranks[n].waits_for[0] for n in stall.waiting}, lambda op: id(op.slot))
+        ranks = job.ranks
+        last = group_ranks(
+            {n: ranks[n].ops[-1] for n in stall.awaited if ranks[n].ops}, lambda op: (op.call_key, op.seq)
+        )
+        queued = group_ranks({n: ranks[n].waits_for[0] for n in stall.waiting}, lambda op: id(op.slot))
         rows = [describe.op_row(some, op, "its last, which completed") for some, op in last[:_MOST_SIDES]]
         rows += [describe.op_row(some, op, "unfinished") for some, op in queued[:_MOST_SIDES]]
         yield Finding(
@@ -77,14 +79,14 @@ def behind(situation: Situation) -> Iterator[Finding]:
         )
 
 
-def _ends_early(situation: Situation) -> Iterator[Finding]:
+def _ends_early(job: Analysis) -> Iterator[Finding]:
     """gloo's dumps show an op that timed out as done, so only the counts tell."""
     lasts: dict[Channel, dict[int, Op]] = {}
-    for rank in situation.ranks:
+    for rank in job.ranks:
         for channel, op in {op.channel: op for op in rank.ops if op.call.op not in TRANSFERS}.items():
             lasts.setdefault(channel, {})[rank.number] = op
     for ops in lasts.values():
-        (ranks, op), *ahead = sorted(fold(ops, lambda op: op.seq), key=lambda side: side[1].seq)
+        (ranks, op), *ahead = sorted(group_ranks(ops, lambda op: op.seq), key=lambda side: side[1].seq)
         if ahead and "gloo" in op.group.backend:
             rest = [rank for some, _ in ahead for rank in some]
             following = next(iter(op.channel.slots.get(op.seq + 1, {}).values()), ahead[0][1])
@@ -105,12 +107,12 @@ def _ends_early(situation: Situation) -> Iterator[Finding]:
             return
 
 
-def elsewhere(situation: Situation) -> Iterator[Finding]:
+def elsewhere(job: Analysis) -> Iterator[Finding]:
     """Among the stacks of a job that was attached to, a few are not like the rest."""
-    if situation.recording.manifest.source != "attach":
+    if job.recording.manifest.source != "attach":
         return
-    seen = {rank.number: rank.now.seen for rank in situation.ranks if rank.now.seen}
-    sides = sorted(fold(seen, lambda it: user_frames(it.stack) or it.stack), key=lambda side: len(side[0]))
+    seen = {rank.number: rank.run.sample for rank in job.ranks if rank.run.sample}
+    sides = sorted(group_ranks(seen, lambda it: user_frames(it.stack) or it.stack), key=lambda side: len(side[0]))
     if len(sides) < 2:
         return
     outside = [side for side in sides if not _in_distributed(side[1].stack)]

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from distdebug.diagnose import describe
-from distdebug.diagnose.findings import Finding, locate, paragraphs
-from distdebug.diagnose.situation import Situation
-from distdebug.words import fold, who
+from distdebug.diagnose.analysis import Analysis
+from distdebug.diagnose.findings import Finding, locate
+from distdebug.text.words import group_ranks, paragraphs, who
 
 _BUSY = (
     "The code there is native and does not return, or it catches KeyboardInterrupt.",
@@ -17,9 +17,9 @@ _SUSPENDED = (
 )
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    events = {rank.number: rank.now.unfreed for rank in situation.ranks if rank.now.unfreed}
-    for ranks, event in fold(events, lambda event: (describe.innermost(event.stack), event.suspended)):
+def find(job: Analysis) -> Iterator[Finding]:
+    events = {rank.number: rank.run.interrupt_failed for rank in job.ranks if rank.run.interrupt_failed}
+    for ranks, event in group_ranks(events, lambda event: (describe.innermost(event.stack), event.suspended)):
         why, hint = _SUSPENDED if event.suspended else _BUSY
         yield Finding(
             "stuck",

@@ -3,28 +3,28 @@
 from collections.abc import Iterator
 
 from distdebug.diagnose import describe
+from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.findings import Finding, silent
-from distdebug.diagnose.situation import Situation
-from distdebug.words import listing, ordinal, who
+from distdebug.text.words import listing, ordinal, who
 
 _REPLACERS = r"\b(fully_shard|FSDP|FullyShardedDataParallel|parallelize_module|to_empty|deepcopy)\(|assign=True"
 
 
-def find(situation: Situation) -> Iterator[Finding]:
-    untrained = situation.recording.checks.untrained
+def find(job: Analysis) -> Iterator[Finding]:
+    untrained = job.recording.checks.untrained
     events = {rank: event for rank, each in sorted(untrained.items()) for event in each.values() if event.orphans}
     if not events:
         return
     ranks = sorted(events)
-    event, sites = events[ranks[0]], situation.ranks[ranks[0]].sites
+    event, sites = events[ranks[0]], job.ranks[ranks[0]].sites
     stack = sites.get(event.made, ())
     made = describe.innermost(stack)
-    candidates = situation.lines_matching(stack, _REPLACERS)
+    candidates = job.lines_matching(stack, _REPLACERS)
     later = [frame for frame in candidates if made and frame.file == made.file and frame.line > made.line][:1]
     orphans = listing([f"`{name}`" for name in event.orphans], 3)
     subject = f"`{event.model}`" if event.whole else orphans
     verb = "trains" if event.whole or len(event.orphans) == 1 else "train"
-    where = "" if len(ranks) == len(situation.ranks) else f"on {who(ranks)}, "
+    where = "" if len(ranks) == len(job.ranks) else f"on {who(ranks)}, "
     yield silent(
         "stale-optimizer",
         ranks,

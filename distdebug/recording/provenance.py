@@ -13,7 +13,7 @@ class Command:
 
 
 @dataclass
-class Origin:
+class Provenance:
     configured: ev.Configured | None = None
     commands: list[Command] = field(default_factory=list)
     """Since the ranks' processes were started."""
@@ -32,7 +32,7 @@ class Origin:
                     self.commands = []
                 if event.recipe:
                     self.commands.append(Command(event.recipe, event.ranks))
-            case ev.Commanded():
+            case ev.RecipeAdded():
                 self.commands.append(Command(event.recipe))
             case ev.Interrupted(midway=True):
                 for command in [each for each in self.commands if each.recipe.kind != "push"][-1:]:

@@ -18,7 +18,7 @@ def waits(ops: Sequence[Op], indices: range, now: float) -> Iterator[tuple[float
                 yield op.start, min(op.end, max(theirs.start for theirs in op.slot.values())), op
 
 
-def standstills(ops: Sequence[Op], indices: range, now: float) -> list[tuple[float, float]]:
+def merged(ops: Sequence[Op], indices: range, now: float) -> list[tuple[float, float]]:
     """In order, and without overlaps, since a rank may wait for several ops at once."""
     merged: list[tuple[float, float]] = []
     for start, end in sorted(wait[:2] for wait in waits(ops, indices, now)):

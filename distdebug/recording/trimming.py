@@ -4,14 +4,17 @@ import math
 import statistics
 from bisect import bisect_left
 from itertools import chain, islice
+from typing import TypeVar
 
-from distdebug.recording.contracts import CREATIONS, TRANSFERS
+from distdebug.recording.events import Event
 from distdebug.recording.model import Recording
 from distdebug.recording.ops import Channel, Op
+from distdebug.recording.phase_totals import archive
 from distdebug.recording.phases import Range
 from distdebug.recording.ranks import Rank
-from distdebug.views.shares import archive
-from distdebug.views.tracks import Timed
+from distdebug.recording.signatures import CREATIONS, TRANSFERS
+
+Timed = TypeVar("Timed", bound=Event)
 
 MOST_RECORDS = 100_000
 """Ops, steps and FSDP transitions, of all ranks together."""
@@ -36,7 +39,7 @@ def trim(recording: Recording) -> None:
         return
     cuts = _cuts(recording)
     recording.trimmed = max(cuts)
-    recording.likenesses.clear()
+    recording.call_keys.clear()
     for rank, cut in zip(ranks, cuts, strict=True):
         archive(rank, cut)
     for channel in recording.channels.values():
@@ -48,14 +51,14 @@ def trim(recording: Recording) -> None:
 
 
 def _size(ranks: list[Rank]) -> int:
-    steps = sum(max(len(rank.now.steps), len(rank.phases.training) + len(rank.phases.spans)) for rank in ranks)
-    return steps + sum(len(rank.ops) + len(rank.fsdp.moments) for rank in ranks)
+    steps = sum(max(len(rank.run.steps), len(rank.phases.training) + len(rank.phases.spans)) for rank in ranks)
+    return steps + sum(len(rank.ops) + len(rank.fsdp.changes) for rank in ranks)
 
 
 def _cuts(recording: Recording) -> list[float]:
     """For each rank, a time halfway. If they met there, it is where they did, so that their counts stay comparable."""
     ranks = recording.ranks
-    times = [op.start for rank in ranks for op in rank.ops] + [step.t for rank in ranks for step in rank.now.steps]
+    times = [op.start for rank in ranks for op in rank.ops] + [step.t for rank in ranks for step in rank.run.steps]
     times += [each.start for rank in ranks for each in (*rank.phases.training, *rank.phases.spans)]
     middle = statistics.median([t for t in times if t >= recording.trimmed] or [recording.trimmed])
     ops = ranks[0].ops
@@ -72,7 +75,7 @@ def _is_past(channel: Channel, slot: dict[int, Op], cuts: list[float]) -> bool:
 
 
 def _trim_rank(rank: Rank, cut: float) -> None:
-    now, phases = rank.now, rank.phases
+    now, phases = rank.run, rank.phases
     # New lists, since views that were made earlier hold the old ones.
     rank.ops = [op for op in rank.ops if op.seq in op.channel.slots]
     now.ops = [op for op in now.ops if op.seq in op.channel.slots]
@@ -80,8 +83,8 @@ def _trim_rank(rank: Rank, cut: float) -> None:
     going_on = {step.name for step in now.steps[old:] if step.kind in ("batch", "exhausted")}
     now.steps = [step for step in now.steps[:old] if step.kind == "loader" and step.name in going_on] + now.steps[old:]
     now.raised = now.raised[-_MOST_ERRORS:]
-    moments = bisect_left(rank.fsdp.moments, cut, key=lambda moment: moment.t)
-    rank.fsdp.moments, now.first_moment = rank.fsdp.moments[moments:], max(now.first_moment - moments, 0)
+    moments = bisect_left(rank.fsdp.changes, cut, key=lambda moment: moment.t)
+    rank.fsdp.changes, now.first_change = rank.fsdp.changes[moments:], max(now.first_change - moments, 0)
     phases.training = [each for each in phases.training if each.end is None or each.end > cut]
     phases.spans = _longest(phases.spans, cut)
     rank.calls = dict(islice(rank.calls.items(), max(len(rank.calls) - _MOST_CALLS, 0), None))

@@ -12,7 +12,7 @@ import msgspec
 
 from distdebug.errors import UsageError
 from distdebug.recording.folder import FILE_NAME
-from distdebug.words import size
+from distdebug.text.words import size
 
 LARGEST = 4 * 2**30
 """Unpacked."""

@@ -3,24 +3,25 @@
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from distdebug import syntax
 from distdebug.diagnose import describe, waits
 from distdebug.recording.events import Frame, Stack, user_frames
 from distdebug.recording.model import Recording
 from distdebug.recording.ops import Op, Slot
-from distdebug.words import capital, fold, who
+from distdebug.text import syntax
+from distdebug.text.words import capital, group_ranks, who
 
 
-class Situation:
-    def __init__(self, recording: Recording) -> None:
+class Analysis:
+    def __init__(self, recording: Recording, hang_timeout: float | None = None) -> None:
         self.recording = recording
         self.ranks = recording.ranks
-        self.doomed = waits.doomed(recording)
+        self.timed_out = waits.timeout(recording, hang_timeout)
+        self.doomed = waits.doomed(recording, timed_out=bool(self.timed_out))
 
     @cached_property
     def settled(self) -> bool:
         """No rank can do anything more."""
-        present = self.recording.present
+        present = self.recording.recorded
         return bool(present) and all(self.recording.has_ended(rank) or rank.number in self.doomed for rank in present)
 
     @property
@@ -32,9 +33,9 @@ class Situation:
 
         A breakpoint may be meant for one rank, so it does not wait for the others if it was reached by `since`.
         """
-        pauses = {rank.number: rank.now.paused for rank in self.ranks if rank.now.paused}
+        pauses = {rank.number: rank.run.paused for rank in self.ranks if rank.run.paused}
         paused = set(pauses)
-        latest = max([*(pause.t for pause in pauses.values()), *(rank.now.unpaused for rank in self.ranks)])
+        latest = max([*(pause.t for pause in pauses.values()), *(rank.run.unpaused for rank in self.ranks)])
         if not paused or (latest <= since and all(pause.kind == "breakpoint" for pause in pauses.values())):
             return bool(paused)
         stopped = paused | waits.doomed(self.recording, frozen=paused).keys()
@@ -43,7 +44,7 @@ class Situation:
     @property
     def onset(self) -> float:
         """When a rank last stopped for good."""
-        ends = [event.t for rank in self.ranks for event in (rank.now.outcome, rank.exited) if event]
+        ends = [event.t for rank in self.ranks for event in (rank.run.outcome, rank.exited) if event]
         return max([self.recording.run.t, *ends, *(op.start for op in self.doomed.values())])
 
     def missing(self, op: Op) -> set[int]:
@@ -62,16 +63,16 @@ class Situation:
     def _slots(self) -> list[Slot]:
         slots: list[Slot] = []
         # Earlier runs of a notebook may have left many more than this one has.
-        if any(len(rank.now.ops) < len(rank.ops) for rank in self.ranks):
-            slots += {id(op.slot): op.slot for rank in self.ranks for op in rank.now.ops}.values()
+        if any(len(rank.run.ops) < len(rank.ops) for rank in self.ranks):
+            slots += {id(op.slot): op.slot for rank in self.ranks for op in rank.run.ops}.values()
         else:
             slots += (slot for channel in self.recording.channels.values() for slot in channel.slots.values())
         return sorted(slots, key=lambda slot: slot.start)
 
     @cached_property
-    def unlike_slots(self) -> list[Slot]:
+    def differing_slots(self) -> list[Slot]:
         """Those whose ops differ in an argument or in their stack."""
-        return [slot for slot in self._slots if slot.likeness is None]
+        return [slot for slot in self._slots if slot.call_key is None]
 
     def line(self, file: str, number: int) -> Frame:
         lines = self.recording.sources.get(file, "").split("\n")
@@ -99,6 +100,6 @@ class Situation:
             f"{who(ranks, 'failed')} only because of this, in {op}{at}."
             if failed
             else f"{who(ranks, 'is', 'are')} only waiting, in {op}{at}."
-            for ranks, (failed, op, at) in fold(states)
+            for ranks, (failed, op, at) in group_ranks(states)
         ]
         return "\n".join(map(capital, lines[:4]))

@@ -26,7 +26,7 @@ def transfer_channel(call: Call, source: int | None, destination: int | None) ->
     return f"{call.group} {source}>{destination} tag {call.tag}"
 
 
-def terms(call: Call, rank: int, group: Group) -> dict[str, object]:
+def signature(call: Call, rank: int, group: Group) -> dict[str, object]:
     """Two ops conflict when they give different values to a term that both have."""
     if call.op in CREATIONS:
         return {}

@@ -17,13 +17,13 @@ from typing import Annotated, Any, NoReturn
 import msgspec
 from msgspec import Meta, Struct
 
-import distdebug
+from distdebug._version import __version__
+from distdebug.loading import DUMP_NAME
 from distdebug.recording import events as ev
 from distdebug.recording.folder import FORMAT, MOST_RANKS, Folder, Manifest
-from distdebug.recording.opening import DUMP_NAME
 from distdebug.recording.purposes import purpose_of
-from distdebug.recording.tracebacks import Files
-from distdebug.words import printable, shorten
+from distdebug.recording.sources import SourceFiles
+from distdebug.text.words import printable, shorten
 
 _MOST_MEMORY = 4 * 2**30
 _OPS = (
@@ -106,7 +106,7 @@ class _Job:
 
     def stack(self, frames: tuple[_Frame, ...]) -> tuple[ev.Stack, str]:
         if frames not in self.stacks:
-            files = Files("", local=False)
+            files = SourceFiles("", local=False)
             inside = [*(files.is_users(frame.filename) for frame in frames), True].index(True)
             purpose = purpose_of([f"{frame.filename}:{frame.name}" for frame in frames[:inside]])
             self.stacks[frames] = files.stack([(f.filename, f.line, f.name) for f in reversed(frames)]), purpose
@@ -224,7 +224,7 @@ def convert(paths: list[Path], folder: Folder) -> Iterator[str]:
         )
         events = [ev.Started(0, "", t=created), *groups, *_events(dump, job, members)]
         folder.events(rank).write_bytes(encoder.encode_lines(events))
-    manifest = Manifest(FORMAT, nproc, "Flight Recorder dumps", created, distdebug.__version__, source="dump")
+    manifest = Manifest(FORMAT, nproc, "Flight Recorder dumps", created, __version__, source="dump")
     folder.manifest.write_bytes(encoder.encode(manifest))
 
 

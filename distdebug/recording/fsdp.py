@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from distdebug.recording import events as ev
-from distdebug.words import unit_name
+from distdebug.text.words import unit_name
 
 
 @dataclass(slots=True)
-class Moment:
+class StateChange:
     unit: ev.Unit
     before: str
     after: str
@@ -20,18 +20,18 @@ class Moment:
 
 
 @dataclass
-class History:
+class FsdpHistory:
     """The libraries do some work just before they set a state, and it is filed under that transition."""
 
     units: dict[int, ev.Unit] = field(default_factory=dict)
-    moments: list[Moment] = field(default_factory=list)
+    changes: list[StateChange] = field(default_factory=list)
     _early_actions: list[ev.UnitAction] = field(default_factory=list)
     _early_calls: list[ev.Call] = field(default_factory=list)
     _prefetched: set[int] = field(default_factory=set)
 
     def add_transition(self, event: ev.Transition) -> None:
         unit, done = self.units[event.unit], (self._early_actions, self._early_calls)
-        self.moments.append(Moment(unit, event.before, event.after, event.t, event.recomputing, *done))
+        self.changes.append(StateChange(unit, event.before, event.after, event.t, event.recomputing, *done))
         self._early_actions, self._early_calls = [], []
 
     def add_action(self, action: ev.UnitAction) -> None:
@@ -41,16 +41,16 @@ class History:
         elif action.what == "free":
             self._prefetched.discard(action.unit)
         early = (
-            not self.moments
-            or (action.what == "free" and "POST" not in self.moments[-1].after)
+            not self.changes
+            or (action.what == "free" and "POST" not in self.changes[-1].after)
             or (action.what == "gather" and action.unit not in self._prefetched and not self._has_begun(name))
         )
-        (self._early_actions if early else self.moments[-1].actions).append(action)
+        (self._early_actions if early else self.changes[-1].actions).append(action)
 
     def add_call(self, call: ev.Call) -> None:
         gathers = call.op == "all_gather" and "prefetch" not in call.purpose
-        early = not self.moments or (gathers and not self._has_begun(call.unit))
-        (self._early_calls if early else self.moments[-1].calls).append(call)
+        early = not self.changes or (gathers and not self._has_begun(call.unit))
+        (self._early_calls if early else self.changes[-1].calls).append(call)
 
     def _has_begun(self, name: str) -> bool:
-        return unit_name(self.moments[-1].unit.path) == name and self.moments[-1].after != "IDLE"
+        return unit_name(self.changes[-1].unit.path) == name and self.changes[-1].after != "IDLE"

@@ -11,9 +11,10 @@ import zipfile
 from pathlib import Path
 
 from distdebug.errors import UsageError
-from distdebug.recording import archives, attempts
+from distdebug.loading import archives
+from distdebug.recording import attempts
 from distdebug.recording.folder import FILE_NAME, Folder
-from distdebug.words import size
+from distdebug.text.words import size
 
 DUMP_NAME = re.compile(r"(.*?)(\d{1,5})(\.json|\.pkl|\.pickle)?")
 """A Flight Recorder dump's: a prefix, and the rank."""
@@ -95,7 +96,7 @@ def _imported(paths: list[Path], name: str) -> Folder | None:
     # In a process of its own, because a pickle that can run no code can still exhaust the stack or the memory.
     # It imports from where this process does, but nothing from the current folder, which may hold the dumps.
     places = [*(place for place in sys.path if place not in ("", os.getcwd())), str(Path(__file__).parents[2])]
-    program = f"import sys; sys.path[:] = {places!r}; from distdebug.flight_recorder import main; main()"
+    program = f"import sys; sys.path[:] = {places!r}; from distdebug.loading.flight_recorder import main; main()"
     request = b"\0".join(map(os.fsencode, [folder.path, *dumps]))
     try:
         done = subprocess.run(

@@ -52,6 +52,10 @@ def unit_name(path: str) -> str:
     return "the root" if path == "root" else f"layer {path}" if path.isdigit() else path
 
 
+def paragraphs(*parts: str | None) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
 def capital(text: str) -> str:
     return text[:1].upper() + text[1:]
 
@@ -61,7 +65,7 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def fold(
+def group_ranks(
     by_rank: Mapping[int, Item], key: Callable[[Item], Hashable] = lambda item: item
 ) -> list[tuple[list[int], Item]]:
     """Group the ranks whose items are alike, each group with its lowest rank's item."""

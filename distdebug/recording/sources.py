@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from distdebug.recording.events import Frame, Stack
-from distdebug.words import printable, shorten
+from distdebug.text.words import printable, shorten
 
 OWN_CODE = str(Path(__file__).parents[1]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -17,7 +17,7 @@ _GENERATED = re.compile(r"/torchinductor_[^/]*/")
 _TRACEBACK_LINE = re.compile(r'^\s*File "(.+)", line (\d+),? in (.+)$', re.MULTILINE)
 
 
-class Files:
+class SourceFiles:
     """Knows what to call each source file of a job, and which are the user's."""
 
     def __init__(self, root: str, *, local: bool = True) -> None:

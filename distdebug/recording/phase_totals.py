@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
-from distdebug.diagnose import idling
+from distdebug.recording import wait_times
 from distdebug.recording.ops import Op
 from distdebug.recording.phases import Range
 from distdebug.recording.ranks import Rank
@@ -29,7 +29,7 @@ def training(rank: Rank, start: float, end: float, now: float) -> Iterator[Range
 
 def _exclusive(rank: Rank, start: float, end: float, now: float) -> Iterator[tuple[str, float, float]]:
     """The waits, and what they leave of the other phases. No two overlap."""
-    waits = idling.standstills(rank.ops, near(rank.ops, start, end, LOOK_BACK), now)
+    waits = wait_times.merged(rank.ops, near(rank.ops, start, end, LOOK_BACK), now)
     yield from (("wait", *wait) for wait in waits)
     reached, following = start, 0
     for each in training(rank, start, end, now):
