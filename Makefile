@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: env lab test test-slow test-gpu lint benchmarks stress
+.PHONY: env lab test test-unit test-slow test-gpu lint benchmarks stress
 
 env: $(READY)
 
@@ -16,6 +16,9 @@ lab: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -m "not slow and not gpu"
+
+test-unit: $(READY)
+	$(BIN)/pytest tests/unit -m "not slow"
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow

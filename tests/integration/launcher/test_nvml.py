@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pynvml
 import pytest
-from test_rules import Story
+from helpers import SUPPORT
+from story import Story
 
 from distdebug.launcher import nvml
 from distdebug.recording import events as ev
@@ -171,7 +172,7 @@ print(json.dumps([series.name for series in distdebug.load(job.path).timeline().
 
 def test_a_job_records_the_gpu_that_its_rank_is_on(library):
     Path("train.py").write_text("import threading; threading.Event().wait()")
-    paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    paths = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
     env = {**os.environ, "LD_LIBRARY_PATH": str(library.parent), "PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, "-c", LAUNCHER], env=env, stdout=subprocess.PIPE, check=True)
     assert json.loads(done.stdout) == ["GPU 2 (rank 0)"]

@@ -8,7 +8,7 @@ import textwrap
 
 import psutil
 import pytest
-from helpers import SUM, eventually, is_gone, ok
+from helpers import ROOT, SUM, SUPPORT, eventually, is_gone, ok
 
 import distdebug
 
@@ -56,7 +56,7 @@ def test_everything_ends_with_the_launcher_even_while_a_rank_holds_the_gil(how):
         print(fork, flush=True)
         time.sleep(600)
     """
-    env = {**os.environ, "PYTHONPATH": os.path.dirname(__file__)}
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(SUPPORT), str(ROOT)])}
     with subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(program)], stdout=subprocess.PIPE, env=env
     ) as launcher:

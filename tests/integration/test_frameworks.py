@@ -6,9 +6,9 @@ In each, `--bug` lets only rank 0 reach a call that hides a collective.
 from pathlib import Path
 
 import pytest
+from cluster import RECORD, agent
 from harness import free_port
 from helpers import eventually, marked_lines, ok
-from test_cluster import RECORD, agent
 
 import distdebug
 

@@ -9,12 +9,13 @@ import socket
 import subprocess
 import sys
 import textwrap
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psutil
 import pytest
-from harness import TORCHRUN, free_port
+from cluster import RECORD, agent
+from harness import free_port
 from helpers import PRELUDE, check, eventually, ok
 
 import distdebug
@@ -32,7 +33,6 @@ for x in DataLoader(torch.rand(4 + (rank == 2), 1)):
     model(x).sum().backward()  # here
 dist.barrier()  # here
 """
-RECORD = ("-m", "distdebug", "record", "--out")
 
 
 @pytest.fixture
@@ -60,22 +60,6 @@ def ranks():
     for process in started:
         with process:
             process.kill()
-
-
-@contextmanager
-def agent(*args, **env):
-    """A torchrun agent, whose output goes to torchrun.log."""
-    command = [*TORCHRUN, *map(str, args)]
-    with open("torchrun.log", "a") as log:
-        process = subprocess.Popen(command, env=os.environ | env | {"GLOO_SOCKET_IFNAME": "lo"}, stdout=log, stderr=log)
-    try:
-        yield process
-    finally:
-        for child in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
-        process.kill()
-        process.wait()
 
 
 @pytest.fixture
@@ -106,9 +90,9 @@ def test_two_nodes_with_uneven_batches_while_they_hang_and_after(torchrun):
     finding = check(job.report(), "hung", "uneven-batches", [2], "gave 5 batches")
     listening = [each for agent in agents for each in psutil.Process(agent.pid).net_connections()]
     assert {each.laddr.ip for each in listening if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-    for agent in agents:
-        agent.terminate()
-        agent.wait()
+    for process in agents:
+        process.terminate()
+        process.wait()
     for report in (job.report(), distdebug.load(["nodes/1", "nodes/0"]).report()):
         assert (report.status, report.findings[0].summary) == ("hung", finding.summary)
         assert "ended by SIGTERM" in str(report)

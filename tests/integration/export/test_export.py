@@ -13,7 +13,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import CUDA, ok, printed
+from helpers import CUDA, SAMPLES, ok, printed
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
@@ -222,7 +222,7 @@ def test_a_long_log_is_cut_in_a_notebook_and_whole_in_a_zip(script):
 
 
 def test_bad_requests_lose_nothing():
-    job = distdebug.load(shutil.copytree(Path(__file__).parent / "samples/format-1", "sample"))
+    job = distdebug.load(shutil.copytree(SAMPLES / "format-1", "sample"))
     Path("mine.ipynb").write_text("{}")
     for call, words in [
         (lambda: job.export("a.pdf"), "ends in"),

@@ -13,7 +13,7 @@ import pytest
 import distdebug
 from distdebug.cli.lab import copy_notebooks
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 REFRESH = runpy.run_path(str(ROOT / "notebooks/refresh.py"))
 PATHS = REFRESH["lessons"]()
 PRINT_FINDINGS = """

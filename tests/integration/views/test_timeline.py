@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 from helpers import check, eventually, ok
-from test_rules import Story
+from story import Story
 
 import distdebug
 from distdebug.diagnose import assess

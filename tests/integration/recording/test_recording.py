@@ -6,14 +6,13 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from helpers import SAMPLES
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import distdebug
 from distdebug.recording.events import EVENT_TYPES
 from distdebug.recording.migrations import upgrade
-
-SAMPLES = Path(__file__).parent / "samples"
 
 
 @pytest.fixture

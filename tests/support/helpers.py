@@ -4,6 +4,10 @@ from pathlib import Path
 
 import psutil
 
+SUPPORT = Path(__file__).parent
+ROOT = SUPPORT.parents[1]
+SAMPLES = ROOT / "tests" / "samples"
+
 PRELUDE = """\
 import os, sys, time, torch, torch.distributed as dist
 from torch import nn

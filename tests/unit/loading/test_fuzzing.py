@@ -5,6 +5,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from helpers import SAMPLES
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -12,7 +13,7 @@ import distdebug
 from distdebug.loading import flight_recorder
 from distdebug.recording.folder import Folder
 
-SAMPLE = Path(__file__).parent / "samples" / "format-1"
+SAMPLE = SAMPLES / "format-1"
 FUZZING = settings(
     max_examples=200, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
