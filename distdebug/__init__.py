@@ -9,15 +9,12 @@ from typing import TYPE_CHECKING, Any
 from distdebug._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from distdebug.api import attach, check_placement, current, launch, load, start
     from distdebug.diagnose.findings import Finding, Location
     from distdebug.errors import RankError, UsageError
-    from distdebug.launcher.api import current, launch, start
-    from distdebug.launcher.attaching import attach
-    from distdebug.launcher.job import Job
-    from distdebug.placement import check_placement
+    from distdebug.job import Job
     from distdebug.probes.spans import span
     from distdebug.rank.record import record
-    from distdebug.recorded import load
     from distdebug.views.report import Report
 
 __all__ = [
@@ -37,29 +34,23 @@ __all__ = [
     "start",
 ]
 
-# Loaded on first use, because every rank imports this package and needs none of them.
+# Imported on first use, because every rank imports this package and needs none of them. The rest are in api.py.
 _HOMES = {
     "Finding": "diagnose.findings",
-    "Job": "launcher.job",
+    "Job": "job",
     "Location": "diagnose.findings",
     "RankError": "errors",
     "Report": "views.report",
     "UsageError": "errors",
-    "attach": "launcher.attaching",
-    "check_placement": "placement",
-    "current": "launcher.api",
-    "launch": "launcher.api",
-    "load": "recorded",
     "record": "rank.record",
     "span": "probes.spans",
-    "start": "launcher.api",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'distdebug' has no attribute {name!r}")
-    return getattr(import_module(f"distdebug.{_HOMES[name]}"), name)
+    return getattr(import_module(f"distdebug.{_HOMES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:
@@ -67,5 +58,5 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Called by `%load_ext distdebug`."""
+    """Register the magics. `%load_ext distdebug` calls this."""
     shell.register_magics(import_module("distdebug.magics").RankMagics)

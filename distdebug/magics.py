@@ -4,7 +4,6 @@ import argparse
 import json
 import re
 import shlex
-from dataclasses import replace
 from functools import cache
 from typing import Any, NoReturn
 
@@ -12,9 +11,9 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from IPython.display import display
 
 from distdebug.errors import RankError, UsageError
-from distdebug.launcher import api
-from distdebug.launcher.job import Job
-from distdebug.launcher.options import MOST_RANKS
+from distdebug.job import job_of
+from distdebug.launcher.session import LiveSession, current_session
+from distdebug.options import FLAGS, MOST_RANKS, OPTIONS, Options, checked, some_ranks
 from distdebug.rank.protocol import Bundle
 from distdebug.text.words import capital, group_ranks, paragraphs, who
 from distdebug.views import logs, status
@@ -40,10 +39,8 @@ def _job_parser() -> _Parser:
     commands = parser.add_subparsers(dest="command")
     start = commands.add_parser("start", add_help=False)
     start.add_argument("-n", "--nproc", "--nproc-per-node", type=int, default=2)
-    start.add_argument("--hang-timeout", type=float)
-    start.add_argument("--simulate-gpus", type=int)
-    for option in ("--backend", "--start-method", "--out", "--simulate-gpu-memory", "--pause-on", "--silent-checks"):
-        start.add_argument(option)
+    for name, flag in FLAGS.items():
+        start.add_argument(flag, type=OPTIONS[name].flag_type)
     for name in ("status", "interrupt", "restart", "stop"):
         commands.add_parser(name, add_help=False)
     return parser
@@ -70,7 +67,7 @@ def _parse_ranks(words: list[str]) -> list[int] | None:
 
 @magics_class
 class RankMagics(Magics):
-    _started: Job | None = None
+    _started: LiveSession | None = None
 
     @line_magic
     def distdebug(self, line: str) -> None:
@@ -82,27 +79,26 @@ class RankMagics(Magics):
         """
         options = vars(_job_parser().parse_line(line))
         command = options.pop("command") or "status"
-        job = api.start(**options) if command == "start" else api.current()
+        session = LiveSession(Options.of(**options)) if command == "start" else current_session()
         if command == "start":
             # Running a notebook from the top again should not pile up ranks.
             if self._started is not None:
                 self._started.close()
-            self._started = job
+            self._started = session
         if command == "restart":
-            job.restart()
-        if command in ("start", "restart") and job._target is None:
-            report = job.wait()
+            session.restart()
+        if command in ("start", "restart") and session.target is None:
+            report = session.wait(None)
             if report.status != "ok":
                 raise RankError(str(report))
-            with job._view() as recording:
-                print(f"Ready: {status.title(recording).partition(': ')[2]}. Recording in {job._short_path()}")
+            print(f"Ready: {status.setup(session.recording)}. Recording in {session.location}")
         elif command == "interrupt":
-            display(job.interrupt())
+            display(session.interrupt())
         elif command == "stop":
-            job.close()
-            print(f"Stopped. The recording is in {job._short_path()}")
+            session.close()
+            print(f"Stopped. The recording is in {session.location}")
         else:
-            display(job)
+            display(job_of(session))
 
     @cell_magic
     def ranks(self, line: str, cell: str) -> None:
@@ -112,36 +108,37 @@ class RankMagics(Magics):
         With --pause-on KIND the ranks pause, and `distdebug.current().step()` goes on.
         """
         options = _cell_parser().parse_line(line)
-        job = api.current()
-        output = _CellOutput(job, live=hasattr(self.shell, "kernel"))
+        session = current_session()
+        output = _CellOutput(session, live=hasattr(self.shell, "kernel"))
         # The blank line stands for `%%ranks`, so that line numbers are those of the editor.
-        target = job._cell("\n" + cell, f"In[{self._cell_number()}]", copy_result=False)
-        with job._stoppable():
+        target = session.cell("\n" + cell, f"In[{self._cell_number()}]", copy_result=False)
+        ranks = some_ranks(_parse_ranks(options.ranks), session.nproc)
+        with session.interruptible():
             try:
-                job._submit(target, _parse_ranks(options.ranks), options.pause_on)
-                while not job._settle(_UPDATE_EVERY):
+                session.submit(target, ranks, checked("pause_on", options.pause_on))
+                while not session.settle(_UPDATE_EVERY):
                     output.update()
             finally:
                 output.update(final=True)
-        report = job.report()
-        _show({rank: outcome.displays for rank, outcome in job._finished_outcomes(report.results).items()})
+        report = session.report()
+        _show({rank: outcome.displays for rank, outcome in session.outcomes(report.results).items()})
         if report.status not in ("ok", "paused") and not options.no_raise:
             raise RankError(str(report))
         if report.status != "ok" or report.findings or report.notes:
-            print(job._labelled(replace(report, _reprs={})))
+            print(session.report(with_results=False))
 
     def _cell_number(self) -> int:
-        """IPython 9 raises its count before it runs a cell, and IPython 8 after."""
+        """Read the number from the history: IPython 9 raises its count before it runs a cell, and IPython 8 after."""
         return len(self.shell.history_manager.input_hist_raw) - 1
 
 
 class _CellOutput:
     """What the ranks print during one cell, as one plain-text output that is updated in place."""
 
-    def __init__(self, job: Job, *, live: bool) -> None:
-        self._job = job
+    def __init__(self, session: LiveSession, *, live: bool) -> None:
+        self._session = session
         self._live = live
-        self._logs = job._logs()
+        self._logs = session.logs()
         self._start = {log.rank: log.size() for log in self._logs}
         self._handle: Any = None
         self._text = ""
@@ -157,8 +154,7 @@ class _CellOutput:
             lines.insert(0, "… earlier lines: `%distdebug status` or distdebug.current().logs(rank)")
         waiting = ""
         if not final:
-            with self._job._view() as recording:
-                report = self._job._brief(recording)
+            report = self._session.report(with_results=False)
             waiting = paragraphs(*map(str, report.findings), *map(capital, report.notes))
         text = paragraphs("\n".join(lines), waiting)
         if text == self._text:
@@ -183,5 +179,5 @@ def _show(displays: dict[int, list[Bundle]]) -> None:
 
 
 def _appearance(bundle: Bundle) -> str:
-    """A rich object's repr often holds its address, which differs between ranks that show the same thing."""
+    """Return a key for grouping ranks. A rich object's repr is left out, because it often holds an address."""
     return json.dumps({mime: data for mime, data in bundle.items() if mime != "text/plain"} or bundle, sort_keys=True)

@@ -12,7 +12,7 @@ _NAMES = ("run", "record", "attach", "report", "export", "lab", "doctor", "clean
 
 
 class _Commands(click.Group):
-    """Each is imported when it is asked for, so that `record` brings no more into a rank than it needs."""
+    """Imports a command only when it is asked for, so that `record` brings no more into a rank than it needs."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_NAMES)

@@ -1,11 +1,12 @@
 """`distdebug attach`."""
 
+import sys
 from pathlib import Path
 
 import click
 
+from distdebug import api
 from distdebug.cli.report import conclude, json_option, strict_option
-from distdebug.launcher import attaching
 
 
 @click.command()
@@ -13,7 +14,7 @@ from distdebug.launcher import attaching
 @json_option
 @strict_option
 def attach(pid: int, json_path: Path | None, strict: bool) -> None:
-    """Show where the ranks of a running job are. PID is its launcher's, or one rank's. It only reads."""
-    job = attaching.attach(pid)
+    """Show where the ranks of a running job are. PID is its launcher's, or one rank's. Nothing is changed."""
+    job = api.attach(pid)
     click.echo(f"{job.stacks()}\n")
-    conclude(job, job.report(), json_path, strict)
+    sys.exit(conclude(job, json_path, strict))

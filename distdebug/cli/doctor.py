@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple
 
 import click
 
-from distdebug.launcher import api, nvml
+from distdebug import api
+from distdebug.launcher import nvml
 from distdebug.recording.folder import DEFAULT_PARENT
 from distdebug.text.words import count, size
 

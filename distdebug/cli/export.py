@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from distdebug.recorded import load
+from distdebug.api import load
 
 
 @click.command()

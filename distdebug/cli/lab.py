@@ -7,14 +7,13 @@ from pathlib import Path
 
 import click
 
-import distdebug
 from distdebug.errors import UsageError
 from distdebug.text.words import count
 
 
 def _originals() -> list[Path]:
-    """A wheel has the lessons inside the package, and a clone has them beside it."""
-    package = Path(distdebug.__file__).parent
+    """Find the lessons, which a wheel has inside the package and a clone has beside it."""
+    package = Path(__file__).parents[1]
     for home in (package / "notebooks", package.parent / "notebooks"):
         if originals := sorted(home.glob("[0-9][0-9]-*.ipynb")):
             return originals
@@ -22,7 +21,7 @@ def _originals() -> list[Path]:
 
 
 def copy_notebooks(folder: Path) -> list[Path]:
-    """Copies that are already there may hold the user's edits, and are left alone."""
+    """Copy the lessons that the folder lacks. Earlier copies may hold the user's edits, and are left alone."""
     originals = _originals()
     missing = [original for original in originals if not os.path.lexists(folder / original.name)]
     try:

@@ -5,18 +5,14 @@ from pathlib import Path
 
 import click
 
+from distdebug.cli.flags import option_flags
 from distdebug.errors import UsageError
-from distdebug.settings import SILENT_CHECKS
-
-silent_checks_option = click.option(
-    "--silent-checks", type=click.Choice(SILENT_CHECKS), help="How often to look for drift, NaN and the like."
-)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--out", required=True, type=click.Path(path_type=Path), metavar="DIR", help="The same on every rank.")
 @click.option("-m", "--module", is_flag=True, help="Run SCRIPT as a module, like python -m.")
-@silent_checks_option
+@option_flags("silent_checks")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def record(out: Path, module: bool, silent_checks: str | None, script: str, args: tuple[str, ...]) -> None:

@@ -1,16 +1,16 @@
-"""`distdebug report`, and the ending that it shares with `run`."""
+"""`distdebug report`, and the output and exit code that it shares with `run` and `attach`."""
 
 import json
 import os
 import sys
 from pathlib import Path
-from typing import NoReturn
 
 import click
 
+from distdebug.api import load
+from distdebug.cli.flags import option_flags
 from distdebug.errors import UsageError
-from distdebug.recorded import RecordedJob, load
-from distdebug.views.report import Report
+from distdebug.job import RecordedJob
 
 
 def _writable(_context: click.Context, _parameter: click.Parameter, path: Path | None) -> Path | None:
@@ -29,25 +29,25 @@ json_option = click.option(
 strict_option = click.option("--strict", is_flag=True, help="Exit with 1 for warnings too.")
 
 
-def conclude(job: RecordedJob, result: Report, json_path: Path | None, strict: bool) -> NoReturn:
+def conclude(job: RecordedJob, json_path: Path | None, strict: bool) -> int:
+    """Print the report, write its JSON if that was asked for, and return the exit code."""
     click.echo(repr(job))
+    result = job.report()
     if json_path:
         try:
             json_path.write_text(json.dumps(result.to_dict(), indent=2) + "\n")
         except OSError as error:
             raise UsageError(f"Cannot write {json_path}: {error.strerror}.") from None
     failing = ("error", "warning") if strict else ("error",)
-    sys.exit(int(any(finding.severity in failing for finding in result.findings)))
+    # The status counts too, because a job has no findings if the diagnosis itself failed.
+    return int(result.status in ("failed", "hung") or any(each.severity in failing for each in result.findings))
 
 
 @click.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option(
-    "--hang-timeout", type=float, metavar="SECONDS", help="In a recorded job, count so long a wait as a hang."
-)
+@option_flags("hang_timeout")
 @json_option
 @strict_option
 def report(paths: tuple[Path, ...], hang_timeout: float | None, json_path: Path | None, strict: bool) -> None:
     """Explain a recording: its folder or several nodes' folders, an export, or Flight Recorder dumps."""
-    job = load(paths, hang_timeout=hang_timeout)
-    conclude(job, job.report(), json_path, strict)
+    sys.exit(conclude(load(paths, hang_timeout=hang_timeout), json_path, strict))

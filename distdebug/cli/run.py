@@ -10,11 +10,12 @@ from typing import Any
 
 import click
 
-from distdebug.cli.record import silent_checks_option
+from distdebug.cli.flags import option_flags
 from distdebug.cli.report import conclude, json_option, strict_option
-from distdebug.launcher import api, nvml
-from distdebug.launcher import options as check
-from distdebug.launcher.job import Job
+from distdebug.job import job_of
+from distdebug.launcher import nvml, targets
+from distdebug.launcher.session import LiveSession
+from distdebug.options import MOST_RANKS, Options
 from distdebug.recording.logs import Log
 from distdebug.text.words import capital
 
@@ -25,7 +26,7 @@ _REMIND_EVERY = 10.0
 def _nproc(_context: click.Context, _parameter: click.Parameter, value: str) -> int:
     if value in ("auto", "gpu", "cpu"):
         gpus = nvml.visible_count() if value != "cpu" else 0
-        return gpus if gpus or value == "gpu" else min(os.cpu_count() or 1, check.MOST_RANKS)
+        return gpus if gpus or value == "gpu" else min(os.cpu_count() or 1, MOST_RANKS)
     try:
         return int(value)
     except ValueError:
@@ -45,67 +46,42 @@ def _nproc(_context: click.Context, _parameter: click.Parameter, value: str) -> 
 )
 @click.option("-m", "--module", is_flag=True, help="Run SCRIPT as a module, like python -m.")
 @click.option("--standalone", is_flag=True, hidden=True, expose_value=False)  # torchrun's; always so here
-@click.option("--out", type=click.Path(), metavar="DIR", help="An empty folder for the recording.")
-@click.option(
-    "--hang-timeout",
-    type=float,
-    metavar="SECONDS",
-    help="End the job if ranks wait so long for a silent one.",
-)
-@click.option("--simulate-gpus", type=int, metavar="N", help="Run CUDA and NCCL code on N simulated GPUs.")
-@click.option("--simulate-gpu-memory", metavar="SIZE", help="The capacity of each, such as 16MiB.")
-@click.option("--start-method", type=click.Choice(["forkserver", "spawn"]))
-@silent_checks_option
+@option_flags()
 @json_option
 @strict_option
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def run(
-    nproc: int,
-    module: bool,
-    out: str | None,
-    json_path: Path | None,
-    strict: bool,
-    script: str,
-    args: tuple[str, ...],
-    **settings: Any,
-) -> None:
+def run(module: bool, json_path: Path | None, strict: bool, script: str, args: tuple[str, ...], **given: Any) -> None:
     """Run SCRIPT as torchrun would, and explain any crash or hang."""
-    options = check.options(nproc, **settings)
-    target = check.module_target(script, args) if module else check.target_of(script, args, None)[0]
+    options = Options.of(**given)
+    target = targets.module_target(script, args) if module else targets.target_of(script, args, None)[0]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    stopped = False
-    with api.make_job(options, target, script, out) as job:
-        stream = _Stream(job._logs())
+    session, stopped = LiveSession(options, target, script), False
+    with job_of(session) as job:
+        stream = _Stream(session.logs())
         try:
-            _follow(job, stream)
+            _follow(session, stream)
         except KeyboardInterrupt:
             stopped = True
     stream.copy(final=True)
     click.echo()
-    try:
-        conclude(job, job.report(), json_path, strict)
-    except SystemExit:
-        if stopped:
-            sys.exit(130)
-        raise
+    code = conclude(job, json_path, strict)
+    sys.exit(130 if stopped else code)
 
 
-def _follow(job: Job, stream: "_Stream") -> None:
+def _follow(session: LiveSession, stream: "_Stream") -> None:
     reminded = 0.0
-    while not job._settle(0.2) or job.report().status == "paused":
+    while not session.settle(0.2) or session.verdict.status == "paused":
         stream.copy()
-        with job._view() as recording:
-            report = job._brief(recording)
+        report = session.report(with_results=False)
         if report.status == "paused":
             click.echo("[distdebug] Going on past a breakpoint: only a notebook can stop at one.", err=True)
-            job.resume(timeout=0)
-        notes = report.notes
-        if not notes:
+            job_of(session).resume(timeout=0)
+        if not report.notes:
             reminded = time.monotonic() - _REMIND_EVERY + 3
         elif time.monotonic() - reminded >= _REMIND_EVERY:
             reminded = time.monotonic()
-            click.echo("\n".join(f"[distdebug] {capital(note)}" for note in notes), err=True)
+            click.echo("\n".join(f"[distdebug] {capital(note)}" for note in report.notes), err=True)
 
 
 class _Stream:

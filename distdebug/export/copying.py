@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from distdebug.export.scrubbing import Scrubber
 from distdebug.recording.folder import Folder, Manifest
 from distdebug.recording.logs import STAMP, Log
+from distdebug.views.scrubbing import Scrubber
 
 _BLOCK = 1 << 20
 # The most common events, which hold only numbers and fixed words.
@@ -17,7 +17,7 @@ _WORDLESS = tuple(f'{{"event":"{name}",'.encode() for name in ("Completed", "End
 
 
 def copy(source: Folder, manifest: Manifest, target: Folder, scrubber: Scrubber, log_bytes: int | None) -> bool:
-    """With `log_bytes`, only so much of each log's end is kept. Returns whether any was cut."""
+    """Copy a recording, keeping only the last `log_bytes` of each log. Returns whether any log was cut."""
     anonymous = msgspec.structs.replace(manifest, host="", pid=0, target=scrubber.text(manifest.target))
     target.manifest.write_bytes(msgspec.json.encode(anonymous) + b"\n")
     _copy_events(source.journal, target.journal, scrubber)
@@ -56,7 +56,7 @@ def _event(line: bytes, scrubber: Scrubber) -> bytes:
 
 
 def _blocks(log: Log, start: int) -> Iterator[tuple[int, bytes]]:
-    """Whole lines, so that no secret is cut in two. A first line that is not whole is left out."""
+    """Yield blocks of whole lines, so that no secret is cut in two. A first line that is not whole is left out."""
     end, pending, partial = log.size(), b"", start > 0
     while start + len(pending) < end and (block := log.read(start + len(pending), max(_BLOCK, len(pending)))):
         pending += block

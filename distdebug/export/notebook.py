@@ -5,22 +5,23 @@ import json
 from typing import Any
 
 from distdebug.export import rerun
-from distdebug.export.case import Case
+from distdebug.export.contents import Contents
 from distdebug.loading import archives
 from distdebug.views.markdown import block, prose
+from distdebug.views.timeline import Timeline
 
 MARK = "distdebug_repro"
-"""A key of the notebook's metadata."""
+"""The key in a notebook's metadata that marks it as a repro, which an export may overwrite."""
 Cell = dict[str, Any]
 
 
-def render(case: Case, recording: bytes) -> bytes:
-    lists = {"Not included": case.missing(), "Removed": case.removed}
+def render(contents: Contents, recording: bytes) -> bytes:
+    lists = {"Not included": contents.missing(), "Removed": contents.removed}
     cells = [
-        _markdown("# A distributed PyTorch bug", prose(case.title), prose(str(case.report))),
+        _markdown("# A distributed PyTorch bug", prose(contents.title), prose(str(contents.report))),
         *(_markdown(f"## {heading}", prose("\n".join(lines))) for heading, lines in lists.items() if lines),
-        _markdown("## Evidence", *(f"**{heading}**\n\n{block(text)}" for heading, text in case.evidence().items())),
-        _markdown("## Versions and hardware", block(case.environment())),
+        _markdown("## Evidence", *(f"**{heading}**\n\n{block(text)}" for heading, text in contents.evidence().items())),
+        _markdown("## Versions and hardware", block(contents.environment())),
         _markdown(
             "## The recording",
             "With distdebug installed, these two cells open the job's dashboard. They run none of its code.",
@@ -30,15 +31,15 @@ def render(case: Case, recording: bytes) -> bytes:
             f'original = distdebug.load(base64.b64decode("{base64.b64encode(recording).decode()}"))',
             {"tags": [archives.TAG], "jupyter": {"source_hidden": True}},
         ),
-        _code("original") | {"outputs": [_picture(case)]},
+        _code("original") | {"outputs": [_picture(contents)]},
     ]
-    if case.recording.provenance.commands:
+    if contents.recording.provenance.commands:
         advice = (
             "The cells from here on run the job's code, so read them first. The last says if the finding came back."
         )
         cells += [
             _markdown("## Run it again", advice),
-            *map(_code, rerun.cells(case)),
+            *map(_code, rerun.cells(contents)),
             _code("job.reproduces(original)"),
         ]
     kernel = {"display_name": "Python 3", "language": "python", "name": "python3"}
@@ -60,6 +61,6 @@ def _code(source: str, metadata: Cell | None = None) -> Cell:
     return {"cell_type": "code", "execution_count": None, "metadata": metadata or {}, "outputs": [], "source": lines}
 
 
-def _picture(case: Case) -> Cell:
-    data = {"image/png": base64.b64encode(case.timeline._png()).decode(), "text/plain": str(case.timeline)}
+def _picture(contents: Contents) -> Cell:
+    data = {"image/png": contents.picture(), "text/plain": str(Timeline(contents.window))}
     return {"output_type": "display_data", "metadata": {}, "data": data}

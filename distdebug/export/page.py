@@ -1,9 +1,8 @@
 """One HTML file, with no script and nothing to fetch."""
 
-import base64
 from html import escape
 
-from distdebug.export.case import Case
+from distdebug.export.contents import Contents
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -17,22 +16,21 @@ img { max-width: 100% }
 """
 
 
-def render(case: Case) -> bytes:
-    commands = (command.recipe for command in case.recording.provenance.commands)
-    code = {f"Code {number}": recipe.code for number, recipe in enumerate(commands, 1)} | case.files
+def render(contents: Contents) -> bytes:
+    commands = (command.recipe for command in contents.recording.provenance.commands)
+    code = {f"Code {number}": recipe.code for number, recipe in enumerate(commands, 1)} | contents.files
     numbered = {name: _numbered(text) for name, text in code.items() if text.strip()}
-    picture = base64.b64encode(case.timeline._png()).decode()
-    title = escape(case.title)
+    title = escape(contents.title)
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>',
-        f'<h1>{title}</h1><pre class="prose">{escape(str(case.report))}</pre>',
-        f'<img alt="The timeline of the ranks" src="data:image/png;base64,{picture}">',
-        *(_section(heading, text, " open") for heading, text in case.evidence().items()),
+        f'<h1>{title}</h1><pre class="prose">{escape(str(contents.report))}</pre>',
+        f'<img alt="The timeline of the ranks" src="data:image/png;base64,{contents.picture()}">',
+        *(_section(heading, text, " open") for heading, text in contents.evidence().items()),
         *(_section(heading, text) for heading, text in numbered.items()),
-        _section("Versions and hardware", case.environment()),
-        _section("Removed", "\n".join(case.removed) or "Nothing.", " open"),
+        _section("Versions and hardware", contents.environment()),
+        _section("Removed", "\n".join(contents.removed) or "Nothing.", " open"),
     ]
     return "\n".join([*parts, "</html>\n"]).encode(errors="replace")
 

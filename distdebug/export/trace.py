@@ -6,19 +6,19 @@ from typing import Any
 import msgspec
 
 from distdebug.diagnose import describe
-from distdebug.export.case import Case
+from distdebug.export.contents import Contents
 from distdebug.recording.events import Stack
 from distdebug.recording.ranks import Rank
 
 Item = dict[str, Any]
 
 
-def render(case: Case) -> bytes:
-    recording, shown = case.recording, case.timeline._window
+def render(contents: Contents) -> bytes:
+    recording, shown = contents.recording, contents.window
     zero = min((rank.started.t for rank in recording.ranks if rank.started), default=recording.run.t)
     items = [item for rank in recording.ranks for item in _of_rank(rank, zero, zero + shown.total)]
     job = len(recording.ranks)
-    items.append({"ph": "M", "name": "process_name", "pid": job, "args": {"name": case.title}})
+    items.append({"ph": "M", "name": "process_name", "pid": job, "args": {"name": contents.title}})
     items += ({"ph": "i", "s": "g", "name": text, "pid": job, "tid": job, "ts": t * 1e6} for t, text in shown.marks)
     for track in shown.tracks:
         for series in track.series:
@@ -29,7 +29,7 @@ def render(case: Case) -> bytes:
             }
             items += ({**counter, "ts": t * 1e6, "args": {"value": v}} for t, v in series.points if v is not None)
     return msgspec.json.encode(
-        {"traceEvents": items, "metadata": {"report": str(case.report), "removed": case.removed}}
+        {"traceEvents": items, "metadata": {"report": str(contents.report), "removed": contents.removed}}
     )
 
 

@@ -2,23 +2,22 @@
 
 import os
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from distdebug.errors import UsageError
 from distdebug.export import copying, notebook, page, trace
-from distdebug.export.case import Case
-from distdebug.export.scrubbing import Scrubber
+from distdebug.export.contents import Contents
 from distdebug.loading import archives
 from distdebug.recording.folder import Folder
 from distdebug.recording.model import Recording
 from distdebug.text.words import count, paragraphs, size
 from distdebug.views.display import View
+from distdebug.views.scrubbing import Scrubber
 
 _SUFFIXES = (".ipynb", ".html", ".zip", ".json")
 _LOG_BYTES = 4 * 2**20
-"""Of all ranks together, in anything but a zip."""
+"""How much of the logs of all ranks together is kept, in anything but a zip."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,41 +36,35 @@ class Exported(View):
         return paragraphs(f"Wrote {self.path} ({size(self._bytes)}). Read it before you share it.", *told)
 
 
-def write(path: Path, folder: Folder, recording: Recording, open_copy: Callable[[Path], Case]) -> Exported:
+def write(path: Path, folder: Folder, recording: Recording) -> Exported:
     suffix = path.suffix.lower()
     if suffix not in _SUFFIXES:
         raise UsageError(f"An export's name ends in {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}, unlike {path}.")
     scrubber = Scrubber(recording.provenance.configured)
     log_bytes = None if suffix == ".zip" else max(_LOG_BYTES // len(recording.ranks), 2**14)
     try:
-        if (
-            suffix == ".ipynb"
-            and path.is_file()
-            and path.stat().st_size
-            and notebook.MARK.encode() not in path.read_bytes()
-        ):
+        if suffix == ".ipynb" and path.is_file() and (text := path.read_bytes()) and notebook.MARK.encode() not in text:
             raise UsageError(f"{path} is a notebook of your own, and would be lost: choose another name.")
         # Beside the target, so that the finished file can take its place in one step.
         with tempfile.TemporaryDirectory(dir=path.absolute().parent, prefix=".distdebug-") as temporary:
             copy, finished = Path(temporary, "recording"), Path(temporary, "export")
             copy.mkdir()
             cut = copying.copy(folder, recording.manifest, Folder(copy), scrubber, log_bytes)
-            case = open_copy(copy)
-            case.removed = [f"{kind}, in {count(n, 'place')}" for kind, n in sorted(scrubber.removed.items())]
-            case.logs_are_cut = cut
-            written = finished.write_bytes(_render(suffix, case, copy))
+            removed = [f"{kind}, in {count(n, 'place')}" for kind, n in sorted(scrubber.removed.items())]
+            contents = Contents(Folder(copy), removed, cut)
+            written = finished.write_bytes(_render(suffix, contents, copy))
             os.replace(finished, path)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror or error}.") from None
-    return Exported(path, case.removed, case.missing() if suffix == ".ipynb" else [], written)
+    return Exported(path, removed, contents.missing() if suffix == ".ipynb" else [], written)
 
 
-def _render(suffix: str, case: Case, copy: Path) -> bytes:
+def _render(suffix: str, contents: Contents, copy: Path) -> bytes:
     match suffix:
         case ".ipynb":
-            return notebook.render(case, archives.pack(copy))
+            return notebook.render(contents, archives.pack(copy))
         case ".html":
-            return page.render(case)
+            return page.render(contents)
         case ".json":
-            return trace.render(case)
+            return trace.render(contents)
     return archives.pack(copy)

@@ -1,4 +1,4 @@
-"""`distdebug.attach`: one look at the ranks of a job that was never instrumented. It only reads."""
+"""Finds the ranks of a job that was never instrumented, and takes a snapshot of them without changing anything."""
 
 import os
 import socket
@@ -13,9 +13,8 @@ import psutil
 from distdebug import loading
 from distdebug._version import __version__
 from distdebug.errors import UsageError
-from distdebug.launcher import nvml
+from distdebug.launcher import machine, nvml
 from distdebug.launcher.stacks import SpyError, dump
-from distdebug.recorded import RecordedJob
 from distdebug.recording import events as ev
 from distdebug.recording.folder import FORMAT, MOST_RANKS, Folder, Manifest
 from distdebug.recording.sources import SourceFiles, in_worker
@@ -28,18 +27,15 @@ _RIGHTS = (
 )
 
 
-def attach(pid: int) -> RecordedJob:
-    """Take the stacks of a running job's ranks on this machine, from the id of its launcher or of one rank."""
+def snapshot(pid: int) -> Folder:
+    """Write the ranks' stacks and resource use as a temporary recording. `pid` is their launcher or one of them."""
     if not isinstance(pid, Integral) or isinstance(pid, bool) or not 0 < pid < 2**31:
         raise UsageError(f"attach takes a process id, not {pid!r}.")
     try:
         ranks = _ranks(psutil.Process(int(pid)))
-        for process in ranks.values():
-            process.cpu_percent()
-        time.sleep(0.3)
-        loads = {rank: (process.cpu_percent(), process.memory_info().rss) for rank, process in ranks.items()}
+        usage = machine.usage_over(0.3, ranks)
         with ThreadPoolExecutor(4) as pool:
-            seen = list(pool.map(lambda rank: _see(rank, ranks[rank], loads[rank][0]), ranks))
+            samples = list(pool.map(lambda rank: _sample(rank, ranks[rank], usage[rank][0]), usage))
         first = ranks[min(ranks)]
         env = ranks[max(ranks)].environ()
         world = next(filter(None, map(env.get, ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"))), "")
@@ -58,12 +54,19 @@ def attach(pid: int) -> RecordedJob:
     if guessed:
         folder.remarks = ("mp.spawn's processes are numbered here in the order that they began on this machine.",)
     manifest = Manifest(FORMAT, nproc, printable(script), time.time(), __version__, socket.gethostname())
-    _write(folder, manifest, ranks, seen, loads)
-    return RecordedJob(folder)
+    manifest.source = "attach"
+    folder.manifest.write_bytes(msgspec.json.encode(manifest))
+    for sample in samples:
+        with closing(EventWriter(folder.events(sample.rank))) as writer:
+            writer.write(ev.Started(ranks[sample.rank].pid, ""))
+            writer.write(sample)
+    with nvml.session() as gpus, closing(EventWriter(folder.journal)) as writer:
+        writer.write(ev.Sampled(usage, nvml.read_all(gpus, ranks)))
+    return folder
 
 
 def _number(process: psutil.Process, *names: str) -> int | None:
-    """The first of these variables that a Python process was started with."""
+    """Return the value of the first of these variables that a Python process was started with."""
     with suppress(psutil.NoSuchProcess):
         number = next(filter(None, map(process.environ().get, names)), "")
         if number.isdecimal() and int(number) < MOST_RANKS and "python" in os.path.basename(process.exe()).lower():
@@ -82,7 +85,7 @@ def _is_spawned(process: psutil.Process) -> bool:
 
 
 def _is_rank(process: psutil.Process) -> bool:
-    """Surely, so that what is below it are its workers. srun also gives a number to a launcher."""
+    """Tell whether a process is surely a rank, whose children are then workers. srun gives launchers a number too."""
     return _number(process, "LOCAL_RANK") is not None or _is_spawned(process)
 
 
@@ -136,30 +139,10 @@ def _stack(process: psutil.Process, files: SourceFiles) -> ev.Stack:
     return files.stack([(path, f["line"], f["name"]) for path, f in zip(paths, frames, strict=True)][::-1])
 
 
-def _see(rank: int, process: psutil.Process, cpu: float) -> ev.StackSample:
+def _sample(rank: int, process: psutil.Process, cpu: float) -> ev.StackSample:
     files, workers = SourceFiles(process.cwd()), list[ev.Stack]()
     for child in process.children()[:2]:
         with suppress(SpyError, psutil.Error):
             workers += filter(None, [in_worker(_stack(child, files))])
-    stopped = process.status() == psutil.STATUS_STOPPED
-    return ev.StackSample(
-        rank, _stack(process, files), "stopped" if stopped else "busy" if cpu > 15 else "idle", tuple(workers)
-    )
-
-
-def _write(
-    folder: Folder,
-    manifest: Manifest,
-    ranks: dict[int, psutil.Process],
-    seen: list[ev.StackSample],
-    loads: dict[int, tuple[float, int]],
-) -> None:
-    manifest.source = "attach"
-    folder.manifest.write_bytes(msgspec.json.encode(manifest))
-    for each in seen:
-        with closing(EventWriter(folder.events(each.rank))) as writer:
-            writer.write(ev.Started(ranks[each.rank].pid, ""))
-            writer.write(each)
-    pids = {process.pid: rank for rank, process in ranks.items()}
-    with nvml.session() as gpus, closing(EventWriter(folder.journal)) as writer:
-        writer.write(ev.Sampled(loads, tuple(nvml.read(index, pids) for index in range(gpus))))
+    state = machine.activity(cpu, suspended=process.status() == psutil.STATUS_STOPPED)
+    return ev.StackSample(rank, _stack(process, files), state, tuple(workers))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from distdebug.launcher.crew import Crew, gather
+from distdebug.launcher.workers import WorkerGroup, gather
 from distdebug.rank import protocol as p
 from distdebug.recording.model import Recording
 from distdebug.text.words import group_ranks, who
@@ -19,7 +19,7 @@ class Recovery:
 
 
 def open_receives(recording: Recording) -> list[tuple[int, p.SendNothing]]:
-    """For each unfinished recv from any source, a live peer and the empty message that ends it."""
+    """For each unfinished recv from any source, return a live peer and the empty message with which it can end it."""
     messages = []
     for rank in recording.ranks:
         for op in rank.unfinished.values():
@@ -29,21 +29,21 @@ def open_receives(recording: Recording) -> list[tuple[int, p.SendNothing]]:
     return messages
 
 
-def recover(crew: Crew, epoch: int, messages: list[tuple[int, p.SendNothing]]) -> Recovery:
-    everyone = range(len(crew.ranks))
-    alive = [rank for rank in everyone if crew.ranks[rank].poll() is None]
+def recover(workers: WorkerGroup, epoch: int, messages: list[tuple[int, p.SendNothing]]) -> Recovery:
+    everyone = range(len(workers.ranks))
+    alive = [rank for rank in everyone if workers.ranks[rank].poll() is None]
     if messages:
-        crew.ask(p.Signal(), alive, 0.3)  # so that no code goes on with the empty message
-        gather({i: crew.ranks[sender].ask(message) for i, (sender, message) in enumerate(messages)}, 0.3)
-    replies = crew.ask(p.Unwind(_UNWIND_SECONDS), alive, _UNWIND_SECONDS + 0.3)
+        workers.ask(p.Signal(), alive, 0.3)  # so that no code goes on with the empty message
+        gather({i: workers.ranks[sender].ask(message) for i, (sender, message) in enumerate(messages)}, 0.3)
+    replies = workers.ask(p.Unwind(_UNWIND_SECONDS), alive, _UNWIND_SECONDS + 0.3)
     free = {rank: reply for rank, reply in replies.items() if isinstance(reply, p.Holdings)}
     if len(free) < len(everyone):
-        return Recovery([rank for rank in alive if rank not in free and crew.ranks[rank].poll(0.05) is None])
+        return Recovery([rank for rank in alive if rank not in free and workers.ranks[rank].poll(0.05) is None])
     groups = {id: members for holdings in free.values() for id, members in holdings.groups.items()}
     keep = frozenset(id for id, members in groups.items() if all(id in free[m].groups for m in members))
     created = max(holdings.created for holdings in free.values())
     generation = max(holdings.generation for holdings in free.values())
-    replies = crew.ask(p.Rebuild(epoch, keep, created, generation), everyone, _REBUILD_SECONDS)
+    replies = workers.ask(p.Rebuild(epoch, keep, created, generation), everyone, _REBUILD_SECONDS)
     results = {rank: replies.get(rank, p.Refusal("it took too long")) for rank in everyone}
     refusals = {rank: result.reason for rank, result in results.items() if isinstance(result, p.Refusal)}
     if refusals:

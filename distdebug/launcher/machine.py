@@ -1,24 +1,60 @@
-"""What this machine has, apart from its GPUs."""
+"""What this machine can run, and how much of its CPU and memory is in use."""
 
 import re
+import time
+from collections.abc import Mapping
 from contextlib import suppress
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 import psutil
+
+from distdebug.errors import UsageError
+from distdebug.launcher import nvml
+from distdebug.options import Options
 
 _CGROUP = Path("/sys/fs/cgroup")
 
 
+def check_supports(options: Options) -> None:
+    nproc, simulated = options.nproc, options.simulate_gpus
+    if simulated and not torch_can_simulate():
+        raise UsageError(f"Simulated GPUs need torch 2.13 or later, and this is {metadata.version('torch')}.")
+    if "nccl" in (options.backend or "") and (n := simulated or nvml.visible_count()) < nproc:
+        raise UsageError(f"NCCL needs a GPU for each of {nproc} ranks and there are {n}: use gloo, or simulate_gpus.")
+
+
 def torch_can_simulate() -> bool:
-    """Read from torch's source, because importing it takes seconds."""
+    """Look for what simulation needs in torch's source, because importing torch takes seconds."""
     spec = find_spec("torch")
     overrides = Path(spec.origin).with_name("overrides.py") if spec and spec.origin else None
     return overrides is not None and b"def redispatch_function" in overrides.read_bytes()
 
 
+def usage(processes: Mapping[int, psutil.Process]) -> dict[int, tuple[float, int]]:
+    """Return each live process's CPU percentage since the last call, and its resident bytes."""
+    used = {}
+    for rank, process in processes.items():
+        with suppress(psutil.Error):
+            if resident := process.memory_info().rss:  # a process that has ended reads as zero until it is reaped
+                used[rank] = (process.cpu_percent(), resident)
+    return used
+
+
+def usage_over(seconds: float, processes: Mapping[int, psutil.Process]) -> dict[int, tuple[float, int]]:
+    usage(processes)
+    time.sleep(seconds)
+    return usage(processes)
+
+
+def activity(cpu_percent: float, *, suspended: bool) -> Literal["busy", "idle", "stopped"]:
+    return "stopped" if suspended else "busy" if cpu_percent > 15 else "idle"
+
+
 def oom_kills() -> int | None:
-    """How many processes the kernel has killed for memory, in this container or else on this machine."""
+    """Count the processes that the kernel has killed for memory, in this container or else on this machine."""
     for path in (_CGROUP / "memory.events", Path("/proc/vmstat")):
         with suppress(OSError):
             if match := re.search(r"^oom_kill (\d+)", path.read_text(), re.MULTILINE):

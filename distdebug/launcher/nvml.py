@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import psutil
 import pynvml
 
 from distdebug.recording.events import GpuReading
@@ -12,7 +13,7 @@ from distdebug.recording.events import GpuReading
 
 @contextmanager
 def session() -> Iterator[int]:
-    """Gives the number of GPUs, which is 0 without a driver. NVML counts its users, so sessions may overlap."""
+    """Open NVML and yield the number of GPUs, 0 without a driver. Sessions may overlap: NVML counts its users."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
@@ -26,7 +27,7 @@ def session() -> Iterator[int]:
 
 
 def visible_count() -> int:
-    """The GPUs that CUDA would see, found without starting CUDA."""
+    """Count the GPUs that CUDA would see, without starting CUDA."""
     with session() as total:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None or not total:
@@ -36,10 +37,14 @@ def visible_count() -> int:
     return [*valid, False].index(False)  # CUDA stops reading at the first entry that it does not know
 
 
+def read_all(gpus: int, processes: Mapping[int, psutil.Process]) -> tuple[GpuReading, ...]:
+    return tuple(read(index, {process.pid: rank for rank, process in processes.items()}) for index in range(gpus))
+
+
 def read(index: int, ranks: Mapping[int, int]) -> GpuReading:
-    """`index` is NVML's, which need not be CUDA's. `ranks` maps process ids to ranks."""
+    """Read one GPU. `index` is NVML's, which need not be CUDA's. `ranks` maps process ids to ranks."""
     handle = _field(pynvml.nvmlDeviceGetHandleByIndex, index)
-    if handle is None:  # it has fallen off the bus
+    if handle is None:  # the GPU has fallen off the bus
         return GpuReading(index)
     rates = _field(pynvml.nvmlDeviceGetUtilizationRates, handle)
     memory = _field(pynvml.nvmlDeviceGetMemoryInfo, handle)

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from distdebug.launcher.crew import Crew, RankProcess
+from distdebug.launcher.workers import WorkerGroup
 from distdebug.rank import protocol as p
 from distdebug.recording.events import Frame, Stack
 from distdebug.recording.sources import SourceFiles, in_worker
@@ -40,16 +40,16 @@ def py_spy(arguments: list[str], timeout: float = 30) -> str:
 
 
 def dump(pid: int, *, native: bool = False, pausing: bool = True) -> list[dict[str, Any]]:
-    """py-spy's account of each thread."""
+    """Return what `py-spy dump` says of each thread of a process."""
     return json.loads(
         py_spy(["dump", "--json", f"--pid={pid}", *["--native"] * native, *["--nonblocking"] * (not pausing)])
     )
 
 
 class StackTaker:
-    def __init__(self, crew: Crew, cells: Mapping[str, tuple[str, str]], sources: Mapping[str, str]) -> None:
-        self._crew = crew
-        self.files = SourceFiles(crew.root)
+    def __init__(self, workers: WorkerGroup, cells: Mapping[str, tuple[str, str]], sources: Mapping[str, str]) -> None:
+        self._workers = workers
+        self.files = SourceFiles(workers.root)
         self.files.labels = {filename: label for filename, (label, _) in cells.items()}
         self.files.texts = {**sources, **dict(cells.values())}
 
@@ -60,26 +60,27 @@ class StackTaker:
         return Stacks([thread for threads, _ in taken for thread in threads], list(notes))
 
     def main_stack(self, rank: int) -> Stack:
-        """Asks first, which is cheaper than py-spy and does not pause the rank."""
+        """Return the main thread's stack. The rank is asked first, which is cheaper than py-spy and pauses nothing."""
         threads = self._ask(rank, timeout=0.2)
         if threads is None:
             threads = self._take(rank, native=False)[0]
         return threads[0].stack if threads else ()
 
-    def worker_stacks(self, rank: int) -> list[Thread]:
-        workers = []
-        for child in self._crew.ranks[rank].family():
+    def loader_stacks(self, rank: int) -> list[Thread]:
+        """Return the stacks of the rank's DataLoader workers."""
+        threads = []
+        for child in self._workers.ranks[rank].descendants():
             with suppress(SpyError, psutil.Error):
                 if stack := in_worker(self._spy(rank, child.pid, native=False)[0].stack):
-                    workers.append(Thread(rank, "DataLoader worker", stack))
-        return workers
+                    threads.append(Thread(rank, "DataLoader worker", stack))
+        return threads
 
     def _take(self, rank: int, native: bool) -> tuple[list[Thread], str]:
-        process: RankProcess = self._crew.ranks[rank]
+        process = self._workers.ranks[rank]
         if process.ps is None or process.poll() is not None:
             return [], ""
         try:
-            return self._spy(rank, process.ps.pid, native) + self.worker_stacks(rank), ""
+            return self._spy(rank, process.ps.pid, native) + self.loader_stacks(rank), ""
         except SpyError as error:
             threads = self._ask(rank, timeout=1)
             if threads is None:
@@ -90,11 +91,11 @@ class StackTaker:
             )
 
     def _ask(self, rank: int, timeout: float) -> list[Thread] | None:
-        reply = self._crew.ask(p.Look(), [rank], timeout).get(rank)
+        reply = self._workers.ask(p.Look(), [rank], timeout).get(rank)
         return [Thread(rank, t.name, t.stack) for t in reply] if isinstance(reply, list) else None
 
     def _spy(self, rank: int, pid: int, native: bool) -> list[Thread]:
-        threads, pausing = [], not self._crew.ranks[rank].is_suspended  # py-spy cannot pause what is stopped already
+        threads, pausing = [], not self._workers.ranks[rank].is_suspended  # py-spy cannot pause what is stopped already
         for thread in dump(pid, native=native and pausing, pausing=pausing):
             name = thread.get("thread_name") or "thread"
             if not name.startswith(p.THREAD_PREFIX):

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from distdebug.options import Options
 from distdebug.recording.events import Failed, Finished, Recipe, Stack
 from distdebug.recording.folder import Folder
 from distdebug.recording.sources import SourceFiles
@@ -18,15 +19,11 @@ Bundle = dict[str, Any]
 @dataclass(frozen=True)
 class Setup:
     rank: int
-    nproc: int
+    options: Options
     folder: Folder
     env: dict[str, str]
     port: int
-    backend: str | None
     epoch: int
-    simulated_gpus: int
-    gpu_memory: int | None
-    silent_checks: str
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from distdebug.errors import UsageError
+from distdebug.options import checked
 from distdebug.probes.recorder import Recorder
 from distdebug.rank import targets
 from distdebug.rank.protocol import Script
 from distdebug.recording.sources import SourceFiles
 from distdebug.recording.writer import EventWriter
-from distdebug.settings import how_often
 
 if TYPE_CHECKING:
     from distdebug.rank.observer import Observer
@@ -121,7 +121,7 @@ class _OnTorch:
 def _begin(out: Any, silent_checks: str | None, script: Script | None, files: SourceFiles) -> None:
     if not isinstance(out, (str, os.PathLike)):
         raise UsageError(f"record takes a folder's path, not {out!r}.")
-    folder, checks = Path(out).expanduser().absolute(), how_often(silent_checks)
+    folder, checks = Path(out).expanduser().absolute(), checked("silent_checks", silent_checks)
     import torch.distributed as dist
     from torch.distributed import distributed_c10d as c10d
 

@@ -49,9 +49,11 @@ class Server:
         self._recorder = Recorder(setup.rank, writer, SourceFiles(os.getcwd()))
         self._recorder.write(ev.Started(os.getpid(), str(torch.__version__)))
         clock.on_truncation = lambda: self._recorder.write(ev.Notice(_TRUNCATED.format(rank=setup.rank)))
-        board = Board(board_fd, setup.rank, setup.nproc)
-        self._probes = Probes(self._recorder, setup.folder, board, setup.nproc, setup.epoch, setup.silent_checks)
-        self._rendezvous = Rendezvous(setup.rank, setup.nproc, setup.port, setup.backend)
+        board = Board(board_fd, setup.rank, setup.options.nproc)
+        self._probes = Probes(
+            self._recorder, setup.folder, board, setup.options.nproc, setup.epoch, setup.options.silent_checks
+        )
+        self._rendezvous = Rendezvous(setup.rank, setup.options.nproc, setup.port, setup.options.backend)
         self._runner = Runner(self._probes, self._rendezvous, setup.port)
 
     def serve(self) -> None:
@@ -59,7 +61,7 @@ class Server:
         targets.new_main_module()
         targets.notice_quick_edits()
         with Patches() as patches:
-            if self._setup.simulated_gpus:
+            if self._setup.options.simulate_gpus:
                 self._simulate(patches)
             patches.enter_context(self._probes.install())
             self._rendezvous.install(patches)
@@ -77,7 +79,9 @@ class Server:
         """Below the probes, which then see what they would see of real GPUs."""
         from distdebug import simulate
 
-        simulate.install(patches, self._setup.simulated_gpus, self._setup.gpu_memory, self._recorder.files)
+        simulate.install(
+            patches, self._setup.options.simulate_gpus, self._setup.options.simulate_gpu_memory, self._recorder.files
+        )
         self._probes.groups.simulated = True
         self._probes.collectives.refuse = simulate.nccl.refuse
         self._probes.devices.first_uses = simulate.gpus.GPUS.contexts

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from html import escape
 from itertools import islice
 
 from distdebug.diagnose import describe
@@ -12,8 +11,8 @@ from distdebug.recording import signatures
 from distdebug.recording.events import Stack
 from distdebug.recording.model import Recording
 from distdebug.recording.ops import Channel, Op
-from distdebug.text.words import capital, group_ranks, paragraphs, who
-from distdebug.views.display import View, html_table, text_table
+from distdebug.text.words import capital, group_ranks, who
+from distdebug.views.display import Table, TableView
 
 _LONGEST_PERIOD = 64
 _MOST_SLOTS = 2_000
@@ -38,20 +37,14 @@ class Collective:
     purpose: str
     start: float
     end: float | None
-    """None if it has not completed. For an op that is waited for in C++, when it was first seen complete."""
+    """None if the op has not completed. For an op that is waited for in C++, when it was first seen complete."""
     stack: Stack
 
 
-@dataclass(frozen=True)
-class _Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    marked: list[int]
+class Collectives(TableView):
+    """Every op so far. The display has a table for each group, with repeats folded and the first divergence marked."""
 
-
-class Collectives(View):
-    """Iterates over every op so far. Shows a table for each group, repeats folded and the first divergence marked."""
+    _empty = "No collectives were issued."
 
     def __init__(self, recording: Recording) -> None:
         channels = [channel for channel in recording.channels.values() if channel.slots]
@@ -78,14 +71,6 @@ class Collectives(View):
 
     def __len__(self) -> int:
         return sum(1 for _ in self._ops())
-
-    def _text(self) -> str:
-        texts = (f"{t.title}\n{text_table(t.header, t.rows, t.marked)}" for t in self._tables)
-        return paragraphs(*texts) or "No collectives were issued."
-
-    def _html(self) -> str | None:
-        parts = (f"<p><b>{escape(t.title)}</b></p>{html_table(t.header, t.rows, t.marked)}" for t in self._tables)
-        return "".join(parts) or None
 
 
 def _first(channel: Channel) -> Op:
@@ -118,7 +103,7 @@ def _cell(op: Op | None) -> str:
     return f"{op.call.op} {signature}".strip() + "\n  " + "; ".join(details)
 
 
-def _table(channel: Channel, suspects: set[int]) -> _Table:
+def _table(channel: Channel, suspects: set[int]) -> Table:
     first = _first(channel)
     title, ranks = capital(describe.group_name(first.group)), first.group.members
     if first.call.op in signatures.TRANSFERS:
@@ -151,11 +136,11 @@ def _table(channel: Channel, suspects: set[int]) -> _Table:
             span = f"#{numbers[start + period]}-{numbers[start + period * times - 1]}"
             what = "that" if period == 1 else f"those {period}"
             rows.append([span, *[f"{what} again, {times - 1} more time{'s' * (times > 2)}"] * len(sides)])
-    return _Table(title, ["", *(who(side) for side, _ in sides)], *_around(rows, marked))
+    return Table(["", *(who(side) for side, _ in sides)], *_around(rows, marked), title)
 
 
 def _around(rows: list[list[str]], marked: list[int]) -> tuple[list[list[str]], list[int]]:
-    """A long table's end, or the part around its marked row."""
+    """Cut a long table down to its end, or to the part around its marked row."""
     end = min(len(rows), marked[0] + _MOST_ROWS // 2 if marked else len(rows))
     start = max(end - _MOST_ROWS, 0)
     blank = [""] * (len(rows[0]) - 2)

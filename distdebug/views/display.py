@@ -1,28 +1,27 @@
 """The base of every view, and tables in both text and HTML."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from html import escape
 from typing import Any, TypeVar
 
-from distdebug.text.words import columns, shorten
+from distdebug.text.words import columns, paragraphs, shorten
 
 # Translucent, so that the text stays readable in both themes.
 _MARKED = "background:rgba(255,152,0,0.28);font-weight:600"
 _CELL = "text-align:left;vertical-align:top;white-space:pre-wrap;font-family:var(--jp-code-font-family,monospace)"
-
-
 AnyView = TypeVar("AnyView", bound="View")
+AnyPanel = TypeVar("AnyPanel", bound="Panel")
 _SIMULATED = "(The GPUs are simulated.)"
 
 
 class View:
-    """Shows as its `str`, in a terminal and in a notebook. Subclasses give `_text`, and may give `_html`."""
+    """Data that shows as its `str`, in a terminal and in a notebook. Subclasses give `_text`, and may give `_html`.
+
+    Users get hold of views, so whatever is not in docs/reference.md has an underscore or is a module's function.
+    """
 
     _simulated = False
-
-    def _labelled(self: AnyView, *, simulated: bool) -> AnyView:
-        vars(self)["_simulated"] = simulated
-        return self
 
     def _text(self) -> str:
         raise NotImplementedError
@@ -57,23 +56,60 @@ class Panel(View):
             self._show(self._tab)
 
 
-def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], marked: Collection[int] = ()) -> str:
-    lines = [["", *header]]
-    for index, row in enumerate(rows):
-        cells = [cell.splitlines() or [""] for cell in row]
-        for line in range(max(map(len, cells))):
-            mark = "*" if index in marked and line == 0 else ""
-            lines.append([mark, *(shorten(cell[line], 160) if line < len(cell) else "" for cell in cells)])
-    return columns(lines, indent="")
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]] = ()
+    marked: Collection[int] = ()
+    """The indices of the rows to highlight."""
+    title: str = ""
+
+    def text(self) -> str:
+        lines = [["", *self.header]]
+        for index, row in enumerate(self.rows):
+            cells = [cell.splitlines() or [""] for cell in row]
+            for line in range(max(map(len, cells))):
+                mark = "*" if index in self.marked and line == 0 else ""
+                lines.append([mark, *(shorten(cell[line], 160) if line < len(cell) else "" for cell in cells)])
+        return (self.title and f"{self.title}\n") + columns(lines, indent="")
+
+    def html(self) -> str:
+        def line(tag: str, cells: Sequence[str], marked: bool = False) -> str:
+            style = f"{_CELL};{_MARKED}" if marked else _CELL
+            return "<tr>" + "".join(f'<{tag} style="{style}">{escape(cell)}</{tag}>' for cell in cells) + "</tr>"
+
+        body = "".join(line("td", row, index in self.marked) for index, row in enumerate(self.rows))
+        # The classes keep MathJax from reading a user's dollar signs as mathematics.
+        return (self.title and f"<p><b>{escape(self.title)}</b></p>") + (
+            f'<table class="tex2jax_ignore mathjax_ignore"><thead>{line("th", self.header)}</thead>'
+            f"<tbody>{body}</tbody></table>"
+        )
 
 
-def html_table(header: Sequence[str], rows: Sequence[Sequence[str]], marked: Collection[int] = ()) -> str:
-    def line(tag: str, cells: Sequence[str], style: str) -> str:
-        return "<tr>" + "".join(f'<{tag} style="{style}">{escape(cell)}</{tag}>' for cell in cells) + "</tr>"
+class TableView(View):
+    """A view that shows as `_tables`, or as the sentence `_empty` if there are none."""
 
-    body = "".join(line("td", row, f"{_CELL};{_MARKED}" if i in marked else _CELL) for i, row in enumerate(rows))
-    # The classes keep MathJax from reading a user's dollar signs as mathematics.
-    return (
-        f'<table class="tex2jax_ignore mathjax_ignore"><thead>{line("th", header, _CELL)}</thead>'
-        f"<tbody>{body}</tbody></table>"
-    )
+    _tables: Sequence[Table] = ()
+    _empty = ""
+
+    def _text(self) -> str:
+        return paragraphs(*(table.text() for table in self._tables)) or self._empty
+
+    def _html(self) -> str | None:
+        return "".join(table.html() for table in self._tables) or None
+
+
+def tables_of(view: TableView) -> Sequence[Table]:
+    return view._tables
+
+
+def labelled(view: AnyView, *, simulated: bool) -> AnyView:
+    """Make a view say so if the job's GPUs are simulated."""
+    vars(view)["_simulated"] = simulated  # some views are frozen
+    return view
+
+
+def with_widget(panel: AnyPanel, show: Callable[[str], None]) -> AnyPanel:
+    """Make a panel display itself in a notebook by calling `show` with the name of its tab."""
+    panel._show = show
+    return panel

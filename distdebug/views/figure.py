@@ -1,5 +1,7 @@
-"""The timeline as a matplotlib figure. It does not use pyplot, so it can be drawn from any thread."""
+"""The timeline as a matplotlib figure, made without pyplot so that any thread can draw it."""
 
+import base64
+import io
 import math
 import textwrap
 from itertools import accumulate
@@ -11,7 +13,7 @@ from matplotlib.patches import Patch
 
 from distdebug.recording.phase_totals import SUMMED
 from distdebug.text.words import shorten
-from distdebug.views.timeline import PHASES, Window
+from distdebug.views.timeline_data import PHASES, Window
 from distdebug.views.tracks import Track
 
 # Okabe and Ito's colour-blind-safe palette. widgets/shared.css has the same colours.
@@ -50,6 +52,13 @@ def draw(window: Window) -> Any:
     figure.legend(handles=legend, loc="upper center", ncols=len(legend), frameon=False, fontsize=9, labelcolor="black")
     figure.text(margins["left"], 0.05 / tall, "\n".join(notes), fontsize=8, color="#555555", va="bottom")
     return figure
+
+
+def png(window: Window) -> str:
+    """Return the figure as a PNG in base64, as notebooks and pages embed it."""
+    file = io.BytesIO()
+    draw(window).savefig(file, format="png", dpi=90)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _draw_lanes(axes: Any, window: Window) -> None:

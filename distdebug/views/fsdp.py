@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 from distdebug.diagnose.units import first_difference
+from distdebug.errors import UsageError
 from distdebug.recording import events as ev
 from distdebug.recording.fsdp import StateChange
 from distdebug.recording.model import Recording
-from distdebug.text.words import capital, group_ranks, paragraphs, size, unit_name, who
-from distdebug.views.display import Panel, text_table
+from distdebug.text.words import capital, group_ranks, listing, paragraphs, size, unit_name, who
+from distdebug.views.display import Panel, Table
 
 # The states of a healthy step, in order, under each library's own names.
 CYCLES = {
@@ -16,7 +18,7 @@ CYCLES = {
     "FSDP1": ("IDLE", "FORWARD", "BACKWARD_PRE", "BACKWARD_POST"),
     "fairscale": ("IDLE", "FORWARD", "BACKWARD_PRE", "BACKWARD_POST"),
 }
-STATES = {*(state for cycle in CYCLES.values() for state in cycle), "FORWARD_BACKWARD", "SUMMON_FULL_PARAMS"}
+_OTHER_STATES = ("UNSHARDED", "FORWARD_BACKWARD", "SUMMON_FULL_PARAMS")
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Transition:
     time: float
     sharded: bool
     bytes: int
-    """Of parameters that the unit holds afterwards: its shard, and its full parameters if it is unsharded."""
+    """The size of the parameters that the unit holds afterwards: its shard, plus the full ones if it is unsharded."""
     collectives: tuple[str, ...]
     """What FSDP issued between this transition and the next, such as "FSDP all-gather of layers.1"."""
     prefetched: tuple[str, ...]
@@ -47,24 +49,31 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Frame:
-    """The grid after each rank's nth transition."""
+class Grid:
+    """The state of every unit on every rank at one point of the history."""
 
     units: list[ev.Unit]
     cells: list[list[Cell | None]]
-    """By unit, then rank. None where a rank does not have the unit."""
+    """The cells by unit and then by rank, with None where a rank does not have the unit."""
     sentences: list[str]
     latest: StateChange | None
 
 
+class History(NamedTuple):
+    """One rank's transitions. The list belongs to the recording and goes on growing, so `length` fixes the end."""
+
+    changes: list[StateChange]
+    length: int
+    units: dict[int, ev.Unit]
+
+
 class Fsdp(Panel):
-    """In a notebook it shows as a stepper. `transitions` has every rank's history."""
+    """The FSDP panel, which in a notebook is a stepper. `transitions` has every rank's history."""
 
     _tab = "fsdp"
 
     def __init__(self, recording: Recording) -> None:
-        self._ranks = [(rank.fsdp.changes, len(rank.fsdp.changes), dict(rank.fsdp.units)) for rank in recording.ranks]
-        self._length = max(length for _, length, _ in self._ranks)
+        self._ranks = histories(recording)
 
     @property
     def transitions(self) -> list[Transition]:
@@ -86,25 +95,8 @@ class Fsdp(Panel):
                 )
         return sorted(found, key=lambda transition: transition.time)
 
-    def _frame(self, position: int | None = None) -> Frame:
-        columns, sentences, latest = [], {}, None
-        units: dict[tuple[str, str], ev.Unit] = {}
-        for rank, (moments, length, known) in enumerate(self._ranks):
-            end = length if position is None else min(position, length)
-            cells = _cells(moments, end, known)
-            columns.append({(unit.model, unit.path): cells[unit.id] for unit in known.values()})
-            units.update({(unit.model, unit.path): unit for unit in known.values()})
-            if end:
-                latest = latest or moments[end - 1]
-                sentences[rank] = _sentence(moments[max(end - 2, 0) : end], cells[moments[end - 1].unit.id], known)
-        sides = group_ranks(sentences)
-        alike = len(sides) == 1 and len(sentences) == len(columns)
-        told = [text if alike else f"{capital(who(ranks))}: {text}" for ranks, text in sides]
-        grid = [[column.get(key) for column in columns] for key in units]
-        return Frame(list(units.values()), grid, told or ["No unit has changed state yet."], latest)
-
     def _text(self) -> str:
-        frame = self._frame()
+        frame = grid(self._ranks)
         if not frame.units:
             return "No FSDP unit has run yet."
         sides = group_ranks({rank: tuple(_word(row[rank]) for row in frame.cells) for rank in range(len(self._ranks))})
@@ -118,7 +110,42 @@ class Fsdp(Panel):
                 [" to ".join(dict.fromkeys((names[0], names[-1]))), *words, size(held) + " each" * (len(names) > 1)]
             )
         header = [f"{frame.units[0].library} unit", *(who(ranks) for ranks, _ in sides), "holds"]
-        return paragraphs("\n".join(frame.sentences), text_table(header, rows, marked))
+        return paragraphs("\n".join(frame.sentences), Table(header, rows, marked).text())
+
+
+def histories(recording: Recording) -> list[History]:
+    return [History(rank.fsdp.changes, len(rank.fsdp.changes), dict(rank.fsdp.units)) for rank in recording.ranks]
+
+
+def grid(histories: list[History], position: int | None = None) -> Grid:
+    """Return the units' states after each rank's first `position` transitions, or after all of them."""
+    columns, sentences, latest = [], {}, None
+    units: dict[tuple[str, str], ev.Unit] = {}
+    for rank, (moments, length, known) in enumerate(histories):
+        end = length if position is None else min(position, length)
+        cells = _cells(moments, end, known)
+        columns.append({(unit.model, unit.path): cells[unit.id] for unit in known.values()})
+        units.update({(unit.model, unit.path): unit for unit in known.values()})
+        if end:
+            latest = latest or moments[end - 1]
+            sentences[rank] = _sentence(moments[max(end - 2, 0) : end], cells[moments[end - 1].unit.id], known)
+    sides = group_ranks(sentences)
+    alike = len(sides) == 1 and len(sentences) == len(columns)
+    told = [text if alike else f"{capital(who(ranks))}: {text}" for ranks, text in sides]
+    rows = [[column.get(key) for column in columns] for key in units]
+    return Grid(list(units.values()), rows, told or ["No unit has changed state yet."], latest)
+
+
+def check_goal(recording: Recording, unit: str | None, state: str | None) -> None:
+    """Refuse a misspelt goal for `until`, which would never be reached and let the job run to its end."""
+    units = [each for rank in recording.ranks for each in rank.fsdp.units.values()]
+    paths = list(dict.fromkeys(each.path for each in units))
+    if unit is not None and paths and unit not in (*paths, *labels(units)):
+        raise UsageError(f"There is no FSDP unit {unit!r}: the units are {listing(paths)}.")
+    libraries = {each.library for each in units} or CYCLES
+    states = sorted({*_OTHER_STATES, *(each for library in libraries for each in CYCLES[library])})
+    if state is not None and state not in states:
+        raise UsageError(f"There is no state {state!r}: the states are {', '.join(states)}.")
 
 
 def labels(units: list[ev.Unit]) -> list[str]:
@@ -126,7 +153,7 @@ def labels(units: list[ev.Unit]) -> list[str]:
     return [f"{unit.model}: {unit.path}" if several else unit.path for unit in units]
 
 
-def paused_scene(recording: Recording) -> str:
+def at_pause(recording: Recording) -> str:
     ranks = recording.ranks
     shortest = min(len(rank.fsdp.changes) - rank.run.first_change for rank in ranks)
     # A rank that is only behind, because it was not stepped, has not diverged.
@@ -147,7 +174,7 @@ def _bytes(unit: ev.Unit, unsharded: bool) -> int:
 
 
 def _cells(moments: list[StateChange], end: int, units: dict[int, ev.Unit]) -> dict[int, Cell]:
-    """Read backwards only as far as needed, so that a long history costs nothing."""
+    """Find each unit's state after `end` transitions. Only the last few are read, so a long history costs nothing."""
     states: dict[int, str] = {}
     unsharded: dict[int, bool] = {}
     prefetched: dict[int, bool] = {}
@@ -170,7 +197,7 @@ _ASIDES = {"prefetch": "FSDP prefetched {}", "recompute": "activation checkpoint
 
 
 def _asides(moment: StateChange, units: dict[int, ev.Unit]) -> tuple[list[str], list[str]]:
-    """What else happened up to the unit's own gather, where a step pauses, and what happened after it."""
+    """Describe the prefetches and recomputations before and after the unit's own gather, where a step pauses."""
     told: tuple[list[str], list[str]] = ([], [])
     gathered = False
     for action in moment.actions:

@@ -9,7 +9,7 @@ from distdebug.recording import events as ev
 from distdebug.recording.layouts import problems
 from distdebug.recording.model import Recording
 from distdebug.text.words import capital, group_ranks, listing, paragraphs, who
-from distdebug.views.display import View, html_table, text_table
+from distdebug.views.display import Table, TableView
 
 _NOUNS = {
     "parameter": "parameters",
@@ -45,14 +45,22 @@ class _Row:
     remark: str = ""
 
 
-class Placement(View):
-    """Iterates over every tensor. `problems` has a sentence for each that is on the wrong device."""
+class Placement(TableView):
+    """Every tensor's device and dtype. `problems` has a sentence for each tensor that is on the wrong device."""
+
+    _empty = "No model has been seen yet."
 
     def __init__(self, now: dict[int, ev.Placed], before: dict[int, ev.Placed], *, ranked: bool = True) -> None:
         self._now = now
         self._ranked = ranked
         rows = {rank: tuple(_rows(placed, before.get(rank))) for rank, placed in now.items()}
-        self._groups = group_ranks(rows)
+        table = [
+            [who(ranks) if ranked and index == 0 else "", "  " * row.depth + row.name, row.what, row.where, row.remark]
+            for ranks, tree in group_ranks(rows)
+            for index, row in enumerate(tree)
+        ]
+        marked = [index for index, (*_, remark) in enumerate(table) if remark]
+        self._tables = [Table(["", "module", "holds", "on", ""], table, marked)] if now else []
 
     @classmethod
     def of(cls, recording: Recording) -> "Placement":
@@ -83,26 +91,12 @@ class Placement(View):
             if most is not None and len(texts) > most:
                 yield f"… and {len(texts) - most} more."
 
-    def _table(self) -> tuple[list[str], list[list[str]], list[int]]:
-        table: list[list[str]] = []
-        marked = []
-        for ranks, rows in self._groups:
-            for index, row in enumerate(rows):
-                if row.remark:
-                    marked.append(len(table))
-                label = who(ranks) if self._ranked and index == 0 else ""
-                table.append([label, "  " * row.depth + row.name, row.what, row.where, row.remark])
-        return ["", "module", "holds", "on", ""], table, marked
-
     def _text(self) -> str:
-        if not self._groups:
-            return "No model has been seen yet."
-        return paragraphs(text_table(*self._table()), "\n".join(self._sentences(_MOST_PROBLEMS)))
+        return paragraphs(super()._text(), "\n".join(self._sentences(_MOST_PROBLEMS)))
 
     def _html(self) -> str | None:
-        sentences = [[sentence] for sentence in self._sentences(_MOST_PROBLEMS)]
-        below = html_table(["Wrong device"], sentences) if sentences else ""
-        return html_table(*self._table()) + below if self._groups else None
+        html, sentences = super()._html(), [[sentence] for sentence in self._sentences(_MOST_PROBLEMS)]
+        return html + Table(["Wrong device"], sentences).html() if html and sentences else html
 
 
 def _rows(placed: ev.Placed, before: ev.Placed | None) -> Iterator[_Row]:

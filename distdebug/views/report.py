@@ -1,20 +1,21 @@
-"""How a run stands."""
+"""The report on a run: its status, its findings, and notes on whatever else the user should know."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from distdebug.diagnose import Status, describe, waits
 from distdebug.diagnose.findings import Finding
 from distdebug.diagnose.rules.stuck import STATES
-from distdebug.recording.events import Noted, user_frames
+from distdebug.recording.events import Configured, Noted, user_frames
 from distdebug.recording.model import Recording
 from distdebug.text.words import capital, count, group_ranks, listing, paragraphs, shorten, size, who
 from distdebug.views import tracks
 from distdebug.views.display import View
-from distdebug.views.fsdp import paused_scene
+from distdebug.views.fsdp import at_pause
 from distdebug.views.markdown import prose
 from distdebug.views.placement import Placement
+from distdebug.views.scrubbing import Scrubber
 
 JSON_FORMAT = 1
 _WORTH_MENTIONING = 1.0
@@ -26,37 +27,38 @@ _FOR_ABSENT = {"launcher": "Copy the whole folder again.", "attach": "Attach on 
 class Report(View):
     status: Status
     findings: list[Finding] = field(default_factory=list)
-    """Root cause first."""
+    """The findings, with the root cause first."""
     results: dict[int, Any] = field(default_factory=dict)
     """What each rank's function, or its cell's last expression, returned. From a loaded recording, its repr."""
     notes: list[str] = field(default_factory=list)
     """Remarks that are no fault of the job: who is waiting for whom, or what an interrupt could not repair."""
     simulated_gpus: int = 0
-    _scene: str = field(default="", compare=False)
-    """For a paused job: where the ranks are, and what has changed."""
-    _scrub: Callable[[str], str] = field(default=str, compare=False)
+    _preface: str = field(default="", compare=False)
+    """The text before the findings, such as where a paused job's ranks are and what has changed."""
+    _configured: Configured | None = field(default=None, compare=False)
+    """The job's environment, by which `markdown` recognises its secrets."""
     _reprs: dict[int, str] = field(default_factory=dict, compare=False)
-    """Of the results, as the ranks gave them: here, a repr that fails or blocks would take the report with it."""
+    """The results' reprs, made on the ranks, because one that fails or blocks here would take the report with it."""
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` writes."""
+        """Return the report as `--json` writes it."""
         findings = [asdict(finding) for finding in self.findings]
         basics = {"format": JSON_FORMAT, "status": self.status, "simulated_gpus": self.simulated_gpus}
         return {**basics, "findings": findings, "notes": self.notes}
 
     def markdown(self) -> str:
-        """The report for a bug tracker, without secrets or home paths."""
-        return f"**distdebug: {self.status}**\n\n{prose(self._scrub(str(self)))}\n"
+        """Return the report for a bug tracker, without secrets or home paths."""
+        return f"**distdebug: {self.status}**\n\n{prose(Scrubber(self._configured).text(str(self)))}\n"
 
     def _text(self) -> str:
         findings = list(map(str, self.findings))
         if self.status == "interrupted" and findings and self.findings[0].severity == "error":
             findings = [f"Before that: {self.findings[0].summary}"]
         headline = {"ok": "Finished.", "running": "Still running.", "interrupted": "Interrupted."}.get(self.status)
-        headline = None if self._scene == _DUMPS else headline
+        headline = None if self._preface == _DUMPS else headline
         shown = {rank: shorten(text, 200) for rank, text in self._reprs.items() if text not in ("None", "")}
         results = "\n".join(f"{capital(who(ranks))} returned {text}" for ranks, text in group_ranks(shown)[:8])
-        return paragraphs(headline, results if self.status == "ok" else self._scene, *findings, "\n".join(self.notes))
+        return paragraphs(headline, results if self.status == "ok" else self._preface, *findings, "\n".join(self.notes))
 
 
 def notes(recording: Recording, status: Status, now: float) -> list[str]:
@@ -129,8 +131,8 @@ def _annotation(note: Noted) -> str:
     return f"Note{''.join(subjects)}: {note.text}"
 
 
-def scene(recording: Recording, status: Status) -> str:
-    """What comes before the findings."""
+def preface(recording: Recording, status: Status) -> str:
+    """Return the paragraph that comes before the findings, if the state of the job needs one."""
     if recording.manifest.source == "dump" and status == "interrupted":
         return _DUMPS
     gone = [rank.number for rank in recording.ranks if rank.exited]
@@ -149,12 +151,15 @@ def _pauses(recording: Recording) -> str:
     for ranks, (pause, frame) in group_ranks(pauses, lambda pair: (pair[0].text, pair[1])):
         lines.append(f"Paused on {who(ranks)}{f': {pause.text}' if pause.text else ''}.")
         lines += [f"  {frame.place}  {frame.code}"] if frame else []
-    kinds = {pause.kind for pause, _ in pauses.values()}
+    return "\n".join([*lines, *blocked_by_pauses(recording)])
+
+
+def pause_details(recording: Recording) -> str:
+    """Return the placement map or the FSDP states, if the ranks are paused to look at them."""
+    kinds = {rank.run.paused.kind for rank in recording.ranks if rank.run.paused}
     sharded = kinds - {"placement", "breakpoint"} and any(rank.fsdp.units for rank in recording.ranks)
     return paragraphs(
-        "\n".join([*lines, *blocked_by_pauses(recording)]),
-        str(Placement.of(recording)) if "placement" in kinds else "",
-        paused_scene(recording) if sharded else "",
+        str(Placement.of(recording)) if "placement" in kinds else "", at_pause(recording) if sharded else ""
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from distdebug.views.display import View, html_table, text_table
+from distdebug.views.display import Table, TableView
 
 _MOST_ROWS = 60
 
@@ -23,15 +23,18 @@ class Shard:
     """A copy of the shard, if it was asked for by name and has at most 2**20 elements."""
 
 
-class Shards(View):
+class Shards(TableView):
+    _empty = "No FSDP parameter of that name has been seen."
+
     def __init__(self, shards: list[Shard]) -> None:
         order = {name: index for index, name in enumerate(dict.fromkeys((shard.model, shard.name) for shard in shards))}
         self._shards = sorted(shards, key=lambda shard: (order[shard.model, shard.name], shard.rank))
+        self._tables = [self._table()] if shards else []
 
     def __iter__(self) -> Iterator[Shard]:
         return iter(self._shards)
 
-    def _table(self) -> tuple[list[str], list[list[str]]]:
+    def _table(self) -> Table:
         rows = []
         for index, shard in enumerate(self._shards[:_MOST_ROWS]):
             again = index > 0 and self._shards[index - 1].rank < shard.rank
@@ -43,10 +46,4 @@ class Shards(View):
             )
         if len(self._shards) > _MOST_ROWS:
             rows.append([f"… {len(self._shards) - _MOST_ROWS} more: give part of a name", *[""] * 5])
-        return ["parameter", "full", "rank", "shard", "gradient", "first values"], rows
-
-    def _text(self) -> str:
-        return text_table(*self._table()) if self._shards else "No FSDP parameter of that name has been seen."
-
-    def _html(self) -> str | None:
-        return html_table(*self._table()) if self._shards else None
+        return Table(["parameter", "full", "rank", "shard", "gradient", "first values"], rows)

@@ -1,7 +1,6 @@
 """Where each rank is."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from distdebug.diagnose import describe
 from distdebug.recording.events import Stack, user_frames
@@ -27,16 +26,6 @@ class Stacks(View):
     threads: list[Thread]
     notes: list[str] = field(default_factory=list)
 
-    def _from_frame(self, depth: int) -> "Stacks":
-        """The main threads, with only the user's frames, less the `depth` innermost."""
-        mains = ((thread, user_frames(thread.stack)) for thread in self.threads if thread.name == MAIN)
-        return Stacks([replace(thread, stack=frames[: max(len(frames) - depth, 1)]) for thread, frames in mains])
-
-    def _updated(self, live: "Stacks", ranks: Iterable[int]) -> "Stacks":
-        replaced = set(ranks)
-        kept = [thread for thread in self.threads if thread.rank not in replaced]
-        return Stacks(sorted(kept + live.threads, key=lambda thread: thread.rank), live.notes)
-
     def _text(self) -> str:
         groups: dict[tuple[str, Stack, str], list[int]] = {}
         for thread in self.threads:
@@ -61,7 +50,7 @@ def _text(ranks: list[int], name: str, stack: Stack, remark: str) -> str:
 
 
 def recorded(recording: Recording) -> Stacks:
-    """The last that the recording knows of each rank."""
+    """Return the last stack that the recording has of each rank."""
     return Stacks([Thread(rank.number, MAIN, *_last(rank, recording)) for rank in recording.ranks])
 
 

@@ -7,11 +7,15 @@ from distdebug.text.words import count
 
 
 def title(recording: Recording) -> str:
+    return f"{recording.manifest.target}: {setup(recording)}"
+
+
+def setup(recording: Recording) -> str:
     groups = [group for rank in recording.ranks for group in rank.groups.values() if group.default]
     backend = f" on {groups[-1].backend}" if groups else ""
     gpus = recording.manifest.simulated_gpus
     simulated = f" with {count(gpus, 'simulated GPU')}" if gpus else ""
-    return f"{recording.manifest.target}: {count(len(recording.ranks), 'rank')}{backend}{simulated}"
+    return f"{count(len(recording.ranks), 'rank')}{backend}{simulated}"
 
 
 def state_of(rank: Rank, recording: Recording) -> tuple[str, str]:

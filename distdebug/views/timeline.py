@@ -1,11 +1,9 @@
 """What each rank was doing, over the measurements of its CPU, memory and GPU, on one time axis."""
 
-import io
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from distdebug.diagnose import describe
 from distdebug.diagnose.findings import Finding
@@ -17,44 +15,11 @@ from distdebug.recording.phases import Range
 from distdebug.recording.ranks import Rank
 from distdebug.text.words import paragraphs, size
 from distdebug.views import tracks
-from distdebug.views.display import Panel, text_table
-
-PHASES = {"data": "data loading", "forward": "forward", "backward": "backward", "optimizer": "optimizer"}
-PHASES |= {"wait": "waiting in a collective", "span": "your spans"}
+from distdebug.views.display import Panel, Table
+from distdebug.views.timeline_data import PHASES, Segment, Window
 
 _SEGMENTS_IN_ALL = 6_000
 _START = attrgetter("start")
-
-
-class Segment(NamedTuple):
-    kind: str
-    start: float
-    end: float
-    text: str
-    depth: int = 0
-    """How many spans are around a span."""
-
-
-@dataclass(frozen=True)
-class Window:
-    """A stretch of the timeline. Times are seconds since the job began."""
-
-    start: float
-    end: float
-    total: float
-    lanes: list[list[Segment]]
-    """Only the spans, if the window is downsampled."""
-    shares: list[list[list[float]]]
-    """For each rank and slot, the share of each of SUMMED. The first slot is the one that holds `start`."""
-    slot: float
-    sampled: bool
-    """The ranges are too many to draw, so the shares stand for them."""
-    stacked: bool
-    """A slot's shares are drawn above each other. In the thin lanes of many ranks they are side by side."""
-    tracks: list[tracks.Track]
-    marks: list[tuple[float, str]]
-    blamed: list[int]
-    notes: list[str]
 
 
 def window(recording: Recording, findings: list[Finding], bounds: Sequence[float] | None = None) -> Window:
@@ -108,12 +73,12 @@ def window(recording: Recording, findings: list[Finding], bounds: Sequence[float
 
 
 def blamed(recording: Recording, findings: list[Finding]) -> list[int]:
-    """The leading finding's ranks, unless that singles out none."""
+    """Return the ranks that the leading finding blames, or none if it blames them all."""
     return findings[0].ranks if findings and len(findings[0].ranks) < len(recording.ranks) else []
 
 
 def _bounds(recording: Recording) -> tuple[float, float]:
-    """From the first rank's start until the last thing that happened, or the present while anything runs."""
+    """Return the first rank's start, and the time of the last event, which is about now while anything runs."""
     ranks = recording.ranks
     zero = min((rank.started.t for rank in ranks if rank.started), default=recording.run.t)
     ends = [event.t for rank in ranks for event in (rank.run.outcome, rank.exited, rank.run.paused) if event]
@@ -129,7 +94,7 @@ def _spans(rank: Rank, start: float, end: float) -> list[Range]:
 
 
 def _segments(rank: Rank, start: float, end: float, now: float) -> Iterator[Segment]:
-    """Waits come last, to be drawn over the phase that they are in."""
+    """Yield a rank's phases and then its waits, so that a wait is drawn over the phase that it is in."""
     yield from (_segment(each, now) for each in training(rank, start, end, now))
     for since, until, op in wait_times.waits(rank.ops, near(rank.ops, start, end, LOOK_BACK), now):
         if until >= start and until > since:
@@ -170,7 +135,7 @@ def _onset(recording: Recording, finding: Finding) -> float | None:
 
 
 class Timeline(Panel):
-    """In a notebook it is live, with zoom and hover. `figure()` gives the same picture for saving."""
+    """The timeline panel, which in a notebook is live, with zoom and hover."""
 
     _tab = "timeline"
 
@@ -178,15 +143,10 @@ class Timeline(Panel):
         self._window = whole
 
     def figure(self) -> Any:
-        """A matplotlib Figure."""
+        """Return the same picture as a matplotlib Figure, for saving."""
         from distdebug.views.figure import draw
 
         return draw(self._window)
-
-    def _png(self) -> bytes:
-        file = io.BytesIO()
-        self.figure().savefig(file, format="png", dpi=90)
-        return file.getvalue()
 
     def _text(self) -> str:
         shown = self._window
@@ -195,7 +155,7 @@ class Timeline(Panel):
             seconds = [sum(column) * shown.slot for column in zip(*shares, strict=True)]
             seconds.append(max(shown.total - sum(seconds), 0))
             rows.append([f"rank {rank}", *(f"{each:.2f} s" if each else "-" for each in seconds)])
-        table = text_table([f"of {shown.total:.1f} s", *map(PHASES.__getitem__, SUMMED), "the rest"], rows)
+        table = Table([f"of {shown.total:.1f} s", *map(PHASES.__getitem__, SUMMED), "the rest"], rows).text()
         spans: dict[str, dict[int, float]] = {}
         for rank, lane in enumerate(shown.lanes):
             for span in (segment for segment in lane if segment.kind == "span"):

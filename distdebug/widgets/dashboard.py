@@ -2,11 +2,11 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import anywidget
 import traitlets
@@ -14,11 +14,9 @@ from IPython import get_ipython
 from IPython.display import display
 
 from distdebug.errors import UsageError
+from distdebug.views.session import Session
 from distdebug.widgets import tabs
-from distdebug.widgets.twin import Twin, stage
-
-if TYPE_CHECKING:
-    from distdebug.recorded import RecordedJob
+from distdebug.widgets.static_copy import StaticCopy, stage
 
 _PARTS = ("shared", "summary", "logs", "plot", "timeline", "tables", "fsdp", "dashboard")
 _TICK = 0.5  # well under Jupyter's message limits
@@ -65,11 +63,13 @@ class Dashboard(anywidget.AnyWidget):
     fsdp = traitlets.Dict().tag(sync=True)
     placement = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, job: "RecordedJob", only: str | None = None) -> None:
+    def __init__(self, session: Session, buttons: Mapping[str, Callable[..., object]], only: str | None) -> None:
+        """`buttons` holds what each button does, by its label. With `only`, just that tab is shown."""
         super().__init__(shown=[only] if only else list(tabs.TABS), tab=only or "logs")
-        self._job = job
+        self._session = session
+        self._buttons = buttons
         self._parts = {name: _Part() for name in ("summary", *self.shown)}
-        self._twin = Twin(job, only)
+        self._static = StaticCopy(session, only)
         self._wake = threading.Event()
         self._lock = threading.Lock()
         self._updating = False
@@ -79,14 +79,14 @@ class Dashboard(anywidget.AnyWidget):
     def show(self) -> None:
         """Two outputs: the widget, and a static twin that its CSS hides. Without a kernel, the twin is what shows."""
         if getattr(get_ipython(), "kernel", None) is None:  # IPython in a terminal
-            print(self._twin.text())
+            print(self._static.text())
             return
         self._update(["summary", self.tab])
         view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
         display({"text/plain": self.summary["title"], "application/vnd.jupyter.widget-view+json": view}, raw=True)
         self._update([name for name in self.shown if name == "timeline"])  # the twin keeps the kernel busy for a moment
-        self._twin.show()
-        self._job._on_restart.append(self.keep_updated)
+        self._static.show()
+        self._session.on_restart.append(self.keep_updated)
         self.keep_updated()
 
     def keep_updated(self, _change: object = None) -> None:
@@ -101,14 +101,14 @@ class Dashboard(anywidget.AnyWidget):
         while True:
             asked = self._wake.wait(_TICK)
             self._wake.clear()
-            with self._job._view() as recording:
-                closed, running = recording.closed or self.comm is None, self._job._verdict().status == "running"
+            with self._session.read() as recording:
+                closed, running = recording.closed or self.comm is None, self._session.verdict.status == "running"
             (self._busy.add if running and not closed else self._busy.discard)(self)
             if self.comm is not None:
                 urgent = self._parts if closed else ("summary", self.tab) if asked or not running else ()
                 self._update([n for n, part in self._parts.items() if n in urgent or part.due <= time.monotonic()])
                 with self._reporting("saved copy"):
-                    self._twin.follow(running=running, closed=closed)
+                    self._static.follow(running=running, closed=closed)
             with self._lock:
                 if closed and not self._wake.is_set():
                     self._updating = False
@@ -117,11 +117,11 @@ class Dashboard(anywidget.AnyWidget):
     def _version(self, name: str) -> object:
         """Changes whenever a part may have."""
         if name == "logs":
-            return [log.size() for log in self._job._logs()]
+            return [log.size() for log in self._session.logs()]
         if name == "stacks":
-            return stage(self._job)
-        with self._job._view() as recording:
-            status = self._job._verdict().status
+            return stage(self._session)
+        with self._session.read() as recording:
+            status = self._session.verdict.status
             return recording.version, status, name == "summary" and status == "running" and time.monotonic()
 
     def _update(self, names: list[str]) -> None:
@@ -133,7 +133,7 @@ class Dashboard(anywidget.AnyWidget):
             # A click on Refresh asks the ranks once.
             asks = query if name not in _TAKEN_FROM_RANKS or query != part.query else {}
             with self._reporting(name):
-                setattr(self, name, (tabs.TABS.get(name) or tabs.summary)(self._job, asks))
+                setattr(self, name, (tabs.TABS.get(name) or tabs.summary)(self._session, asks))
             cost = (time.thread_time() - began) * max(len(self._busy), 1)
             shown = name in ("summary", self.tab)
             rest = min(cost * _REST_SHOWN, _LONGEST_REST) if shown else max(cost * _REST_HIDDEN, _HIDDEN_EVERY)
@@ -150,8 +150,8 @@ class Dashboard(anywidget.AnyWidget):
     def _on_click(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
         self.problem = ""
         try:
-            if action := self._job._actions().get(message["action"]):
-                action(**message.get("options", {}))
+            if message["action"] in tabs.actions(self._session):
+                self._buttons[message["action"]](**message.get("options", {}))
         except UsageError as error:
             self.problem = str(error)
         self.keep_updated()

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from distdebug.export.scrubbing import Scrubber
 from helpers import CUDA, SAMPLES, ok, printed
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 import distdebug
-from distdebug.export.scrubbing import Scrubber
 
 TOKEN = "q7Zp0Lw83nVx5RtYk2Hd"
 HANG = "if rank: dist.barrier()"

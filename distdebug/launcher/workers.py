@@ -5,9 +5,11 @@ import os
 import queue
 import signal
 import socket
+import sys
 import tempfile
 import threading
 import time
+import uuid
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
@@ -20,8 +22,8 @@ from typing import Any
 
 import psutil
 
-from distdebug.launcher.options import Options
 from distdebug.launcher.spawning import Spawner
+from distdebug.options import Options
 from distdebug.rank import entry
 from distdebug.rank import protocol as p
 from distdebug.recording.folder import Folder
@@ -30,7 +32,7 @@ _lifelines: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 def _drop_lifelines() -> None:
-    """A fork of the notebook would otherwise keep the ranks alive after the notebook has died."""
+    """Close the lifelines in a fork of the notebook, which would keep the ranks alive after the notebook has died."""
     for lifeline in list(_lifelines):
         lifeline.close()
 
@@ -39,7 +41,7 @@ os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 class Child:
-    """A process that leads its own process group, and dies with the launcher."""
+    """A process that leads its own process group. The group is killed when the launcher closes the lifeline."""
 
     def __init__(self) -> None:
         self._their_lifeline, self._lifeline = Pipe(duplex=False)
@@ -67,22 +69,22 @@ class Child:
         return self._status() == psutil.STATUS_STOPPED
 
     def poll(self, timeout: float = 0) -> int | None:
-        """The exit code, once there is one."""
+        """Return the exit code, or None while the process runs."""
         with self._lock:
             if self._process is not None:
                 self._process.join(timeout)
                 # If the fork server is killed, multiprocessing takes its children for dead too.
                 if self._process.exitcode is not None and self._status() in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
                     self.exit_code = self._process.exitcode
-                    # Its workers go with it. Later, the id of an empty group could be someone else's.
+                    # Kill its DataLoader workers now: later, the id of an empty group could be someone else's.
                     with suppress(OSError):
                         os.killpg(self._process.pid or 0, signal.SIGKILL)
                     self._process.close()
                     self._process = None
         return self.exit_code
 
-    def family(self) -> list[psutil.Process]:
-        """Its descendants, including those that have left its process group."""
+    def descendants(self) -> list[psutil.Process]:
+        """Return the descendants of the process, including those that have left its process group."""
         try:
             return self.ps.children(recursive=True) if self.ps and self.exit_code is None else []
         except psutil.Error:
@@ -94,8 +96,8 @@ class Child:
         self._their_lifeline.close()
 
 
-class RankProcess(Child):
-    """Sending and receiving have a thread each, so that a frozen rank blocks nobody."""
+class Worker(Child):
+    """A rank's process and control channel. A thread each sends and receives, so a frozen rank blocks nobody."""
 
     def __init__(self, on_reply: Callable[[], None]) -> None:
         super().__init__()
@@ -109,12 +111,12 @@ class RankProcess(Child):
         for thread in self._threads:
             thread.start()
         self.up = self.ask(p.Look())
-        """Done once the rank answers, or has ended."""
+        """A future that is done once the rank answers, or has ended."""
         self.outcome: Future[Any] | None = None
-        """The reply to its latest `Run`."""
+        """The reply to the latest `Run`."""
 
     def ask(self, command: p.Command) -> Future[Any]:
-        """The reply, or a Refusal if the rank ends first."""
+        """Send a command. The future gets the reply, or a Refusal if the rank ends first."""
         id = next(self._ids)
         reply = self._asked[id] = Future[Any]()
         self._outbox.put((id, command))
@@ -152,20 +154,21 @@ class RankProcess(Child):
         self._control.close()
 
 
-class Crew:
-    """Takes commands at once, while its processes start in the background."""
+class WorkerGroup:
+    """The ranks' processes and the one that hosts their store. Commands can be sent while they are still starting."""
 
-    def __init__(self, options: Options, folder: Folder, epoch: int, on_reply: Callable[[], None]) -> None:
-        env = options.environment()
+    def __init__(self, options: Options, folder: Folder, epoch: int) -> None:
+        env = _environment(options)
         spawner = Spawner(options.start_method, env)
         self.root = os.getcwd()
-        self.ranks = [RankProcess(on_reply) for _ in range(options.nproc)]
+        self.activity = threading.Event()
+        """Set whenever a rank replies or ends."""
+        self.ranks = [Worker(self.activity.set) for _ in range(options.nproc)]
         self.started = threading.Event()
         self.start_error: Exception | None = None
         self._store = Child()
         self._ending = False
-        arguments = (spawner, options, folder, env, epoch)
-        threading.Thread(target=self._start, args=arguments, daemon=True).start()
+        threading.Thread(target=self._start, args=(spawner, options, folder, env, epoch), daemon=True).start()
 
     def _start(self, spawner: Spawner, options: Options, folder: Folder, env: dict[str, str], epoch: int) -> None:
         try:
@@ -176,10 +179,8 @@ class Crew:
                 board = stack.enter_context(_passable(stack.enter_context(tempfile.TemporaryFile())))
                 self._start_one(self._store, spawner, entry.run_store, stack.enter_context(_passable(listener)), port)
                 for number, rank in enumerate(self.ranks):
-                    own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(number))
-                    own["MASTER_PORT"] = str(port)
-                    rest = options.simulated_gpus, options.gpu_memory, options.silent_checks
-                    setup = p.Setup(number, options.nproc, folder, env | own, port, options.backend, epoch, *rest)
+                    own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(number)) | {"MASTER_PORT": str(port)}
+                    setup = p.Setup(number, options, folder, env | own, port, epoch)
                     self._start_one(rank, spawner, entry.run_rank, setup, rank.their_control, board)
         except Exception as error:
             self.start_error = None if self._ending else error
@@ -192,8 +193,12 @@ class Crew:
         if not self._ending:
             child.start(spawner, target, *args)
 
+    def processes(self) -> dict[int, psutil.Process]:
+        """Return the ranks' processes that have started and are not known to have ended."""
+        return {rank: worker.ps for rank, worker in enumerate(self.ranks) if worker.ps and worker.exit_code is None}
+
     def ask(self, command: p.Command, ranks: Iterable[int], timeout: float | None) -> dict[int, Any]:
-        """The replies that came in time."""
+        """Send a command to some ranks, and return the replies that came in time."""
         return gather({rank: self.ranks[rank].ask(command) for rank in ranks}, timeout)
 
     def outcomes(self, ranks: Iterable[int], timeout: float) -> dict[int, p.Outcome]:
@@ -201,10 +206,10 @@ class Crew:
         return {rank: reply for rank, reply in replies.items() if isinstance(reply, p.Outcome)}
 
     def end(self, grace: float = 0) -> None:
-        """With `grace`, the ranks first get that many seconds to exit by themselves."""
+        """Kill every process. With `grace`, the ranks first get that many seconds to exit by themselves."""
         self._ending = True
         self.started.wait()
-        strays = [process for rank in self.ranks for process in rank.family()]  # while they have a parent
+        strays = [process for rank in self.ranks for process in rank.descendants()]  # while they have a parent
         if grace:
             deadline = time.monotonic() + grace
             self.ask(p.Exit(), range(len(self.ranks)), grace)
@@ -220,6 +225,28 @@ class Crew:
             rank.hang_up()
 
 
+def _environment(options: Options) -> dict[str, str]:
+    """Return the variables that all ranks share. Later ones win: defaults, inherited, torchrun's, the user's."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | ({"OMP_NUM_THREADS": "1"} if options.nproc > 1 else {})
+    ours = {
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(options.nproc)),
+        **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "TORCHELASTIC_RUN_ID": str(uuid.uuid4()),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "PYTHONUNBUFFERED": "1",
+    }
+    if "inline" in os.environ.get("MPLBACKEND", ""):  # the notebook's backend needs a kernel
+        ours["MPLBACKEND"] = "Agg"
+    inherited = {k: v for k, v in os.environ.items() if not (options.simulate_gpus and k == "CUDA_VISIBLE_DEVICES")}
+    return {**defaults, **inherited, **ours, **dict(options.env)}
+
+
 def _kill(processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):  # psutil checks that the id has not been reused
@@ -233,5 +260,5 @@ def gather(asked: Mapping[int, Future[Any]], timeout: float | None) -> dict[int,
 
 
 def _passable(file: Any) -> Connection:
-    """Any descriptor, in the wrapper that multiprocessing knows how to hand to a child."""
+    """Wrap any file descriptor in a Connection, which multiprocessing knows how to hand to a child."""
     return Connection(os.dup(file.fileno()))

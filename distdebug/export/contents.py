@@ -4,20 +4,19 @@ import ast
 import os
 import re
 import sys
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
 
-from distdebug.recording.logs import Log, without_escapes
-from distdebug.recording.model import Recording
+from distdebug.recording.folder import Folder
+from distdebug.recording.logs import without_escapes
 from distdebug.text import syntax
 from distdebug.text.words import columns, count, listing
 from distdebug.views import logs, stacks, status
 from distdebug.views.collectives import Collectives
 from distdebug.views.fsdp import Fsdp
 from distdebug.views.placement import Placement
-from distdebug.views.report import Report
-from distdebug.views.timeline import Timeline, window
+from distdebug.views.session import Session
+from distdebug.views.timeline_data import Window
 
 _DATA_FILE = re.compile(
     r"[^\s{}*%]+\.(csv|tsv|jsonl?|ya?ml|toml|txt|npy|npz|pt|pth|pkl|bin|h5|parquet|safetensors|ckpt)"
@@ -25,26 +24,30 @@ _DATA_FILE = re.compile(
 _LOG_ROWS = 40
 
 
-@dataclass
-class Case:
-    recording: Recording
-    report: Report
-    logs: list[Log]
-    removed: list[str] = field(default_factory=list)
-    logs_are_cut: bool = False
+class Contents:
+    """What goes into an export, all read from the scrubbed copy. `removed` says what scrubbing took out."""
 
-    @property
-    def title(self) -> str:
-        return status.title(self.recording)
+    def __init__(self, copy: Folder, removed: list[str], logs_are_cut: bool) -> None:
+        self._session = Session(copy)
+        self.report = self._session.report()
+        self.recording = self._session.recording
+        self.title = status.title(self.recording)
+        self.removed = removed
+        self.logs_are_cut = logs_are_cut
 
     @cached_property
-    def timeline(self) -> Timeline:
-        return Timeline(window(self.recording, self.report.findings))
+    def window(self) -> Window:
+        return self._session.window()
+
+    def picture(self) -> str:
+        from distdebug.views.figure import png  # here, because matplotlib is slow to import
+
+        return png(self.window)
 
     def evidence(self) -> dict[str, str]:
-        """Texts by heading, for those views that have anything to show."""
+        """Return the text of each view that has anything to show, by its heading."""
         recording, ranks = self.recording, self.recording.ranks
-        tail = "\n".join(without_escapes(row.labelled()) for row in logs.page(self.logs, _LOG_ROWS).rows)
+        tail = "\n".join(without_escapes(row.labelled()) for row in logs.page(self._session.logs(), _LOG_ROWS).rows)
         texts = {
             "Where each rank was": self.report.status != "ok" and str(stacks.recorded(recording)),
             "Collectives": any(rank.ops for rank in ranks) and str(Collectives(recording)),
@@ -56,7 +59,7 @@ class Case:
 
     @cached_property
     def gpus(self) -> int:
-        """How many the job had, if it used any."""
+        """The number of GPUs that the job had, or 0 if it used none."""
         counts = [rank.gpus.count for rank in self.recording.ranks if rank.gpus]
         calls = (call for rank in self.recording.ranks for call in rank.calls.values())
         used = {call.device for call in calls if call.device.startswith("cuda")}
@@ -74,7 +77,7 @@ class Case:
         }
         recipes = [command.recipe for command in origin.commands]
         paths |= {script_name(recipe.name): recipe.name for recipe in recipes if recipe.kind == "script"}
-        # Those that only other ranks than the first imported, or that ran as __main__.
+        # Add the files that only ranks other than the first imported, or that ran as __main__.
         rest = [file for file in sources if re.fullmatch(r"(\w+/)*\w+\.py", file) and file not in paths.values()]
         paths = {file: file for file in rest if any(recipe.kind == "module" for recipe in recipes)} | paths
         return {path: sources[file] for path, file in sorted(paths.items()) if file in sources}
@@ -85,7 +88,7 @@ class Case:
         return [syntax.parse(text) for text in texts]
 
     def packages(self) -> list[str]:
-        """The installed ones that the code imports."""
+        """Return the third-party packages that the code imports."""
         nodes = [node for tree in self._trees for node in ast.walk(tree)]
         names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
         names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
@@ -110,6 +113,7 @@ class Case:
         return columns([[name, value] for name, value in facts.items() if value], indent="")
 
     def missing(self) -> list[str]:
+        """Say what someone needs, besides the repro notebook, to run the job again."""
         origin = self.recording.provenance
         recipes = [command.recipe for command in origin.commands]
         strings = [n.value for tree in self._trees for n in ast.walk(tree) if isinstance(n, ast.Constant)]
@@ -133,7 +137,7 @@ class Case:
 
 
 def script_name(file: str) -> str:
-    """A recording may come from anywhere, and this name goes into a magic."""
+    """Return a safe file name, because it goes into a `%%writefile` and a recording may come from anywhere."""
     return re.sub(r"[^\w.-]", "_", PurePosixPath(file).name).lstrip(".-") or "script.py"
 
 

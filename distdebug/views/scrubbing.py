@@ -14,7 +14,7 @@ _VOCABULARY = ("bos", "eos", "pad", "unk", "sep", "cls", "mask", "start", "end",
 """A tokenizer's `eos_token` is no secret, and the code needs it."""
 _TOKEN = "token" + "".join(rf"(?<!\b{word}[_-]token)" for word in _VOCABULARY)
 _NAMED = rf"(?i:{_TOKEN}|secret|password|passwd|api[_-]?key|access[_-]?key|secret[_-]?key)"
-# The last group of each is what goes.
+# Each pattern's one group is the part that is removed.
 _PATTERNS = {
     "private key": r"-----BEGIN [A-Z ]*PRIVATE KEY-----([A-Za-z0-9+/=\s\\]{16,})",
     "access token": r"\b((?:hf_(?=[^\W_]{16,}\b|[^\W_]{30})|sk-(?=[\w-]*\w{16})|gh[pousr]_|github_pat_|glpat-"
@@ -45,7 +45,7 @@ class Scrubber:
         self._home = re.compile(rf"(?<![\w.~-])(?:{homes})(?![\w.-])")
 
     def text(self, text: str) -> str:
-        """The lines stay where they were."""
+        """Scrub a text, keeping every line at its number."""
         for secret in self._secrets:
             text = self._without(secret, text)
         for kind, pattern in _COMPILED.items():
@@ -55,7 +55,7 @@ class Scrubber:
         return text
 
     def value(self, value: Any, name: str = "") -> Any:
-        """Any JSON. A text is also judged by the key, or the flag, that comes before it."""
+        """Scrub any JSON value. A string is also judged by the key, or the flag, that comes before it."""
         if isinstance(value, dict):
             return {self.text(key): self.value(item, key) for key, item in value.items()}
         if isinstance(value, list):
@@ -95,7 +95,3 @@ class Scrubber:
             return secret.length
         # A long one may have been cut short, in a variable's summary or by the program.
         return len(match[0]) if (match := re.match(r"[\w+/=.-]+(?=…|['\"]|$|\s)", candidate)) else 0
-
-
-def scrubbed(configured: ev.Configured | None, text: str) -> str:
-    return Scrubber(configured).text(text)

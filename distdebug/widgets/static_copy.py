@@ -1,19 +1,19 @@
 """The dashboard's static twin: text and a picture in an output of their own, which is what a saved notebook keeps."""
 
-import base64
 import threading
 import time
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython import get_ipython
 from IPython.display import display
 
 from distdebug.recording.logs import without_escapes
 from distdebug.text.words import paragraphs
-
-if TYPE_CHECKING:
-    from distdebug.recorded import RecordedJob
+from distdebug.views.fsdp import Fsdp
+from distdebug.views.logs import Logs
+from distdebug.views.session import Session
+from distdebug.views.timeline import Timeline
 
 # Seconds between drawings, since a picture is costly and nobody looks at it while the widget lives.
 _AFTER_A_STOP, _TEXT_EVERY, _PICTURE_EVERY = 2.0, 10.0, 120.0
@@ -24,17 +24,17 @@ _STYLE = (
 )
 
 
-def stage(job: "RecordedJob") -> tuple[object, ...]:
+def stage(session: Session) -> tuple[object, ...]:
     """Changes when the job starts, stops, pauses or is closed."""
-    with job._view() as recording:
-        status = job._verdict().status
+    with session.read() as recording:
+        status = session.verdict.status
         pauses = [rank.run.paused for rank in recording.ranks] if status == "paused" else None
         return status, recording.run.run, pauses, recording.closed
 
 
-class Twin:
-    def __init__(self, job: "RecordedJob", only: str | None) -> None:
-        self._job = job
+class StaticCopy:
+    def __init__(self, session: Session, only: str | None) -> None:
+        self._session = session
         self._only = only
         self._lock = threading.Lock()
         self._bundle: dict[str, str] = {}
@@ -45,13 +45,16 @@ class Twin:
         self._picture = ""
 
     def text(self) -> str:
-        if self._only is None:
-            return paragraphs(repr(self._job), str(self._job.logs()))
-        return str(getattr(self._job, self._only)())
+        session = self._session
+        if self._only == "timeline":
+            return str(session.labelled(Timeline(session.window())))
+        if self._only == "fsdp":
+            return str(session.view(Fsdp))
+        return paragraphs("" if self._only else str(session), str(Logs(session.logs())))
 
     def show(self) -> None:
         # A job that has just begun has nothing to picture, and its cell should return at once.
-        self._draw(picture=self._only == "timeline" or stage(self._job)[0] != "running")
+        self._draw(picture=self._only == "timeline" or stage(self._session)[0] != "running")
         self._handle, self._delivered = display(self._bundle, raw=True, display_id=True), self._bundle
         shell = get_ipython()
         if not shell.kernel.get_parent().get("content", {}).get("allow_stdin"):  # nobody is at a keyboard
@@ -63,30 +66,32 @@ class Twin:
             if not closed and now - self._drawn_at < (_TEXT_EVERY if running else _AFTER_A_STOP):
                 return
             if self._sources() != self._drawn_from:
-                stopped = not running and stage(self._job) != self._drawn_from[0]
+                stopped = not running and stage(self._session) != self._drawn_from[0]
                 self._draw(picture=closed or stopped or now - self._pictured_at >= _PICTURE_EVERY)
                 self._handle.update(self._bundle, raw=True)
 
     def _after_cell(self, _result: object) -> None:
         """nbconvert hears only what is sent while a cell runs, and ends the kernel after the last one."""
         with self._lock:
-            if stage(self._job) != self._drawn_from[0]:
+            if stage(self._session) != self._drawn_from[0]:
                 self._draw(picture=True)
             if self._bundle is not self._delivered:
                 self._handle.update(self._bundle, raw=True)
                 self._delivered = self._bundle
 
     def _sources(self) -> tuple[object, ...]:
-        with self._job._view() as recording:
+        with self._session.read() as recording:
             version = recording.version
-        return stage(self._job), version, [log.size() for log in self._job._logs()]
+        return stage(self._session), version, [log.size() for log in self._session.logs()]
 
     def _draw(self, *, picture: bool) -> None:
         self._drawn_from, self._drawn_at = self._sources(), time.monotonic()
         bundle = {"text/plain": self.text()}
         html = f"<style>{_STYLE}</style><pre>{escape(without_escapes(bundle['text/plain']))}</pre>"
         if picture and self._only in (None, "timeline"):
-            self._picture, self._pictured_at = base64.b64encode(self._job.timeline()._png()).decode(), self._drawn_at
+            from distdebug.views.figure import png  # here, because matplotlib is slow to import
+
+            self._picture, self._pictured_at = png(self._session.window()), self._drawn_at
         if self._picture:
             bundle["image/png"] = self._picture
             html += f'<img alt="The timeline of the ranks" src="data:image/png;base64,{self._picture}">'

@@ -1,0 +1,82 @@
+"""The public functions that start a job, open a recording or look at a model."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from distdebug import loading
+from distdebug.errors import UsageError
+from distdebug.job import Job, RecordedJob, job_of
+from distdebug.launcher import attaching, targets
+from distdebug.launcher.session import LiveSession, current_session
+from distdebug.options import AnyPath, Options, checked, takes_options
+from distdebug.recording import events as ev
+from distdebug.views.display import labelled
+from distdebug.views.placement import Placement
+from distdebug.views.session import Session
+
+
+@takes_options
+def launch(
+    target: Callable[..., Any] | AnyPath,
+    nproc: int = 2,
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Job:
+    """Run a function or a torchrun script on `nproc` local ranks. Returns at once.
+
+    A function is called as `target(*args, **kwargs)` with the process group ready; a script makes its own.
+    The ranks exit when all finish well. After a failure or a hang they stay for inspection until `close`.
+    """
+    return job_of(LiveSession(Options.of(nproc, **options), *targets.target_of(target, args, kwargs)))
+
+
+@takes_options
+def start(nproc: int = 2, **options: Any) -> Job:
+    """Start idle ranks that keep their variables from cell to cell."""
+    return job_of(LiveSession(Options.of(nproc, **options)))
+
+
+def current() -> Job:
+    """Return the open job that was started last, which is the one that `%%ranks` uses."""
+    return job_of(current_session())
+
+
+def load(path: AnyPath | Sequence[AnyPath] | bytes, *, hang_timeout: float | None = None) -> "RecordedJob":
+    """Open a recording, finished or still being written. Nothing in it is run.
+
+    `path` may be a folder, several nodes' folders, an exported .zip or its bytes, a repro notebook, or Flight Recorder
+    dumps. For a job under `record`, a wait of `hang_timeout` seconds for a silent rank counts as a hang.
+    """
+    paths: list[Any] = list(path) if isinstance(path, (list, tuple)) else [path]
+    if not isinstance(path, bytes) and not (paths and all(isinstance(each, (str, os.PathLike)) for each in paths)):
+        raise UsageError(f"load takes the path of a recording, not {path!r}.")
+    timeout = checked("hang_timeout", hang_timeout)
+    folder = loading.open_any(path if isinstance(path, bytes) else [Path(each).expanduser() for each in paths])
+    return RecordedJob(Session(folder, timeout))
+
+
+def attach(pid: int) -> RecordedJob:
+    """Take the stacks of a running job's ranks on this machine, from the id of its launcher or of one rank."""
+    return RecordedJob(Session(attaching.snapshot(pid)))
+
+
+def check_placement(model: Any, batch: Any = None, optimizer: Any = None) -> Placement:
+    """Map where a model's tensors, a batch and an optimizer's state are, and mark those on the wrong device."""
+    import torch  # here, because `launch` must not wait for it
+
+    from distdebug.probes import inventory
+
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(f"check_placement takes an nn.Module first, not {type(model).__name__!r}.")
+    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(f"check_placement takes an optimizer third, not {type(optimizer).__name__!r}.")
+    tensors = inventory.leaves(batch, "batch", (torch.Tensor,))
+    inputs = [inventory.Item(path, "input", tensor).entry() for path, tensor in tensors]
+    name = type(inventory.unwrapped(model)).__name__
+    layout = inventory.layout(name, model, inputs, [] if optimizer is None else [optimizer])
+    placement = Placement({0: ev.Placed((layout,))}, {}, ranked=False)
+    return labelled(placement, simulated=isinstance(vars(torch.Tensor).get("device"), property))

@@ -1,0 +1,199 @@
+"""The launcher's background threads. They keep the verdict up to date, and record what ranks cannot see themselves."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+
+import psutil
+
+from distdebug.diagnose.waits import Stall, stalls
+from distdebug.launcher import machine, nvml
+from distdebug.launcher.stacks import StackTaker
+from distdebug.launcher.workers import WorkerGroup
+from distdebug.recording import events as ev
+from distdebug.views.session import Session
+
+_ALERT_TICK = 0.05
+_BUSY_TICK = 0.15
+_IDLE_TICK = 0.5
+_SAMPLE_EVERY = 0.5
+_LOOK_AFTER = 1.0
+"""How long ranks wait for a peer before the peer's stack is taken, and how often after that."""
+
+
+class Monitor:
+    """Follows one worker group until `stop`. `on_tick` is called after each refresh of the verdict."""
+
+    def __init__(
+        self,
+        session: Session,
+        workers: WorkerGroup,
+        stack_taker: Callable[[], StackTaker],
+        hang_timeout: float | None,
+        on_tick: Callable[[], None],
+    ) -> None:
+        self._session = session
+        self._recording = session.recording
+        self._workers = workers
+        self._stack_taker = stack_taker
+        self._hang_timeout = hang_timeout
+        self._on_tick = on_tick
+        self._stopped = threading.Event()
+        self._exited: set[int] = set()
+        self._memory: dict[int, tuple[int, int]] = {}
+        """By rank, the first resident size and the recent peak, to explain a kill for lack of memory."""
+        self._available = machine.available_memory()
+        self._oom_kills = machine.oom_kills()
+        # A thread each, because taking a stack or asking NVML can be slow and must not delay a finding.
+        loops = {"monitor": self._follow, "stall detector": self._look_at_stalls, "sampler": self._sample_resources}
+        for name, loop in loops.items():
+            threading.Thread(target=self._keep_running, args=(name, loop), daemon=True).start()
+
+    def stop(self) -> None:
+        with self._session.changed:
+            self._stopped.set()
+        self._workers.activity.set()
+
+    def _keep_running(self, name: str, loop: Callable[[], None]) -> None:
+        """Run a loop, and start it again after an error, which becomes a note."""
+        while not self._stopped.is_set():
+            with self._session.guard(name):
+                loop()
+            self._stopped.wait(_IDLE_TICK)
+
+    def _append(self, event: ev.Event, run: int | None = None) -> None:
+        """Record an event, unless the job was closed meanwhile or the run that it is about is over."""
+        with self._session.changed:
+            if not self._stopped.is_set() and run in (None, self._recording.run.run):
+                self._session.append(event)
+
+    # The verdict, and the ranks' exits
+
+    def _follow(self) -> None:
+        woken = measured = 0.0
+        while not self._stopped.is_set():
+            # A finding can come only after a reply, a death or a wait, so a job that just trains is read less often.
+            alert = time.monotonic() - woken < 1 or any(rank.run.wait for rank in self._recording.ranks)
+            idle = self._session.verdict.status != "running"
+            if self._workers.activity.wait(_IDLE_TICK if idle else _ALERT_TICK if alert else _BUSY_TICK):
+                woken = time.monotonic()
+            elif time.monotonic() - measured >= (10 * _IDLE_TICK if idle else _BUSY_TICK):
+                measured = time.monotonic()
+                with self._session.guard("memory sampler"):
+                    self._measure_memory()
+            self._workers.activity.clear()
+            self._record_exits()
+            self._refresh()
+            self._on_tick()
+
+    def _refresh(self) -> None:
+        """Read the recording, and add the end of any rank that replied but could not write that to disk."""
+        recording = self._recording
+        with self._session.changed:
+            outcomes = self._workers.outcomes(range(self._session.nproc), timeout=0)
+            self._session.refresh()
+            for rank, outcome in outcomes.items():
+                moot = recording.ranks[rank].run.outcome or recording.interrupted or self._stopped.is_set()
+                if outcome.ending and not moot:
+                    self._session.reader.restore(rank, outcome.ending)
+                    self._append(ev.Notice("The recording is incomplete: its disk is full, or its folder is gone."))
+
+    def _measure_memory(self) -> None:
+        self._available = machine.available_memory()
+        for rank, process in self._workers.processes().items():
+            with suppress(psutil.Error):
+                if resident := process.memory_info().rss:
+                    first, last = self._memory.get(rank, (resident, 0))
+                    # A dying process shrinks, and the figure that matters is the one from before.
+                    self._memory[rank] = (first, max(resident, last * 9 // 10))
+
+    def _record_exits(self) -> None:
+        start_error = self._workers.start_error
+        for rank, worker in enumerate(self._workers.ranks):
+            if rank in self._exited:
+                continue
+            if (code := worker.poll()) is not None:
+                exited = ev.Exited(rank, code)
+                with self._session.guard("account of a rank's death"):
+                    self._add_cause(exited)
+                self._append(exited)
+            elif start_error and worker.ps is None:
+                self._append(ev.Notice(f"Starting failed ({start_error!r}); run `distdebug doctor`."))
+                self._append(ev.Exited(rank, 1))
+            else:
+                continue
+            self._exited.add(rank)
+
+    def _add_cause(self, exited: ev.Exited) -> None:
+        if exited.code < 0:
+            exited.signal = next((s.name for s in signal.Signals if s == -exited.code), f"signal {-exited.code}")
+            with suppress(OSError):
+                fault = self._session.folder.fault(exited.rank).read_text(errors="replace")
+                exited.stack = self._stack_taker().files.parse_fault(fault)
+        if exited.code == -signal.SIGKILL and exited.rank in self._memory:
+            before, after = self._oom_kills, machine.oom_kills()
+            kills = None if before is None or after is None else after - before
+            exited.memory = ev.Memory(*self._memory[exited.rank], self._available, kills)
+
+    # The ranks that others wait for
+
+    def _look_at_stalls(self) -> None:
+        looked = 0.0
+        while not self._stopped.wait(2 * _BUSY_TICK):
+            with self._session.changed:
+                if self._session.verdict.status != "running":
+                    continue
+                run, found = self._recording.run.run, self._stalls()
+            now, limit = time.time(), self._hang_timeout
+            expired = limit is not None and any(now - stall.silent_since >= limit for stall in found)
+            awaited = {rank for stall in found if expired or now - stall.since >= _LOOK_AFTER for rank in stall.awaited}
+            if awaited and (expired or now - looked >= _LOOK_AFTER):
+                looked = now
+                with self._session.guard("stack sampler"):
+                    self._record_stacks(awaited, run, thorough=expired)
+            if expired and limit is not None:
+                with self._session.read():  # the rank may have moved while its stack was taken
+                    if any(now - stall.silent_since >= limit for stall in self._stalls()):
+                        self._append(ev.TimedOut(limit), run)
+
+    def _stalls(self) -> list[Stall]:
+        """Return the stalls, except waits for a paused rank, which are never a hang."""
+        ranks = self._recording.ranks
+        return [s for s in stalls(self._recording) if not any(ranks[number].run.paused for number in s.awaited)]
+
+    def _record_stacks(self, ranks: set[int], run: int, *, thorough: bool) -> None:
+        taker = self._stack_taker()
+        processes = {rank: process for rank, process in self._workers.processes().items() if rank in ranks}
+        for rank, (cpu, _) in machine.usage_over(0.15, processes).items():
+            state = machine.activity(cpu, suspended=self._workers.ranks[rank].is_suspended)
+            loaders = tuple(thread.stack for thread in taker.loader_stacks(rank)) if thorough else ()
+            seen = ev.StackSample(rank, taker.main_stack(rank), state, loaders)
+            last = self._recording.ranks[rank].run.sample
+            if thorough or last is None or (last.stack, last.state) != (seen.stack, seen.state):
+                self._append(seen, run)
+
+    # CPU, memory and GPUs, for the timeline
+
+    def _sample_resources(self) -> None:
+        self._workers.started.wait()
+        # Process objects of this thread's own, because cpu_percent measures from its last call on each.
+        processes = {}
+        for rank, process in self._workers.processes().items():
+            with suppress(psutil.Error):
+                processes[rank] = psutil.Process(process.pid)
+        machine.usage(processes)
+        with nullcontext(0) if self._recording.manifest.simulated_gpus else nvml.session() as gpus:
+            first = True  # comes early and whatever the ranks do, so that a short job has a sample too
+            while not self._stopped.wait(_SAMPLE_EVERY / 5 if first else _SAMPLE_EVERY):
+                usage = machine.usage(processes)
+                if first or self._is_worth_sampling():
+                    self._append(ev.Sampled(usage, nvml.read_all(gpus, processes)))
+                first = False
+
+    def _is_worth_sampling(self) -> bool:
+        """Sample while the job runs, and in the first seconds of a hang to show what the waiting ranks' GPUs read."""
+        status, samples = self._session.verdict.status, self._recording.samples[-1:]
+        waits = [rank.run.wait.since for rank in self._recording.ranks if rank.run.wait]
+        return status == "running" or (status == "hung" and all(s.t < max(waits, default=0) + 2 for s in samples))

@@ -1,0 +1,261 @@
+"""The owner of a running job: its processes, its monitor and what it has been told to run."""
+
+import atexit
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from distdebug.errors import UsageError
+from distdebug.launcher import interrupting, machine, repro, targets
+from distdebug.launcher.monitor import Monitor
+from distdebug.launcher.stacks import StackTaker
+from distdebug.launcher.workers import WorkerGroup, gather
+from distdebug.options import RECORDED, Options
+from distdebug.rank import protocol as p
+from distdebug.rank import shipping
+from distdebug.recording import environment, folder
+from distdebug.recording import events as ev
+from distdebug.text.words import printable
+from distdebug.views.placement import Placement
+from distdebug.views.report import Report
+from distdebug.views.session import Session
+from distdebug.views.stacks import MAIN, Stacks
+
+_EXIT_GRACE = 2.0
+_JOIN_GROUP = p.Cell("start", "")
+"""An empty cell. Like any cell, it makes the ranks create their process group if they have none."""
+open_jobs: list["LiveSession"] = []
+
+
+class LiveSession(Session):
+    """Starts the ranks in the background. With a `target` they run it, and without one they wait for cells."""
+
+    def __init__(self, options: Options, target: p.Target | None = None, name: str = "cells") -> None:
+        machine.check_supports(options)
+        super().__init__(folder.create(options.out, options.nproc, printable(name), options.simulate_gpus), live=True)
+        self.options = options
+        self.target = target
+        self._all_ranks = tuple(range(options.nproc))
+        self._commanding = threading.RLock()
+        self._epoch = 0
+        self._cells: dict[str, tuple[str, str]] = {}
+        self._start()
+
+    def _start(self) -> None:
+        options = self.options
+        self._epoch += 1
+        self.workers = WorkerGroup(options, self.folder, self._epoch)
+        self._closed = False
+        self.append(environment.configured({name: getattr(options, name) for name in RECORDED}, dict(options.env)))
+        pauses = options.pause_on if self.target else frozenset()
+        self._dispatch(self.target or _JOIN_GROUP, self._all_ranks, pauses, fresh=True)
+        self._monitor = Monitor(self, self.workers, self.stack_taker, options.hang_timeout, self._close_if_finished)
+        open_jobs.append(self)
+
+    # Running code
+
+    def cell(self, code: str, label: str = "", *, copy_result: bool = True) -> p.Cell:
+        """Check code, and give it a label that no earlier cell has."""
+        unique = label if label and f"<{label}>" not in self._cells else f"{label or 'run'}#{self.recording.run.run}"
+        return p.Cell(unique, targets.checked_code(code, "exec"), copy_result)
+
+    def submit(self, target: p.Target, ranks: tuple[int, ...], pause_on: frozenset[str]) -> None:
+        """Start a cell or a function on idle ranks, after recovering from an earlier failure if there was one."""
+        with self._commanding:
+            self.require_ranks()
+            if self.recording.run.fresh and self.target is None:
+                self.settle(None)
+            report = self.report()
+            status = report.status
+            if status == "running":
+                raise UsageError("The ranks are still running: use job.wait() or job.interrupt() first.")
+            if status == "paused":
+                raise UsageError("The ranks are paused: use job.resume() or job.interrupt() first, or job.eval().")
+            healthy = status == "ok" and all(each.has_group for each in self.outcomes(report.results).values())
+            # After a failure, the next collective must not pair with one left over from it.
+            if not self._recovered and not healthy and not self._recover():
+                return
+            notices = self.recording.notices if self._recovered else []
+            if not healthy and len(ranks) < self.nproc:
+                self._dispatch(_JOIN_GROUP, self._all_ranks)  # a group needs every rank
+                self.settle(None)
+            self._dispatch(target, ranks, pause_on or self.options.pause_on)
+            for text in (text for writer, text in notices if writer is None):
+                self.append(ev.Notice(text))
+
+    def _dispatch(
+        self, target: p.Target, ranks: tuple[int, ...], pauses: frozenset[str] = frozenset(), *, fresh: bool = False
+    ) -> None:
+        last = fresh and self.target is not None
+        if isinstance(target, p.Function):
+            self._cells.update(target.call.cells)
+        elif isinstance(target, p.Cell):
+            self._cells[f"<{target.label}>"] = (target.label, target.source)
+        with self.changed:
+            number = self.recording.run.run + 1
+            self._failures.clear()
+            self.append(ev.RunStarted(number, ranks, not last, fresh, repro.of_target(target)))
+            self._recovered = False
+            self.frame_depth = 0
+            self._copied: dict[int, Any] = {}
+            for rank, worker in enumerate(self.workers.ranks):
+                worker.outcome = worker.ask(p.Run(number, target, last, pauses)) if rank in ranks else None
+        self.workers.activity.set()
+
+    def push(self, values: Mapping[str, Any]) -> None:
+        shipment = targets.pack(values, {f"`{name}`": value for name, value in values.items()})
+        self._cells.update(shipment.cells)
+        replies = self.ask(p.Push(shipment), self._all_ranks, timeout=60)
+        for rank in self._all_ranks:
+            if reply := replies.get(rank, p.Refusal("it does not answer")):
+                raise UsageError(f"Rank {rank} could not take the values: {reply.reason}.")
+        self.append(ev.RecipeAdded(repro.of_push(values)))
+
+    def go(self, order: p.Go, ranks: tuple[int, ...], timeout: float | None) -> Report:
+        """Wait for a pause, send the ranks on, and wait again."""
+        if self.wait(timeout).status != "paused":
+            return self.report()
+        self.frame_depth = 0
+        self.ask(order, ranks, timeout=5)
+        return self.wait(timeout)
+
+    def wait(self, timeout: float | None) -> Report:
+        with self.interruptible():
+            self.settle(timeout)
+        return self.report()
+
+    def settle(self, timeout: float | None) -> bool:
+        """Wait until the status is no longer "running". Returns False if the time ran out first."""
+        with self.read():
+            settled = self.changed.wait_for(lambda: self.verdict.status != "running", timeout)
+        self._close_if_finished()
+        return settled
+
+    def outcomes(self, finished: Iterable[int]) -> dict[int, p.Outcome]:
+        """Return the replies of finished ranks. A rank records its end just before it replies, so the wait is short."""
+        return self.workers.outcomes(finished, timeout=60)
+
+    def _results(self, reprs: dict[int, str]) -> dict[int, Any]:
+        for rank, outcome in self.outcomes(reprs).items():
+            if rank not in self._copied and outcome.result is not None:
+                self._copied[rank] = shipping.unwrap(outcome.result)
+        return {rank: self._copied.get(rank, text) for rank, text in reprs.items()}
+
+    # Asking the ranks
+
+    def require_ranks(self) -> None:
+        """Wait until the processes are up, so that time limits do not count their start. Raises if they have ended."""
+        gather({number: worker.up for number, worker in enumerate(self.workers.ranks)}, timeout=None)
+        if self._closed:
+            keep = "To keep ranks after a good run, use distdebug.start() and job.run(), or end with breakpoint()."
+            finished = self.target is not None and self.verdict.status == "ok"
+            raise UsageError(f"The job's ranks have ended: job.restart() gives fresh ones. {keep * finished}".strip())
+
+    def ask(self, command: p.Command, ranks: Iterable[int], timeout: float) -> dict[int, Any]:
+        self.require_ranks()
+        return self.workers.ask(command, ranks, timeout)
+
+    def placement(self) -> Placement:
+        if not self._closed:
+            self.ask(p.Survey(), self._all_ranks, timeout=10)
+        return super().placement()
+
+    def stack_taker(self) -> StackTaker:
+        return StackTaker(self.workers, dict(self._cells), self.recording.sources)
+
+    def stacks(self, *, native: bool = False) -> Stacks:
+        """Take the stacks of the ranks that are running code, and use the recorded ones for the rest."""
+        recorded = super().stacks()
+        if self._closed:
+            return recorded
+        self.require_ranks()
+        with self.read() as recording:
+            running = [rank.number for rank in recording.ranks if not (self._recovered or recording.has_ended(rank))]
+        taken = self.stack_taker().take(running, native=native)
+        threads = [thread for thread in recorded.threads if thread.rank not in running] + taken.threads
+        return self.labelled(Stacks(sorted(threads, key=lambda thread: thread.rank), taken.notes))
+
+    def move_frame(self, change: int) -> Stacks:
+        """Change which of the user's frames `eval` uses, and return the main threads' stacks down to that frame."""
+        threads = [replace(thread, stack=ev.user_frames(thread.stack)) for thread in self.stacks().threads]
+        deepest = max((len(thread.stack) for thread in threads), default=0)
+        depth = self.frame_depth = max(min(self.frame_depth + change, deepest - 1), 0)
+        outer = [replace(it, stack=it.stack[: max(len(it.stack) - depth, 1)]) for it in threads if it.name == MAIN]
+        return self.labelled(Stacks(outer))
+
+    # Stopping the ranks
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Make Jupyter's stop button interrupt the ranks as well as the cell."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.interrupt()
+            raise
+
+    def interrupt(self) -> Report:
+        with self._commanding:
+            if not self._closed and not self._recovered and self.report().status != "ok":
+                self._recover()
+        return self.report()
+
+    def _recover(self) -> bool:
+        """Free the ranks and rebuild their process groups. Returns whether that worked."""
+        self.require_ranks()
+        with self.changed:
+            self.append(ev.Interrupted(midway=self.verdict.status in ("running", "paused")))
+            messages = interrupting.open_receives(self.recording)
+        self._epoch += 1
+        recovery = interrupting.recover(self.workers, self._epoch, messages)
+        for rank in recovery.unfreed:
+            stack = self.stack_taker().main_stack(rank)
+            self.append(ev.InterruptFailed(rank, stack, self.workers.ranks[rank].is_suspended))
+        for note in recovery.notes:
+            self.append(ev.Notice(note))
+        self._recovered = recovery.rebuilt
+        return recovery.rebuilt
+
+    def restart(self) -> None:
+        with self._commanding:
+            self.close()
+            self._start()
+        for notify in self.on_restart:
+            notify()
+
+    def close(self) -> None:
+        with self._commanding:
+            if self._closed:
+                return
+            self._closed = True
+            grace = _EXIT_GRACE if self.verdict.status == "ok" else 0
+            self._monitor.stop()
+            with self.guard("recording"):
+                self.append(ev.Closed())
+            self.workers.end(grace)
+            open_jobs.remove(self)
+
+    def _close_if_finished(self) -> None:
+        """End the ranks of a launch that went well. After a cell or a failure, they stay."""
+        if self.verdict.status == "ok" and not self.recording.run.cell:
+            with self._commanding:
+                if self.verdict.status == "ok":  # a restart may have come first
+                    self.close()
+
+
+def current_session() -> LiveSession:
+    if not open_jobs:
+        raise UsageError("No job is open: start ranks with `%distdebug start -n 2` or distdebug.start(2).")
+    return open_jobs[-1]
+
+
+@atexit.register
+def _close_all() -> None:
+    for session in list(open_jobs):
+        session.close()
+
+
+os.register_at_fork(after_in_child=open_jobs.clear)

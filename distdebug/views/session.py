@@ -1,0 +1,158 @@
+"""A recording that is kept up to date, with its diagnosis. Jobs, widgets and exports all read through a session."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from distdebug.diagnose import GRACE, Status, Verdict, assess
+from distdebug.errors import UsageError
+from distdebug.recording import events as ev
+from distdebug.recording.folder import Folder
+from distdebug.recording.logs import Log
+from distdebug.recording.model import Recording
+from distdebug.recording.reader import Reader, collector_paused
+from distdebug.text.words import paragraphs
+from distdebug.views import report, stacks, status, timeline
+from distdebug.views.display import AnyView, labelled
+from distdebug.views.placement import Placement
+from distdebug.views.timeline_data import Window
+
+
+class Session:
+    """The read-only part of a job. The launcher's `LiveSession` adds the processes."""
+
+    def __init__(self, folder: Folder, hang_timeout: float | None = None, *, live: bool = False) -> None:
+        self.folder = folder
+        self.live = live
+        self.reader = Reader(folder, live=live)
+        self.nproc = self.recording.manifest.nproc
+        self.verdict = Verdict("running")
+        self.changed = threading.Condition()
+        """Guards the recording, and is notified of each new verdict."""
+        self.on_restart: list[Callable[[], None]] = []
+        self._hang_timeout = hang_timeout
+        self._failures: dict[str, str] = {}
+
+    @property
+    def recording(self) -> Recording:
+        return self.reader.recording
+
+    @contextmanager
+    def read(self) -> Iterator[Recording]:
+        """Bring the recording and the verdict up to date, and keep other threads from changing them."""
+        with self.changed:
+            self.refresh()
+            yield self.recording
+
+    def refresh(self, *, force: bool = False) -> None:
+        with self.changed:
+            was_closed = self.recording.closed
+            if self.reader.poll() or force or self.recording.closed != was_closed or self._may_change_with_time():
+                self.verdict = self._diagnose()
+                self.changed.notify_all()
+
+    def _may_change_with_time(self) -> bool:
+        """A launcher records its timeouts, so there only a finding or a pause can ripen without a new event."""
+        paused = any(rank.run.paused for rank in self.recording.ranks)
+        ripening = paused or self.verdict.findings or "diagnosis" in self._failures
+        return self.verdict.status == "running" and (not self.live or bool(ripening))
+
+    def _diagnose(self) -> Verdict:
+        self._failures.pop("diagnosis", None)
+        with self.guard("diagnosis"), nullcontext() if self.live else collector_paused():
+            return assess(self.recording, time.time(), self._hang_timeout)
+        return Verdict(_status_without_diagnosis(self.recording))
+
+    @contextmanager
+    def guard(self, what: str) -> Iterator[None]:
+        """Turn an error in a part of distdebug into a note in the report, so that it cannot block the job."""
+        try:
+            yield
+        except Exception as error:
+            self._failures[what] = f"distdebug's {what} failed, so this report may miss something: {error!r}"
+
+    def append(self, event: ev.Event) -> None:
+        """Record an event of the launcher's."""
+        with self.read():
+            event.t = time.time()  # later than all that has been read
+            self.reader.append(event)
+            # A resource sample changes no verdict, and diagnosing a long hung run again is not cheap.
+            self.refresh(force=not isinstance(event, ev.Sampled))
+
+    def annotate(self, note: ev.Noted) -> None:
+        try:
+            with self.folder.notes.open("ab") as file:
+                file.write(msgspec.json.encode(note) + b"\n")
+        except OSError as error:
+            raise UsageError(f"Cannot write the note to {self.folder.path}: {error.strerror}.") from None
+
+    def report(self, *, with_results: bool = True) -> report.Report:
+        """Report on the latest run. Copying the results from live ranks can be slow."""
+        with self.read() as recording:
+            verdict, notes, preface = self.verdict, [*self.folder.remarks], ""
+            with self.guard("description of the ranks"):
+                notes += report.notes(recording, verdict.status, time.time())
+                details = report.pause_details(recording) if verdict.status == "paused" else ""
+                preface = paragraphs(report.preface(recording, verdict.status), details)
+            notes += list(self._failures.values())
+            outcomes = {rank.number: rank.run.outcome for rank in recording.ranks if with_results}
+            gpus, configured = recording.manifest.simulated_gpus, recording.provenance.configured
+        reprs = {rank: outcome.result for rank, outcome in outcomes.items() if isinstance(outcome, ev.Finished)}
+        results = self._results(reprs)
+        return self.labelled(
+            report.Report(verdict.status, verdict.findings, results, notes, gpus, preface, configured, reprs)
+        )
+
+    def _results(self, reprs: dict[int, str]) -> dict[int, Any]:
+        return dict(reprs)
+
+    def logs(self) -> list[Log]:
+        return [Log(self.folder, rank.number, rank.clock) for rank in self.recording.ranks]
+
+    def stacks(self, *, native: bool = False) -> stacks.Stacks:
+        return self.view(stacks.recorded)
+
+    def placement(self) -> Placement:
+        return self.view(Placement.of)
+
+    def window(self, bounds: Sequence[float] | None = None) -> Window:
+        with self.read() as recording:
+            return timeline.window(recording, self.verdict.findings, bounds)
+
+    def view(self, make: Callable[[Recording], AnyView]) -> AnyView:
+        with self.read() as recording:
+            return self.labelled(make(recording))
+
+    def labelled(self, view: AnyView) -> AnyView:
+        return labelled(view, simulated=bool(self.recording.manifest.simulated_gpus))
+
+    @property
+    def location(self) -> str:
+        """Where the recording is, as messages give it."""
+        path = self.folder.path
+        return self.folder.name or (os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))
+
+    def __str__(self) -> str:
+        latest = self.report(with_results=False)
+        return paragraphs(f"{status.title(self.recording)}, recorded in {self.location}", str(latest))
+
+
+def _status_without_diagnosis(recording: Recording) -> Status:
+    """Tell from the plainest facts whether the run is over, so that `wait` returns although `assess` raises."""
+    running = [rank for rank in recording.recorded if not recording.has_ended(rank)]
+    blocked = [rank for rank in running if rank.run.wait and time.time() - rank.run.wait.since > GRACE]
+    if recording.interrupted:
+        return "interrupted"
+    if any(rank.error or (rank.exited and not rank.finished) for rank in recording.ranks):
+        return "failed"
+    if recording.recorded and not running:
+        return "ok"
+    if recording.timed_out or (blocked and len(blocked) == len(running)):
+        return "hung"
+    return "interrupted" if recording.closed else "paused" if any(rank.run.paused for rank in running) else "running"
