@@ -4,11 +4,11 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from distdebug.launcher.job import open_jobs
 from helpers import PRELUDE
 
 import distdebug
 from distdebug.launcher.machine import torch_can_simulate
+from distdebug.launcher.session import open_jobs
 
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from distdebug.export.scrubbing import Scrubber
 from helpers import CUDA, SAMPLES, ok, printed
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 import distdebug
+from distdebug.views.scrubbing import Scrubber
 
 TOKEN = "q7Zp0Lw83nVx5RtYk2Hd"
 HANG = "if rank: dist.barrier()"
@@ -93,7 +93,7 @@ def test_configs_travel_by_value_and_submodules_are_imported():
     Path("first.py").write_text("""
 import argparse, collections, dataclasses, datetime, enum, pathlib, xml.dom.minidom
 import numpy, torch
-from distdebug.launcher import recipes
+from distdebug.launcher import repro
 class Mode(enum.Enum):
     FAST = 1
 @dataclasses.dataclass
@@ -108,7 +108,7 @@ values = [
     collections.OrderedDict(a=1),
 ]
 show(*values)
-recipe = recipes.of_call(show, values, {})
+recipe = repro.of_call(show, values, {})
 assert not recipe.caveats
 pathlib.Path("second.py").write_text(f"{recipe.code}\\nshow({', '.join(recipe.args)})")
 """)

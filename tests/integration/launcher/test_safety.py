@@ -21,7 +21,11 @@ child = subprocess.Popen(["sleep", "600"])
 
 def family_of(job):
     ranks = [psutil.Process(pid) for pid in job.eval("os.getpid()").values()]
-    return [*ranks, *(child for rank in ranks for child in rank.children(recursive=True)), job._crew._store.ps]
+    return [
+        *ranks,
+        *(child for rank in ranks for child in rank.children(recursive=True)),
+        job._session.workers._store.ps,
+    ]
 
 
 def test_close_ends_ranks_their_children_and_the_store(cells):

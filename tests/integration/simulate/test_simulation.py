@@ -88,7 +88,7 @@ def test_gloo_refuses_to_send_cuda_tensors(script):
 
 
 def test_an_old_torch_is_named(monkeypatch):
-    monkeypatch.setattr("distdebug.launcher.options.torch_can_simulate", lambda: False)
+    monkeypatch.setattr("distdebug.launcher.machine.torch_can_simulate", lambda: False)
     with pytest.raises(distdebug.UsageError, match="or later"):
         distdebug.start(2, simulate_gpus=2)
 

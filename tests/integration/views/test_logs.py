@@ -46,7 +46,7 @@ def test_all_kinds_of_output_survive_sigkill(script):
 def test_real_ranks_merge_in_time_order(script):
     job = script("for turn in range(6):\n    if turn % 2 == rank: print(turn)\n    dist.barrier(); time.sleep(0.001)")
     ok(job.wait())
-    assert shown(job._logs())[-6:] == [f"[{turn % 2}] {turn}" for turn in range(6)]
+    assert shown(job._session.logs())[-6:] == [f"[{turn % 2}] {turn}" for turn in range(6)]
 
 
 @pytest.mark.slow
@@ -54,8 +54,8 @@ def test_a_million_lines_are_all_kept_and_can_be_searched(script):
     job = script("for n in range(500_000): print('line', n)", prelude="")
     ok(job.wait())
     assert job.logs(0).count("\n") == job.logs(1).count("\n") == 500_000
-    assert len(shown(job._logs(), 300)) == 300
-    assert "line 123456" in shown(job._logs(), search="LINE 123456")[0]
+    assert len(shown(job._session.logs(), 300)) == 300
+    assert "line 123456" in shown(job._session.logs(), search="LINE 123456")[0]
 
 
 def test_identical_lines_fold_and_each_rank_keeps_its_order(logs):

@@ -14,6 +14,7 @@ from distdebug.diagnose import assess
 from distdebug.errors import UsageError
 from distdebug.recording import events as ev
 from distdebug.recording.phase_totals import SUMMED
+from distdebug.views.figure import png
 from distdebug.views.profile import Profile
 from distdebug.views.timeline import Timeline, window
 
@@ -137,7 +138,7 @@ def test_a_long_run_is_downsampled_says_so_and_keeps_exact_totals(nproc, steps):
     close = story.window((20.0, 23.0))
     assert not close.sampled
     assert {round(s.end - s.start, 3) for s in close.lanes[0] if s.kind == "forward"} == {0.429}
-    assert Timeline(shown)._png().startswith(b"\x89PNG")
+    assert png(shown).startswith("iVBORw0KGgo")  # a PNG's signature, in base64
 
 
 def test_watching_a_run_gives_the_same_sums_as_reading_it_afterwards():
