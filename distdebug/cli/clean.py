@@ -34,11 +34,12 @@ def clean(parent: Path, keep: int, dry_run: bool) -> None:
 def _reason_to_keep(folder: Folder) -> str:
     try:
         reader = Reader(folder)
+        if foreign := sorted(path for path in folder.path.iterdir() if not FILE_NAME.fullmatch(path.name)):
+            return f"it also holds {foreign[0].name}, which distdebug did not write."
+        # A job under `record` has no launcher of ours, and only its events tell whether the ranks still run.
+        if reader.recording.manifest.source != "record" and not reader.recording.manifest.launcher_is_alive():
+            return ""
+        reader.poll()
     except UsageError as error:
         return str(error)
-    if foreign := sorted(path for path in folder.path.iterdir() if not FILE_NAME.fullmatch(path.name)):
-        return f"it also holds {foreign[0].name}, which distdebug did not write."
-    if reader.recording.manifest.launcher_is_alive():
-        reader.poll()
-        return "" if reader.recording.closed else "its job is still open."
-    return ""
+    return "" if reader.recording.closed else "its job is still open."
