@@ -1,0 +1,46 @@
+"""Every way of starting a job takes its options from one declaration."""
+
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import distdebug
+from distdebug.cli.run import run
+from distdebug.options import OPTIONS, Options
+
+
+@pytest.mark.parametrize("name", ["launch", "start"])
+def test_the_options_are_keywords_in_the_signature_and_the_help(name):
+    function = getattr(distdebug, name)
+    keywords = list(inspect.signature(function).parameters.values())[-len(OPTIONS) :]
+    assert [(each.name, each.kind, each.default) for each in keywords] == [
+        (option, inspect.Parameter.KEYWORD_ONLY, None) for option in OPTIONS
+    ]
+    assert all(f"{option}: " in function.__doc__ for option in OPTIONS)
+    with pytest.raises(TypeError, match=rf"{name}\(\) got an unexpected keyword argument 'hang_timout'"):
+        function(2, hang_timout=1)
+
+
+def test_none_gives_the_default_and_values_are_converted():
+    assert Options.of(2, **dict.fromkeys(OPTIONS)) == Options(2)
+    options = Options.of(2, simulate_gpus=2, simulate_gpu_memory="1KiB", pause_on="fsdp", env={"SEED": 1})
+    assert (options.simulate_gpu_memory, options.pause_on, dict(options.env)) == (1024, {"fsdp"}, {"SEED": "1"})
+
+
+def test_run_has_the_flags_that_apply_to_a_script():
+    documented = {"out", "hang_timeout", "start_method", "simulate_gpus", "simulate_gpu_memory", "silent_checks"}
+    assert {parameter.name for parameter in run.params} & set(OPTIONS) == documented
+
+
+@pytest.mark.parametrize(
+    ("code", "unwanted"),
+    [
+        ("import distdebug.options", {"torch", "psutil", "distdebug.launcher", "distdebug.recording"}),
+        ("from distdebug import launch", {"torch", "numpy", "matplotlib", "anywidget", "ipywidgets", "IPython"}),
+    ],
+)
+def test_imports_stay_light(code, unwanted):
+    loaded = subprocess.check_output([sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True)
+    assert not unwanted & set(loaded.split())
