@@ -1,12 +1,9 @@
 import os
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
-from helpers import PRELUDE
 
-import distdebug
 from distdebug.launcher.machine import torch_can_simulate
 from distdebug.launcher.session import open_jobs
 
@@ -21,29 +18,6 @@ def workspace(tmp_path, monkeypatch):
     yield tmp_path
     for job in set(open_jobs) - shared:
         job.close()
-
-
-@pytest.fixture
-def script():
-    """Writes a torchrun script that begins with PRELUDE, and launches it."""
-
-    def launch(body, nproc=2, *, prelude=PRELUDE + "dist.init_process_group('gloo')\n", **options):
-        Path("train.py").write_text(prelude + textwrap.dedent(body))
-        return distdebug.launch("train.py", nproc, **options)
-
-    return launch
-
-
-@pytest.fixture
-def cells():
-    """Starts ranks that have run PRELUDE."""
-
-    def start(nproc=2, **options):
-        job = distdebug.start(nproc, **options)
-        assert job.run(PRELUDE).status == "ok"
-        return job
-
-    return start
 
 
 @pytest.hookimpl(wrapper=True)

@@ -22,6 +22,7 @@ mesh = init_device_mesh("cpu", (world,))
 def fsdp1(module): return FullyShardedDataParallel(module, device_id=torch.device("cpu"))
 def fsdp2(module): return fully_shard(module, mesh=mesh)
 """
+GLOO = PRELUDE + "dist.init_process_group('gloo')\n"
 CUDA = PRELUDE + "device = f'cuda:{rank}'; torch.cuda.set_device(device); dist.init_process_group('nccl')\n"
 SUM = "total = torch.tensor(100.0); dist.all_reduce(total); total.item()"
 

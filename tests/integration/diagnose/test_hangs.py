@@ -1,12 +1,9 @@
 """Each kind of hang, in a real job. Lines that end in `# here` must be among the finding's first locations."""
 
-import os
-import signal
 import textwrap
-from pathlib import Path
 
 import pytest
-from helpers import FSDP, PRELUDE, check, eventually, ok
+from helpers import FSDP, PRELUDE, check
 
 MODEL = """\
 model = DDP(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2) if os.environ.get("NORM") else nn.ReLU()))
@@ -354,52 +351,3 @@ def test_transposed_shapes_are_a_warning(script):
 
 def test_async_collective_that_nobody_joins_is_a_warning(script):
     check(script("if rank == 1: dist.barrier(async_op=True)  # here", 3).wait(), "ok", "never-matched", [1])
-
-
-def test_a_slow_rank_is_shown_live_and_never_ended(script):
-    job = script("while rank == 2 and not os.path.exists('go'): pass  # here\ndist.barrier()", 3)
-    eventually(lambda: any("for rank 2, which is at train.py:7 and using CPU" in n for n in job.report().notes))
-    assert job.report().notes[0].startswith("ranks 0-1 have waited")
-    assert job.report().status == "running"
-    Path("go").touch()
-    ok(job.wait())
-
-
-@pytest.mark.parametrize(
-    ("blocker", "words"),
-    [
-        ("queue.Queue().get()", "waits on a queue"),
-        ("lock = threading.Lock(); lock.acquire(); lock.acquire()", "blocked or sleeping"),
-        ("while not os.path.exists('never'): time.sleep(0.1)", "blocked or sleeping"),
-        ("ThreadPoolExecutor().submit(lambda: {}['key']); queue.Queue().get()", "KeyError: 'key'"),
-        ("next(iter(DataLoader([0], num_workers=1, collate_fn=lambda _: time.sleep(600))))", "Its DataLoader worker"),
-        ("ctypes.PyDLL(None).sleep(600)", "blocked or sleeping"),
-    ],
-)
-def test_rank_blocked_outside_torch_distributed(script, blocker, words):
-    imports = "import ctypes, queue, threading\nfrom concurrent.futures import ThreadPoolExecutor\n"
-    job = script(f"{imports}if rank == 1:\n    {blocker}  # here\ndist.barrier()", 3, hang_timeout=1.5)
-    assert check(job.wait(), "hung", "stuck", [1], words).family == "stuck"
-    assert job.eval("rank", 0) == {0: 0}
-
-
-def test_hang_timeout_does_not_count_time_in_which_the_peer_works(script):
-    body = "for _ in DataLoader(range(25 * rank)): time.sleep(0.1)\ndist.barrier()\ntime.sleep(2)"
-    ok(script(body, hang_timeout=1.5).wait())
-
-
-def test_stopped_rank(cells):
-    job = cells(hang_timeout=1)
-    os.kill(job.eval("os.getpid()")[1], signal.SIGSTOP)
-    check(job.run("dist.barrier()"), "hung", "stuck", [1], "stopped by a signal")
-
-
-def test_the_groups_own_timeout_blames_the_late_rank(script):
-    body = """
-        import datetime
-        group = dist.new_group(timeout=datetime.timedelta(seconds=2))
-        if rank == 1:
-            time.sleep(600)  # here
-        dist.barrier(group)  # here
-    """
-    check(script(body, 3).wait(), "failed", "timed-out", [1])

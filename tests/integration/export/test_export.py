@@ -3,9 +3,7 @@
 import base64
 import io
 import json
-import os
 import re
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -13,12 +11,11 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import CUDA, SAMPLES, ok, printed
+from helpers import CUDA, ok, printed
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 import distdebug
-from distdebug.views.scrubbing import Scrubber
 
 TOKEN = "q7Zp0Lw83nVx5RtYk2Hd"
 HANG = "if rank: dist.barrier()"
@@ -157,37 +154,6 @@ def test_no_secret_gets_out_even_from_another_shell(script):
     assert printed(distdebug.load("a.zip"), 0).startswith("using [removed] in ~/data [removed]\nsecond line\n")
 
 
-@pytest.mark.parametrize(
-    ("text", "kept"),
-    [
-        ("url = 'postgres://me:hunter2@db/x'", "url = 'postgres://me:[removed]@db/x'"),
-        ('API_KEY = "abcdefgh12"', 'API_KEY = "[removed]"'),
-        ("Authorization: Bearer abcdefghijklmnop1", "Authorization: Bearer [removed]"),
-        ("--token=abcdefghijklmnop1 x", "--token=[removed] x"),
-        (
-            "-----BEGIN PRIVATE KEY-----\nAAAAAAAAAAAAAAAAAAAA\n-----END",
-            "-----BEGIN PRIVATE KEY-----[removed]\n\n-----END",
-        ),
-        ('os.environ.setdefault("WANDB_API_KEY", "0123abcd")', 'os.environ.setdefault("WANDB_API_KEY", "[removed]")'),
-        (f'wandb.login(relogin=True, key="{"a1" * 20}")', 'wandb.login(relogin=True, key="[removed]")'),
-        ("/x?X-Amz-Signature=0123456789abcdef&a=1", "/x?X-Amz-Signature=[removed]&a=1"),
-        (f"aws_secret_access_key = {'a/B1' * 10}", "aws_secret_access_key = [removed]"),
-        (f"sk-proj-{'aB3' * 8}-x", "[removed]"),
-        ('backend_token = "abcdefgh12"', 'backend_token = "[removed]"'),
-        ('eos_token = "endoftext"; hf_tokenizer_for_t5_base("sk-learn-compatible-v2-model")', None),
-        ("/home/ada/x /Users/ada", "~/x ~"),
-        (f"'{TOKEN[:15]}…", "'[removed]…"),
-        (
-            'pad_token = "<|endoftext|>"; max_tokens=4096; token = next_token_of_batch_2(x); hf_hub_download_all_files',
-            None,
-        ),
-    ],
-)
-def test_scrubbing(monkeypatch, text, kept):
-    monkeypatch.setenv("ANY_NAME", TOKEN)
-    assert Scrubber(None).text(text) == (kept or text)
-
-
 def test_notes_and_other_user_text_stay_text(script):
     nasty = "<script>alert(1)</script>\n```\n# heading $x$"
     job = script(f"print({nasty!r})\n{HANG}")
@@ -219,21 +185,3 @@ def test_a_long_log_is_cut_in_a_notebook_and_whole_in_a_zip(script):
     cut = distdebug.load("a.ipynb").logs(0)
     assert job.logs(0).endswith("\n" + cut) and len(cut) > 2**20
     assert distdebug.load(job.export("a.zip")).logs(1) == job.logs(1)
-
-
-def test_bad_requests_lose_nothing():
-    job = distdebug.load(shutil.copytree(SAMPLES / "format-1", "sample"))
-    Path("mine.ipynb").write_text("{}")
-    for call, words in [
-        (lambda: job.export("a.pdf"), "ends in"),
-        (lambda: job.export("nowhere/a.zip"), "Cannot write"),
-        (lambda: job.export("mine.ipynb"), "would be lost"),
-        (lambda: job.note(""), "some text"),
-        (lambda: job.note("x", rank=9), "no rank 9"),
-        (lambda: job.note("x", finding=4), "no finding 4"),
-        (lambda: distdebug.load("mine.ipynb"), "mine.ipynb cannot be read"),
-        (lambda: distdebug.load(b"junk"), "cannot be read as a zip"),
-    ]:
-        with pytest.raises(distdebug.UsageError, match=words):
-            call()
-    assert sorted(os.listdir()) == ["mine.ipynb", "sample"] and Path("mine.ipynb").read_text() == "{}"

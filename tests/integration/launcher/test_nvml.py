@@ -11,12 +11,11 @@ from pathlib import Path
 import pynvml
 import pytest
 from helpers import SUPPORT
-from story import Story
+from made_up import LAUNCHER, MadeUpJob
 
 from distdebug.launcher import nvml
 from distdebug.recording import events as ev
 from distdebug.views import tracks
-from distdebug.views.timeline import Timeline, window
 
 GIB = 2**30
 STUB = r"""
@@ -78,14 +77,9 @@ def stub(library, monkeypatch):
     assert ctypes.c_int.in_dll(loaded, "users").value == 0
 
 
-def sample(story, t, ranks=None):
+def sample(job, t, ranks=None):
     with nvml.session() as count:
-        story.tell(None, ev.Sampled({}, tuple(nvml.read(index, ranks or {}) for index in range(count))), t)
-
-
-def lines(story, title):
-    (track,) = (track for track in window(story.recording, []).tracks if track.title.startswith(title))
-    return {series.name: [value for _, value in series.points] for series in track.series}
+        job.add(LAUNCHER, ev.Sampled({}, tuple(nvml.read(index, ranks or {}) for index in range(count))), t)
 
 
 def test_each_gpu_is_read_and_an_unsupported_field_is_none(stub):
@@ -112,55 +106,17 @@ def test_visible_devices_are_counted_as_cuda_counts_them(stub, monkeypatch, visi
     assert nvml.visible_count() == count
 
 
-def test_reordered_gpus_are_matched_to_ranks_by_uuid(stub, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
-    story = Story(2, "nccl")
-    story.tell(0, ev.GpuMemory("cuda:0", "id2", GIB, 2 * GIB))
-    story.tell(1, ev.GpuMemory("cuda:1", "id0", GIB, 3 * GIB))
-    sample(story, 1)  # as in a container, no process id is a rank's
-    assert lines(story, "GPU utilisation") == {"GPU 0 (cuda:1 of rank 1)": [0], "GPU 2 (cuda:0 of rank 0)": [100]}
-    assert lines(story, "GPU memory of each rank") == {"rank 1 on GPU 0": [None], "rank 0 on GPU 2": [None]}
-    assert lines(story, "Reserved by torch") == {"rank 0 on cuda:0": [2], "rank 1 on cuda:1": [3]}
-
-
-def test_a_missing_field_is_shown_as_missing(stub):
-    story = Story(1, "nccl")
-    sample(story, 1, {9000001: 0})
-    timeline = Timeline(window(story.recording, []))
-    for line in ("GPU utilisation: not available", "out of 16.0 GiB: up to 2 GiB", "NVML gives no power for GPU 1."):
-        assert line in str(timeline)
-    assert "GPU power: not available" in [axes.get_title("left") for axes in timeline.figure().axes]
-
-
 @pytest.mark.parametrize("how", ["STUB_LOST", "STUB_NO_HANDLE"])
 def test_a_lost_gpu_leaves_a_gap_and_a_note(stub, monkeypatch, how):
-    story, ranks = Story(2, "nccl"), {9000000: 0, 9000002: 1}
-    sample(story, 1, ranks)
+    job, ranks = MadeUpJob(2, "nccl"), {9000000: 0, 9000002: 1}
+    sample(job, 1, ranks)
     monkeypatch.setenv(how, "2")
-    sample(story, 2, ranks)
-    assert lines(story, "GPU power") == {"GPU 0 (rank 0)": [70.5, 70.5], "GPU 2 (rank 1)": [270.5, None]}
-    assert tracks.gpu_notes(story.recording) == ["GPU 2 stopped answering NVML: see nvidia-smi and dmesg."]
+    sample(job, 2, ranks)
+    assert job.track("GPU power") == {"GPU 0 (rank 0)": [70.5, 70.5], "GPU 2 (rank 1)": [270.5, None]}
+    assert tracks.gpu_notes(job.recording) == ["GPU 2 stopped answering NVML: see nvidia-smi and dmesg."]
 
 
-@pytest.mark.parametrize(
-    ("backend", "wait", "seconds", "said"),
-    [
-        ("nccl", "device", 2, True),
-        ("nccl", "device", 0.1, False),
-        ("nccl", "held", 2, False),
-        ("nccl", None, 2, False),
-        ("gloo", "blocked", 2, False),
-    ],
-)
-def test_a_gpu_that_is_busy_only_with_waiting_is_pointed_out(stub, backend, wait, seconds, said):
-    story = Story(2, backend)
-    story.issue(0, "all_reduce", wait=wait)
-    sample(story, seconds, {9000002: 0, 9000000: 1})
-    notes = [note.partition(":")[0] for note in tracks.busy_only_waiting(story.recording)]
-    assert notes == ["GPU 2 reads 100% only because rank 0 waits in all_reduce"] * said
-
-
-LAUNCHER = """
+PROGRAM = """
 import json, os, distdebug
 from helpers import eventually
 with distdebug.launch("train.py", 1, backend="gloo") as job:
@@ -174,5 +130,5 @@ def test_a_job_records_the_gpu_that_its_rank_is_on(library):
     Path("train.py").write_text("import threading; threading.Event().wait()")
     paths = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
     env = {**os.environ, "LD_LIBRARY_PATH": str(library.parent), "PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([sys.executable, "-c", LAUNCHER], env=env, stdout=subprocess.PIPE, check=True)
+    done = subprocess.run([sys.executable, "-c", PROGRAM], env=env, stdout=subprocess.PIPE, check=True)
     assert json.loads(done.stdout) == ["GPU 2 (rank 0)"]

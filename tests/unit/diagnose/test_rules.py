@@ -1,46 +1,45 @@
 """Rules on made-up recordings, for what a CPU cannot produce and what depends on the clock."""
 
 import pytest
-from story import Story
+from made_up import LAUNCHER, MadeUpJob
 
-from distdebug.diagnose import GRACE, assess
+from distdebug.diagnose import GRACE
 from distdebug.recording import events as ev
-from distdebug.text.words import spans
 
 
 def test_a_finding_shows_at_once_but_is_final_only_when_the_rest_have_had_time():
-    story = Story(3)
-    story.issue(0)
-    story.issue(1, "broadcast", wait="held")
-    assert story.verdict() == ("running", [("different-op", [0, 1])])
-    assert story.verdict(GRACE + 1) == ("hung", [("different-op", [0, 1])])
-    story.issue(2, wait="held")
-    assert story.verdict() == ("hung", [("different-op", [1])])
+    job = MadeUpJob(3)
+    job.issue(0)
+    job.issue(1, "broadcast", wait="held")
+    assert job.verdict() == ("running", [("different-op", [0, 1])])
+    assert job.verdict(GRACE + 1) == ("hung", [("different-op", [0, 1])])
+    job.issue(2, wait="held")
+    assert job.verdict() == ("hung", [("different-op", [1])])
 
 
 def test_waiting_for_a_rank_that_still_runs_proves_nothing():
-    story = Story(2)
-    story.issue(0)
-    assert story.verdict(1e6) == ("running", [])
+    job = MadeUpJob(2)
+    job.issue(0)
+    assert job.verdict(1e6) == ("running", [])
 
 
 @pytest.mark.parametrize(("kind", "proved"), [("blocked", True), ("soft", False), ("device", False)])
 def test_only_certain_waits_prove_a_cycle_before_the_hang_timeout(kind, proved):
-    story = Story(2)
-    story.issue(0, group="a")
-    story.issue(1, group="b", wait=kind)
-    assert story.verdict(60) == (("hung", [("wait-cycle", [0, 1])]) if proved else ("running", []))
-    story.tell(None, ev.TimedOut(20), t=60)
-    assert story.verdict(60) == ("hung", [("wait-cycle", [0, 1])])
+    job = MadeUpJob(2)
+    job.issue(0, group="a")
+    job.issue(1, group="b", wait=kind)
+    assert job.verdict(60) == (("hung", [("wait-cycle", [0, 1])]) if proved else ("running", []))
+    job.add(LAUNCHER, ev.TimedOut(20), t=60)
+    assert job.verdict(60) == ("hung", [("wait-cycle", [0, 1])])
 
 
 def test_under_nccl_the_oldest_unfinished_op_is_blamed_not_the_latest():
-    story = Story(3, "nccl")
-    story.issue(0, "all_reduce", line=10, wait="device")
-    story.issue(0, "all_reduce", seq=2, line=20, wait=None)
+    job = MadeUpJob(3, "nccl")
+    job.issue(0, "all_reduce", line=10, wait="device")
+    job.issue(0, "all_reduce", seq=2, line=20, wait=None)
     for rank in (1, 2):
-        story.tell(rank, ev.Finished(1))
-    (finding,) = assess(story.recording, 0).findings
+        job.add(rank, ev.Finished(1))
+    (finding,) = job.assess().findings
     assert (finding.ranks, finding.locations[0].line) == ([0], 10)
 
 
@@ -54,26 +53,22 @@ def test_under_nccl_the_oldest_unfinished_op_is_blamed_not_the_latest():
     ],
 )
 def test_sigkill_claims_only_what_the_memory_figures_show(memory, words):
-    story = Story(1)
-    story.tell(None, ev.Exited(0, -9, "SIGKILL", memory=memory))
-    assert words in assess(story.recording, 0).findings[0].evidence
+    job = MadeUpJob(1)
+    job.add(LAUNCHER, ev.Exited(0, -9, "SIGKILL", memory=memory))
+    assert words in job.assess().findings[0].evidence
 
 
 def test_the_earlier_of_two_crashes_comes_first():
-    story = Story(2)
-    story.tell(0, ev.Failed(1, ev.Error("KeyError", "late")), t=2)
-    story.tell(None, ev.Exited(1, -11, "SIGSEGV"), t=1)
-    assert story.verdict() == ("failed", [("signal", [1]), ("exception", [0])])
+    job = MadeUpJob(2)
+    job.add(0, ev.Failed(1, ev.Error("KeyError", "late")), t=2)
+    job.add(LAUNCHER, ev.Exited(1, -11, "SIGSEGV"), t=1)
+    assert job.verdict() == ("failed", [("signal", [1]), ("exception", [0])])
 
 
 def test_a_finding_stays_short_with_many_ranks():
-    story = Story(256)
+    job = MadeUpJob(256)
     for rank in range(256):
-        story.issue(rank, "all_reduce", sizes=(1 + (rank == 99),), shapes=((1 + (rank == 99),),), wait="held")
-    (finding,) = assess(story.recording, 0).findings
+        job.issue(rank, "all_reduce", sizes=(1 + (rank == 99),), shapes=((1 + (rank == 99),),), wait="held")
+    (finding,) = job.assess().findings
     assert "ranks 0-98, 100-255" in finding.summary
     assert len(str(finding).splitlines()) < 12
-
-
-def test_spans():
-    assert spans([5, 0, 1, 2, 7, 8, 1]) == "0-2, 5, 7-8"

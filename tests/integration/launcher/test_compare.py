@@ -1,0 +1,29 @@
+"""`job.compare` on live ranks."""
+
+import textwrap
+
+import pytest
+from helpers import FSDP, ok
+from silent_programs import TRAINING
+
+import distdebug
+
+
+def test_compare(cells):
+    job = cells(3)
+    ok(job.run(TRAINING + textwrap.dedent(FSDP) + "model = DDP(net); sharded = fsdp2(nn.Linear(4, 4))"))
+    assert list(job.compare("model")) == []
+    job.run("net[2].bias.data[1] += 0.25", ranks=2)
+    for expression in ("model", "net.state_dict()"):
+        (difference,) = comparison = job.compare(expression)
+        assert (difference.name, difference.ranks, difference.reference) == ("2.bias", [2], [0, 1])
+        assert difference.largest == pytest.approx(0.25)
+        assert "1 of 4 values differ" in str(comparison)
+        assert "up to 0.25, in 1 of 2 elements" in comparison._repr_html_()
+    assert "float32[2] against float32[1]" in str(job.compare("torch.ones(1 + (rank == 1))"))
+    assert "NaN against a number" in str(job.compare("torch.tensor([0.0]) / rank"))
+    assert "sampled elements" in str(job.compare("torch.full((4_000_000,), rank // 2)"))
+    assert "['param_groups'][0]['lr']" in str(job.compare("torch.optim.SGD(net.parameters(), lr=1 + rank)"))
+    assert "Sharded, and so not compared: 2 tensors" in str(job.compare("sharded"))
+    with pytest.raises(distdebug.UsageError, match="NameError"):
+        job.compare("modle")
