@@ -16,7 +16,8 @@ from distdebug.launcher.session import LiveSession, current_session
 from distdebug.options import FLAGS, MOST_RANKS, OPTIONS, Options, checked, some_ranks
 from distdebug.rank.protocol import Bundle
 from distdebug.text.words import capital, group_ranks, paragraphs, who
-from distdebug.views import logs, status
+from distdebug.views import logs
+from distdebug.views.report import setup
 
 _UPDATE_EVERY = 0.3
 _CELL_ROWS = 200
@@ -91,7 +92,7 @@ class RankMagics(Magics):
             report = session.wait(None)
             if report.status != "ok":
                 raise RankError(str(report))
-            print(f"Ready: {status.setup(session.recording)}. Recording in {session.location}")
+            print(f"Ready: {setup(session.recording)}. Recording in {session.location}")
         elif command == "interrupt":
             display(session.interrupt())
         elif command == "stop":

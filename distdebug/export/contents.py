@@ -11,7 +11,7 @@ from distdebug.recording.folder import Folder
 from distdebug.recording.logs import without_escapes
 from distdebug.text import syntax
 from distdebug.text.words import columns, count, listing
-from distdebug.views import logs, stacks, status
+from distdebug.views import logs, report, stacks
 from distdebug.views.collectives import Collectives
 from distdebug.views.fsdp import Fsdp
 from distdebug.views.placement import Placement
@@ -31,7 +31,7 @@ class Contents:
         self._session = Session(copy)
         self.report = self._session.report()
         self.recording = self._session.recording
-        self.title = status.title(self.recording)
+        self.title = report.title(self.recording)
         self.removed = removed
         self.logs_are_cut = logs_are_cut
 

@@ -16,7 +16,7 @@ from distdebug.text.words import shorten
 from distdebug.views.timeline_data import PHASES, Window
 from distdebug.views.tracks import Track
 
-# Okabe and Ito's colour-blind-safe palette. widgets/shared.css has the same colours.
+# Okabe and Ito's colour-blind-safe palette. widgets/static/style.css has the same colours.
 RANK_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#c9bb1c", "#888888")
 PHASE_COLOURS = {"data": "#56b4e9", "forward": "#0072b2", "backward": "#e69f00", "optimizer": "#009e73"}
 PHASE_COLOURS |= {"wait": "#c4c4c4", "span": "#cc79a7"}

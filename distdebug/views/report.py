@@ -61,6 +61,18 @@ class Report(View):
         return paragraphs(headline, results if self.status == "ok" else self._preface, *findings, "\n".join(self.notes))
 
 
+def title(recording: Recording) -> str:
+    return f"{recording.manifest.target}: {setup(recording)}"
+
+
+def setup(recording: Recording) -> str:
+    """Describe the ranks, as in "2 ranks on gloo"."""
+    groups = [group for rank in recording.ranks for group in rank.groups.values() if group.default]
+    backend = f" on {groups[-1].backend}" if groups else ""
+    gpus = recording.manifest.simulated_gpus
+    return count(len(recording.ranks), "rank") + backend + (f" with {count(gpus, 'simulated GPU')}" if gpus else "")
+
+
 def notes(recording: Recording, status: Status, now: float) -> list[str]:
     found = list(dict.fromkeys(text for _, text in recording.notices))
     found += [f"{name} has {count(n, 'damaged record')}; the rest is shown." for name, n in recording.damaged.items()]

@@ -18,7 +18,7 @@ from distdebug.recording.logs import Log
 from distdebug.recording.model import Recording
 from distdebug.recording.reader import Reader, collector_paused
 from distdebug.text.words import paragraphs
-from distdebug.views import report, stacks, status, timeline
+from distdebug.views import report, stacks, timeline
 from distdebug.views.display import AnyView, labelled
 from distdebug.views.placement import Placement
 from distdebug.views.timeline_data import Window
@@ -140,7 +140,7 @@ class Session:
 
     def __str__(self) -> str:
         latest = self.report(with_results=False)
-        return paragraphs(f"{status.title(self.recording)}, recorded in {self.location}", str(latest))
+        return paragraphs(f"{report.title(self.recording)}, recorded in {self.location}", str(latest))
 
 
 def _status_without_diagnosis(recording: Recording) -> Status:

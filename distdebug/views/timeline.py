@@ -102,17 +102,18 @@ def _segments(rank: Rank, start: float, end: float, now: float) -> Iterator[Segm
             nbytes = sum(map(math.prod, op.call.shapes)) * int(bits) // 8
             details = ", ".join(filter(None, (op.call.purpose, size(nbytes) if nbytes else "")))
             text = f"{describe.op_text(op)}{f' ({details})' * bool(details)}{_where(op.stack)}"
-            yield Segment("wait", since, until, text)
+            yield Segment("wait", since, until, text, (op.call.op + _where(op.stack, "  "), op.call.op))
 
 
 def _segment(each: Range, now: float) -> Segment:
     name = each.name if each.kind == "span" else f"{PHASES[each.kind]} {each.name}".strip()
-    return Segment(each.kind, each.start, each.end or now, f"{name}{_where(each.stack)}", len(each.ancestors))
+    labels = (name,) if each.kind == "span" else ()
+    return Segment(each.kind, each.start, each.end or now, name + _where(each.stack), labels, len(each.ancestors))
 
 
-def _where(stack: Stack) -> str:
+def _where(stack: Stack, separator: str = "\n") -> str:
     frame = describe.innermost(stack)
-    return f"\n{frame.place}  {frame.code}" if frame and frame.user else ""
+    return f"{separator}{frame.place}  {frame.code}" if frame and frame.user else ""
 
 
 def _onset(recording: Recording, finding: Finding) -> float | None:
@@ -159,7 +160,7 @@ class Timeline(Panel):
         spans: dict[str, dict[int, float]] = {}
         for rank, lane in enumerate(shown.lanes):
             for span in (segment for segment in lane if segment.kind == "span"):
-                by_rank = spans.setdefault(span.text.partition("\n")[0], {})
+                by_rank = spans.setdefault(span.labels[0], {})
                 by_rank[rank] = by_rank.get(rank, 0) + span.end - span.start
         lines = [f"Span {name!r}: up to {max(by.values()):.2f} s on a rank" for name, by in list(spans.items())[:12]]
         for track in shown.tracks:

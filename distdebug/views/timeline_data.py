@@ -14,6 +14,9 @@ class Segment(NamedTuple):
     start: float
     end: float
     text: str
+    """What the tooltip says."""
+    labels: tuple[str, ...] = ()
+    """What to write on the range, longest first. The first that fits is drawn."""
     depth: int = 0
     """How many spans are around a span."""
 

@@ -1,4 +1,4 @@
-"""The widget that a job displays as, whole or one tab alone. It follows the job from a thread of its own."""
+"""The widget that a job displays as, whole or one tab alone, and the thread that keeps it up to date."""
 
 import threading
 import time
@@ -16,23 +16,18 @@ from IPython.display import display
 from distdebug.errors import UsageError
 from distdebug.views.session import Session
 from distdebug.widgets import tabs
-from distdebug.widgets.static_copy import StaticCopy, stage
+from distdebug.widgets.fallback import Fallback, stage
+from distdebug.widgets.summary import actions, code_spans, summary
 
-_PARTS = ("shared", "summary", "logs", "plot", "timeline", "tables", "fsdp", "dashboard")
+_STATIC = Path(__file__).with_name("static")
 _TICK = 0.5  # well under Jupyter's message limits
 _HIDDEN_EVERY = 2.0
-"""Hidden tabs are kept fresh too, because a busy kernel cannot answer a click."""
+"""Seconds between updates of hidden tabs, which are kept fresh because a busy kernel cannot answer a click."""
 # After an update that cost one unit of CPU, a part rests for this many. That keeps the sum under 5% of a core.
 _REST_SHOWN, _REST_HIDDEN = 150, 700
 _LONGEST_REST = 30.0
-"""For what is on screen: one costly update, such as the first of a long run, must not freeze it."""
+"""The longest rest of a visible part, so that one costly update, such as a long run's first, cannot freeze it."""
 _TAKEN_FROM_RANKS = ("stacks", "placement")
-
-
-def _bundled(suffix: str) -> str:
-    """A widget's module cannot import its siblings, so they are joined."""
-    paths = (Path(__file__).with_name(part + suffix) for part in _PARTS)
-    return "\n".join(path.read_text("utf-8") for path in paths if path.exists())
 
 
 @dataclass
@@ -45,16 +40,18 @@ class _Part:
 
 
 class Dashboard(anywidget.AnyWidget):
-    _esm = _bundled(".js")
-    _css = _bundled(".css")
+    _esm = _STATIC / "loader.js"
+    _css = _STATIC / "style.css"
     _busy: ClassVar[set["Dashboard"]] = set()
-    """Those that follow a running job. They share one allowance of CPU."""
+    """The dashboards that follow a running job, which share one allowance of CPU."""
 
+    modules = traitlets.Dict({path.name: path.read_text("utf-8") for path in _STATIC.glob("*.js")}).tag(sync=True)
+    """The sources of the ES modules, which loader.js imports."""
     shown = traitlets.List().tag(sync=True)
     tab = traitlets.Unicode().tag(sync=True)
     queries = traitlets.Dict().tag(sync=True)
-    """Set by the page: what each tab should show."""
-    problem = traitlets.Unicode().tag(sync=True)
+    """What the page wants each tab to show, such as a search or a stretch of time."""
+    problem = traitlets.List().tag(sync=True)
     summary = traitlets.Dict().tag(sync=True)
     logs = traitlets.Dict().tag(sync=True)
     timeline = traitlets.Dict().tag(sync=True)
@@ -69,7 +66,7 @@ class Dashboard(anywidget.AnyWidget):
         self._session = session
         self._buttons = buttons
         self._parts = {name: _Part() for name in ("summary", *self.shown)}
-        self._static = StaticCopy(session, only)
+        self._fallback = Fallback(session, only)
         self._wake = threading.Event()
         self._lock = threading.Lock()
         self._updating = False
@@ -77,20 +74,20 @@ class Dashboard(anywidget.AnyWidget):
         self.on_msg(self._on_click)
 
     def show(self) -> None:
-        """Two outputs: the widget, and a static twin that its CSS hides. Without a kernel, the twin is what shows."""
+        """Display the widget, and below it a static copy, which the widget's CSS hides while the widget lives."""
         if getattr(get_ipython(), "kernel", None) is None:  # IPython in a terminal
-            print(self._static.text())
+            print(self._fallback.text())
             return
         self._update(["summary", self.tab])
         view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
         display({"text/plain": self.summary["title"], "application/vnd.jupyter.widget-view+json": view}, raw=True)
-        self._update([name for name in self.shown if name == "timeline"])  # the twin keeps the kernel busy for a moment
-        self._static.show()
+        self._update([name for name in self.shown if name == "timeline"])  # the copy blocks the kernel for a moment
+        self._fallback.show()
         self._session.on_restart.append(self.keep_updated)
         self.keep_updated()
 
     def keep_updated(self, _change: object = None) -> None:
-        """All traits are set from one thread, because they have no lock. It runs while there can be news."""
+        """Wake the one thread that sets the traits, which have no lock. The thread ends when there can be no news."""
         with self._lock:
             self._wake.set()
             if not self._updating:
@@ -108,14 +105,14 @@ class Dashboard(anywidget.AnyWidget):
                 urgent = self._parts if closed else ("summary", self.tab) if asked or not running else ()
                 self._update([n for n, part in self._parts.items() if n in urgent or part.due <= time.monotonic()])
                 with self._reporting("saved copy"):
-                    self._static.follow(running=running, closed=closed)
+                    self._fallback.follow(running=running, closed=closed)
             with self._lock:
                 if closed and not self._wake.is_set():
                     self._updating = False
                     return
 
     def _version(self, name: str) -> object:
-        """Changes whenever a part may have."""
+        """Return a value that changes whenever the part may have changed."""
         if name == "logs":
             return [log.size() for log in self._session.logs()]
         if name == "stacks":
@@ -133,7 +130,7 @@ class Dashboard(anywidget.AnyWidget):
             # A click on Refresh asks the ranks once.
             asks = query if name not in _TAKEN_FROM_RANKS or query != part.query else {}
             with self._reporting(name):
-                setattr(self, name, (tabs.TABS.get(name) or tabs.summary)(self._session, asks))
+                setattr(self, name, tabs.TABS.get(name, summary)(self._session, asks))
             cost = (time.thread_time() - began) * max(len(self._busy), 1)
             shown = name in ("summary", self.tab)
             rest = min(cost * _REST_SHOWN, _LONGEST_REST) if shown else max(cost * _REST_HIDDEN, _HIDDEN_EVERY)
@@ -141,17 +138,17 @@ class Dashboard(anywidget.AnyWidget):
 
     @contextmanager
     def _reporting(self, what: str) -> Iterator[None]:
-        """One part's error must not freeze the others."""
+        """Show an error in one part on the page, so that it does not freeze the other parts."""
         try:
             yield
         except Exception as error:
-            self.problem = f"Could not update the {what}: {type(error).__name__}: {error}"
+            self.problem = code_spans(f"Could not update the {what}: {type(error).__name__}: {error}")
 
     def _on_click(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
-        self.problem = ""
+        self.problem = []
         try:
-            if message["action"] in tabs.actions(self._session):
+            if message["action"] in actions(self._session):
                 self._buttons[message["action"]](**message.get("options", {}))
         except UsageError as error:
-            self.problem = str(error)
+            self.problem = code_spans(str(error))
         self.keep_updated()

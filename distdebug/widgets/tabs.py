@@ -1,58 +1,27 @@
-"""The data behind each tab. Each function takes the job and what the page has asked for, and gives JSON."""
+"""The data behind each tab. Each function takes the session and what the page has asked for, and gives JSON."""
 
 from collections.abc import Callable
 from dataclasses import asdict, astuple
-from typing import Any
 
-from distdebug.diagnose.findings import Finding
+from distdebug.recording.phase_totals import SUMMED
 from distdebug.text.words import size, spans
-from distdebug.views import logs, status, timeline
+from distdebug.views import logs
 from distdebug.views.collectives import Collectives
 from distdebug.views.display import TableView, tables_of
 from distdebug.views.fsdp import CYCLES, Fsdp, grid, histories, labels
 from distdebug.views.placement import Placement
-from distdebug.views.report import blocked_by_pauses, preface
+from distdebug.views.report import blocked_by_pauses
 from distdebug.views.session import Session
 from distdebug.views.timeline_data import PHASES
-
-Data = dict[str, Any]
+from distdebug.views.tracks import busy_only_waiting
+from distdebug.widgets.summary import Data
 
 _PAGE_ROWS = 300
 _PAGE_CHARACTERS = 100_000
-_EVIDENCE = {"crash": "logs", "device": "placement", "stuck": "stacks", "slow": "timeline", "silent": "timeline"}
-
-
-def summary(session: Session, _query: Data) -> Data:
-    with session.read() as recording:
-        report = session.report(with_results=False)
-        states = {rank.number: status.state_of(rank, recording) for rank in recording.ranks}
-        return {
-            "title": status.title(recording),
-            "status": report.status,
-            "ranks": [[*states[rank.number], status.progress_of(rank)] for rank in recording.ranks],
-            "blamed": timeline.blamed(recording, report.findings),
-            "findings": [[each.severity, str(each), _evidence(each), each.ranks] for each in report.findings],
-            "scene": preface(recording, report.status),
-            "notes": report.notes,
-            "actions": [label for label in actions(session) if label != "Until"],
-        }
-
-
-def actions(session: Session) -> list[str]:
-    """Return the labels of the buttons that apply to the job as it is now."""
-    if not session.live:
-        return []
-    steps = ["Step", "Until", "Next line", "Resume"] if session.verdict.status == "paused" else []
-    return ["Restart"] if session.recording.closed else [*steps, "Interrupt", "Restart", "Close"]
-
-
-def _evidence(finding: Finding) -> str:
-    in_fsdp = finding.rule in ("fsdp-state", "sharded-parameter", "skipped-layer")
-    return "fsdp" if in_fsdp else _EVIDENCE.get(finding.family, "collectives")
 
 
 def log_page(session: Session, query: Data) -> Data:
-    """No `ranks` means all of them. `end` gives the logs' offsets, or nothing to follow them."""
+    """Return the last rows of the logs of `ranks` (by default all), before the offsets in `end` if there are any."""
     chosen = [log for log in session.logs() if not query.get("ranks") or log.rank in query["ranks"]]
     end = {log.rank: (query.get("end") or {}).get(str(log.rank), log.size()) for log in chosen}
     rows = _PAGE_ROWS
@@ -69,23 +38,27 @@ def log_page(session: Session, query: Data) -> Data:
 
 
 def timeline_window(session: Session, query: Data) -> Data:
-    window = session.window(query.get("bounds"))
+    with session.read() as recording:
+        window = session.window(query.get("bounds"))
+        in_summary = busy_only_waiting(recording) if session.verdict.status in ("running", "hung") else []
     # A loop's ranges have the same few texts, so each is sent once.
-    texts = {text: n for n, text in enumerate(dict.fromkeys(s.text for lane in window.lanes for s in lane))}
+    distinct = dict.fromkeys((s.text, s.labels) for lane in window.lanes for s in lane)
+    texts = {text: index for index, text in enumerate(distinct)}
     shares = window.shares if window.sampled else []
     return {
         **vars(window),
-        "lanes": [[[s.kind, s.start, s.end, texts[s.text], s.depth] for s in lane] for lane in window.lanes],
+        "lanes": [[[s.kind, s.start, s.end, texts[s.text, s.labels], s.depth] for s in lane] for lane in window.lanes],
         "shares": [[[round(1000 * share) for share in slot] for slot in lane] for lane in shares],
-        "texts": list(texts),
+        "texts": [{"tip": tip, "labels": labels} for tip, labels in texts],
+        "notes": [note for note in window.notes if note not in in_summary],
+        "summed": SUMMED,
         "tracks": [{**vars(track), "series": list(map(vars, track.series))} for track in window.tracks],
         "phases": PHASES,
     }
 
 
 def collectives(session: Session, _query: Data) -> Data:
-    view = session.view(Collectives)
-    return _tables(view, "")
+    return _tables(session.view(Collectives), "")
 
 
 def _tables(view: TableView, caption: str) -> Data:
@@ -94,7 +67,7 @@ def _tables(view: TableView, caption: str) -> Data:
 
 
 def stacks(session: Session, query: Data) -> Data:
-    """py-spy pauses a rank for a moment, so running ranks are read only when the user asks."""
+    """Return the stacks. Running ranks are read only when the user asks, because py-spy pauses them for a moment."""
     with session.read() as recording:
         unasked = session.verdict.status == "running" and not query.get("asked") and not recording.closed
     return {"text": "The ranks are running. Refresh takes their stacks." if unasked else str(session.stacks())}
@@ -106,7 +79,7 @@ def placement(session: Session, query: Data) -> Data:
 
 
 def fsdp(session: Session, query: Data) -> Data:
-    """`position` is how many transitions into the history, or nothing for the present."""
+    """Return the grid of units after `position` transitions, or by default as it is now."""
     with session.read() as recording:
         ranks, state = histories(recording), session.verdict.status
         frame = grid(ranks, query.get("position"))

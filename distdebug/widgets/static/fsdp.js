@@ -1,8 +1,10 @@
 // The FSDP tab: units by ranks, the state diagram, a slider and the step buttons.
 
+import { button, element, keepInView, labelled, onResize, rankColour, redraw } from "./dom.js";
+
 const SVG = "http://www.w3.org/2000/svg";
 
-// The libraries' names for a phase differ, and its colour does not.
+// The libraries have different names for the same phase, which gets the same colour in all of them.
 function phase(state) {
   if (state.includes("POST")) return "post";
   if (state.includes("PRE")) return "pre";
@@ -47,8 +49,7 @@ function diagram(cycle, latest) {
   });
   const picture = shape("svg", { viewBox: "0 0 340 160", role: "img" }, head("lit"), head("plain"), ...edges, ...nodes);
   const caption = latest ? `${unit}: ${before} → ${after}` : "Every unit starts in IDLE";
-  picture.setAttribute("aria-label", caption);
-  return [picture, element("p", "dd-caption", caption), element("p", "dd-caption", "● holds its full parameters")];
+  return [labelled(picture, caption), element("p", "dd-caption", caption), element("p", "dd-caption", "● holds its full parameters")];
 }
 
 function gridRows({ units, ranks }) {
@@ -77,25 +78,16 @@ function gridRows({ units, ranks }) {
   ];
 }
 
-function menu(label) {
-  const node = element("select", "dd-button");
-  node.setAttribute("aria-label", label);
-  return node;
-}
-
-function fill(node, choices) {
-  const key = JSON.stringify(choices);
-  if (node.dataset.choices !== key) node.replaceChildren(...choices.map(([value, text]) => new Option(text, value)));
-  node.dataset.choices = key;
-}
+const menu = (label) => labelled(element("select", "dd-button"), label);
+const fill = (node, choices) => redraw(node, choices, () => choices.map(([value, text]) => new Option(text, value)));
 
 function controls(tab) {
   const send = (action, options) => {
     tab.ask({ position: null });
     tab.send(action, options);
   };
-  const count = Object.assign(element("input", "dd-button dd-count"), { type: "number", min: 1, value: 1 });
-  count.setAttribute("aria-label", "Transitions to step");
+  const count = labelled(element("input", "dd-button dd-count"), "Transitions to step");
+  Object.assign(count, { type: "number", min: 1, value: 1 });
   const [who, unit, state] = ["Ranks to step", "Unit to run to", "State to run to"].map(menu);
   const step = () => send("Step", { count: Number(count.value), ranks: who.value ? Number(who.value) : null });
   const until = (label, event) => button(label, () => send("Until", { event }));
@@ -124,13 +116,12 @@ function controls(tab) {
   return { node, update };
 }
 
-function fsdpPanel(tab) {
+export function fsdpPanel(tab) {
   const [sentence, picture, place] = ["sentence", "diagram", "place"].map((name) => element("div", `dd-${name}`));
   sentence.setAttribute("role", "status");
   const grid = element("table", "dd-grid");
   const scroller = element("div", "dd-scroller", grid);
-  const slider = Object.assign(element("input", "dd-slider"), { type: "range", min: 0 });
-  slider.setAttribute("aria-label", "History");
+  const slider = Object.assign(labelled(element("input", "dd-slider"), "History"), { type: "range", min: 0 });
   slider.addEventListener("input", () => tab.ask({ position: slider.value === slider.max ? null : Number(slider.value) }));
   const buttons = controls(tab);
   const history = element("div", "dd-bar", slider, place);

@@ -1,5 +1,7 @@
 // The Logs tab.
 
+import { button, element, labelled, onResize, rankColour, redraw } from "./dom.js";
+
 const ESCAPE = /\x1b\[([0-9;]*)m/;
 const ANSI_NAMES = ["black", "red", "green", "yellow", "blue", "magenta", "cyan", "white"];
 
@@ -40,7 +42,7 @@ function coloured(text) {
   });
 }
 
-function logPanel(tab) {
+export function logPanel(tab) {
   const { ask } = tab;
   const asked = () => ({ ranks: [], search: "", end: null, ...tab.query() });
   const choose = (rank, adding) => {
@@ -55,9 +57,8 @@ function logPanel(tab) {
     choice.classList.add("dd-rank-choice");
     return rankColour(choice, rank);
   });
-  const search = Object.assign(element("input", "dd-search"), { type: "search", placeholder: "Search logs" });
-  search.setAttribute("aria-label", "Search logs");
-  search.value = asked().search;
+  const search = labelled(element("input", "dd-search"), "Search logs");
+  Object.assign(search, { type: "search", placeholder: "Search logs", value: asked().search });
   let typing;
   search.addEventListener("input", () => {
     clearTimeout(typing);
@@ -74,7 +75,6 @@ function logPanel(tab) {
   });
 
   onResize(lines, () => follow.checked && (lines.scrollTop = lines.scrollHeight));
-  let drawn;
   const update = () => {
     const query = asked();
     const page = { rows: [], ...tab.data() };
@@ -89,17 +89,15 @@ function logPanel(tab) {
         (!query.ranks.length || ranks.some((rank) => query.ranks.includes(rank))) &&
         text.replace(new RegExp(ESCAPE, "g"), "").toLowerCase().includes(needle),
     );
-    const key = JSON.stringify([rows, needle]);
-    if (key === drawn) return;
-    drawn = key;
     const line = ([label, ranks, text]) => {
       const gutter = element("span", "dd-gutter", label);
       if (ranks.length === 1) rankColour(gutter, ranks[0]);
       return element("div", "dd-line", gutter, element("span", "dd-text", ...coloured(text)));
     };
     const empty = element("div", "dd-empty", needle ? "No line matches." : "No output.");
-    lines.replaceChildren(...(rows.length ? rows.map(line) : [empty]));
-    requestAnimationFrame(() => (lines.scrollTop = lines.scrollHeight));
+    if (redraw(lines, [rows, needle], () => (rows.length ? rows.map(line) : [empty]))) {
+      requestAnimationFrame(() => (lines.scrollTop = lines.scrollHeight));
+    }
   };
   const bar = element("div", "dd-bar", all, ...choices, search, earlier, element("label", "", follow, "Follow"));
   return { node: element("div", "", bar, lines), update };

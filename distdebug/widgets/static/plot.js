@@ -1,10 +1,11 @@
 // Draws the timeline's lanes and tracks on one canvas, and says what is under a point.
 
-const GUTTER = 68;
+import { rankVariable } from "./dom.js";
+
+export const GUTTER = 68;
 const MARK_HEIGHT = 12;
 const TRACK_HEIGHT = 62;
 const AXIS_HEIGHT = 24;
-const SUMMED = ["data", "forward", "backward", "optimizer", "wait"];
 const CLOCK_STEPS = [15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400];
 
 function duration(seconds) {
@@ -30,7 +31,7 @@ function amount(value, unit) {
   return value === null ? "not available" : `${value >= 100 ? Math.round(value) : Number(value.toPrecision(3))} ${unit}`;
 }
 
-function geometry(data, bounds, width) {
+export function geometry(data, bounds, width) {
   const [start, end] = bounds ?? [0, data.total];
   const ranks = data.lanes.length;
   const depths = data.lanes.flat().map(([kind, , , , depth]) => (kind === "span" ? depth + 1 : 0));
@@ -62,7 +63,7 @@ function drawRankNames(pen, data, at, colour) {
   const blamed = every === 1 ? data.blamed : data.blamed.slice(0, 4);
   const font = pen.font;
   data.lanes.forEach((_, rank) => {
-    pen.fillStyle = colour(`--dd-rank-${rank % PALETTE_SIZE}`);
+    pen.fillStyle = colour(rankVariable(rank));
     pen.fillRect(0, at.barTop(rank), 4, at.bar);
     const isBlamed = blamed.includes(rank);
     if (!isBlamed && (rank % every || blamed.some((other) => Math.abs(other - rank) * at.lane < 13))) return;
@@ -80,7 +81,7 @@ function drawLane(pen, data, rank, at, colour) {
     const [left, right] = [Math.round(at.x(from)), Math.round(at.x(to))];
     let before = 0;
     shares.forEach((share, column) => {
-      pen.fillStyle = colour(`--dd-phase-${SUMMED[column]}`);
+      pen.fillStyle = colour(`--dd-phase-${data.summed[column]}`);
       if (data.stacked) pen.fillRect(left, top + (1 - before - share) * at.bar, right - left, share * at.bar);
       else pen.fillRect(left + before * (right - left), top, share * (right - left), at.bar);
       before += share;
@@ -92,12 +93,8 @@ function drawLane(pen, data, rank, at, colour) {
     const [y, height] = kind === "span" ? [top - (at.spanRows - depth) * at.spanRow, at.spanRow - 1] : [top, at.bar];
     pen.fillStyle = colour(`--dd-phase-${kind}`);
     pen.fillRect(left, y, Math.max(right - left, 0.5), height);
-    if (height < 12 || right - left < 30 || (kind !== "span" && kind !== "wait")) continue;
-    const [name, place = ""] = data.texts[text].split("\n");
-    const word = kind === "span" ? name : name.split(" ")[0];
-    const label = [...(kind === "wait" ? [`${word}  ${place}`] : []), word].find(
-      (each) => pen.measureText(each).width < right - left - 6,
-    );
+    if (height < 12 || right - left < 30) continue;
+    const label = data.texts[text].labels.find((each) => pen.measureText(each).width < right - left - 6);
     pen.fillStyle = kind === "span" ? "#111" : colour("color");
     if (label) pen.fillText(label, left + 4, y + height / 2 + 4);
   }
@@ -122,7 +119,7 @@ function drawTrackFrame(pen, track, bottom, at, colour) {
 function drawTrackLines(pen, track, bottom, at, colour) {
   const scale = (TRACK_HEIGHT - 26) / trackTop(track);
   for (const { rank, points } of track.series) {
-    pen.strokeStyle = pen.fillStyle = colour(rank === null ? "color" : `--dd-rank-${rank % PALETTE_SIZE}`);
+    pen.strokeStyle = pen.fillStyle = colour(rank === null ? "color" : rankVariable(rank));
     const known = (index) => (points[index]?.[1] ?? null) !== null; // null is a gap, not a zero
     pen.beginPath();
     points.forEach(([t, value], index) => {
@@ -147,7 +144,7 @@ function drawAxis(pen, data, at, colour) {
   }
 }
 
-function drawTimeline(canvas, data, at) {
+export function drawTimeline(canvas, data, at) {
   const style = getComputedStyle(canvas);
   const colours = {};
   const colour = (name) => (colours[name] ??= style.getPropertyValue(name));
@@ -174,13 +171,13 @@ function drawTimeline(canvas, data, at) {
 
 function describeLane(data, at, rank, x) {
   const under = data.lanes[rank].filter(([, from, to]) => at.x(from) - 1 <= x && x <= at.x(to) + 1);
-  const lines = under.slice(-4).map(([, from, to, text]) => `${duration(to - from)}: ${data.texts[text]}`);
+  const lines = under.slice(-4).map(([, from, to, text]) => `${duration(to - from)}: ${data.texts[text].tip}`);
   const { shares } = slotAt(data, rank, Math.floor(at.time(x) / data.slot) - Math.floor(data.start / data.slot));
-  const parts = shares.map((share, column) => share > 0 && `${Math.round(100 * share)}% ${data.phases[SUMMED[column]]}`);
+  const parts = shares.map((share, column) => share > 0 && `${Math.round(100 * share)}% ${data.phases[data.summed[column]]}`);
   return [`rank ${rank}`, ...parts.filter(Boolean), ...lines].join("\n");
 }
 
-function describePoint(data, at, x, y) {
+export function describePoint(data, at, x, y) {
   const t = at.time(x);
   const mark = data.marks.find(([when]) => Math.abs(at.x(when) - x) < (y < MARK_HEIGHT ? 8 : 2));
   if (mark) return mark[1];

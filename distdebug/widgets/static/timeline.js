@@ -1,10 +1,13 @@
-// The Timeline tab. It redraws at once on zoom and pan, then asks for finer data.
+// The Timeline tab. A zoom or a pan redraws at once with the data at hand, and then asks Python for finer data.
 
-function timelinePanel(tab) {
+import { button, element, labelled, onResize, redraw } from "./dom.js";
+import { GUTTER, describePoint, drawTimeline, geometry } from "./plot.js";
+
+export function timelinePanel(tab) {
   const canvas = element("canvas", "dd-canvas");
   canvas.tabIndex = 0;
   canvas.setAttribute("role", "application");
-  canvas.setAttribute("aria-label", "Timeline. Plus and minus zoom, the arrow keys pan, and 0 shows all.");
+  labelled(canvas, "Timeline. Plus and minus zoom, the arrow keys pan, and 0 shows all.");
   const [tip, legend, notes] = ["tip", "legend", "timeline-notes"].map((name) => element("div", `dd-${name}`));
   let bounds = tab.query().bounds ?? null;
   let at, asking;
@@ -16,8 +19,7 @@ function timelinePanel(tab) {
     at = geometry(data, bounds, canvas.clientWidth);
     drawTimeline(canvas, data, at);
     canvas.dataset.seconds = at.end - at.start;
-    const unsaid = data.notes.filter((note) => !tab.summary().notes.includes(note));
-    redraw(notes, unsaid, () => unsaid.map((note) => element("p", "", note)));
+    redraw(notes, data.notes, () => data.notes.map((note) => element("p", "", note)));
     redraw(legend, data.phases, () =>
       Object.entries(data.phases).map(([kind, name]) => {
         const key = element("span", "", name);

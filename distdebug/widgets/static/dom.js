@@ -1,35 +1,34 @@
-// Everything that a job wrote reaches the page through textContent, never as HTML.
+// Helpers for building the page. Whatever a job wrote gets there as a text node, never as HTML.
 
 const PALETTE_SIZE = 8;
 
-function element(tag, className, ...children) {
+export function element(tag, className, ...children) {
   const node = document.createElement(tag);
   node.className = className;
   node.append(...children);
   return node;
 }
 
-function button(label, onClick) {
+export function button(label, onClick) {
   const node = element("button", "dd-button", label);
   node.addEventListener("click", onClick);
   return node;
 }
 
-// [0, 1, 2, 5] -> "ranks 0-2, 5"
-function who(ranks) {
-  const firsts = ranks.filter((rank) => !ranks.includes(rank - 1));
-  const lasts = ranks.filter((rank) => !ranks.includes(rank + 1));
-  const runs = firsts.map((first, index) => (first === lasts[index] ? `${first}` : `${first}-${lasts[index]}`));
-  return `rank${ranks.length > 1 ? "s" : ""} ${runs.join(", ")}`;
-}
-
-function rankColour(node, rank) {
-  node.style.setProperty("--rank", `var(--dd-rank-${rank % PALETTE_SIZE})`);
+export function labelled(node, label) {
+  node.setAttribute("aria-label", label);
   return node;
 }
 
-// Redrawing what has not changed would drop the user's selection and focus. Returns whether it drew.
-function redraw(node, data, children) {
+export const rankVariable = (rank) => `--dd-rank-${rank % PALETTE_SIZE}`;
+
+export function rankColour(node, rank) {
+  node.style.setProperty("--rank", `var(${rankVariable(rank)})`);
+  return node;
+}
+
+// Replaces a node's children only if `data` changed, to keep the user's selection and focus. Returns whether it drew.
+export function redraw(node, data, children) {
   const key = JSON.stringify(data);
   if (node.drawn === key) return false;
   node.drawn = key;
@@ -40,19 +39,19 @@ function redraw(node, data, children) {
   if (open) node.querySelector("details")?.setAttribute("open", "");
   // A button may go away for a moment, as Step does while the ranks run, so the node holds the focus meanwhile.
   if (focused) {
-    if (!node.hasAttribute("tabindex")) node.tabIndex = -1;
+    node.setAttribute("tabindex", node.tabIndex); // makes it focusable, without changing the order of Tab
     const same = [...node.querySelectorAll("button")].find((each) => each.textContent === node.wanted);
     (same ?? node).focus({ preventScroll: true });
   }
   return true;
 }
 
-// Also fires when a node is first shown, which is when it can first be measured.
-function onResize(node, action) {
+// The action also runs when the node is first shown, which is when it can first be measured.
+export function onResize(node, action) {
   new ResizeObserver(() => requestAnimationFrame(action)).observe(node);
 }
 
-function keepInView(scroller, selector) {
+export function keepInView(scroller, selector) {
   const target = scroller.querySelector(selector);
   if (!target) return;
   const offset = target.getBoundingClientRect().top - scroller.getBoundingClientRect().top;

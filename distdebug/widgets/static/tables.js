@@ -1,12 +1,14 @@
 // The tabs that are tables or text: Collectives, Stacks and Placement.
 
+import { button, element, keepInView, onResize, redraw } from "./dom.js";
+
 function table({ title, header, rows, marked }) {
   const line = (tag, cells, className) => element("tr", className, ...cells.map((cell) => element(tag, "", cell)));
   const body = rows.map((row, index) => line("td", row, marked.includes(index) ? "dd-marked" : ""));
   return [element("p", "dd-table-title", title), element("table", "dd-table", line("th", header, "dd-heads"), ...body)];
 }
 
-function tablePanel(tab, { refreshes }) {
+export function tablePanel(tab, { refreshes }) {
   const body = element("div", "dd-scroller");
   body.tabIndex = 0;
   const refresh = button("Refresh", () => tab.ask({ asked: Date.now() }));

@@ -1,4 +1,4 @@
-"""The dashboard's static twin: text and a picture in an output of their own, which is what a saved notebook keeps."""
+"""A static copy of the dashboard, as text and a picture, which a saved notebook shows once the kernel is gone."""
 
 import threading
 import time
@@ -25,14 +25,14 @@ _STYLE = (
 
 
 def stage(session: Session) -> tuple[object, ...]:
-    """Changes when the job starts, stops, pauses or is closed."""
+    """Return a value that changes when the job starts, stops, pauses or is closed."""
     with session.read() as recording:
         status = session.verdict.status
         pauses = [rank.run.paused for rank in recording.ranks] if status == "paused" else None
         return status, recording.run.run, pauses, recording.closed
 
 
-class StaticCopy:
+class Fallback:
     def __init__(self, session: Session, only: str | None) -> None:
         self._session = session
         self._only = only
@@ -71,7 +71,7 @@ class StaticCopy:
                 self._handle.update(self._bundle, raw=True)
 
     def _after_cell(self, _result: object) -> None:
-        """nbconvert hears only what is sent while a cell runs, and ends the kernel after the last one."""
+        """Send the copy now, because nbconvert hears nothing between cells and ends the kernel after the last one."""
         with self._lock:
             if stage(self._session) != self._drawn_from[0]:
                 self._draw(picture=True)

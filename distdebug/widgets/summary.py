@@ -1,0 +1,122 @@
+"""The data for the top of the dashboard: a chip for each rank, a card for each finding, and the buttons."""
+
+import re
+from typing import Any, NamedTuple
+
+from distdebug.diagnose import describe, waits
+from distdebug.diagnose.findings import Finding
+from distdebug.recording.events import Stack
+from distdebug.recording.model import Recording
+from distdebug.recording.ranks import Rank
+from distdebug.text.words import who
+from distdebug.views.report import preface, title
+from distdebug.views.session import Session
+from distdebug.views.timeline import blamed
+
+Data = dict[str, Any]
+_EVIDENCE = {"crash": "logs", "device": "placement", "stuck": "stacks", "slow": "timeline", "silent": "timeline"}
+_MOST_SPELLED_OUT, _MOST_SINGLED_OUT = 12, 4
+
+
+def summary(session: Session, _query: Data) -> Data:
+    with session.read() as recording:
+        report = session.report(with_results=False)
+        at_fault = blamed(recording, report.findings)
+        chips = [_chip(rank, recording, rank.number in at_fault) for rank in recording.ranks]
+        return {
+            "title": title(recording),
+            "status": report.status,
+            "ranks": chips,
+            "groups": _groups(chips) if len(chips) > _MOST_SPELLED_OUT else [],
+            "findings": list(map(_card, report.findings)),
+            "preface": preface(recording, report.status),
+            "notes": list(map(code_spans, report.notes)),
+            "actions": [label for label in actions(session) if label != "Until"],
+        }
+
+
+def actions(session: Session) -> list[str]:
+    """Return the labels of the buttons that apply to the job as it is now."""
+    if not session.live:
+        return []
+    steps = ["Step", "Until", "Next line", "Resume"] if session.verdict.status == "paused" else []
+    return ["Restart"] if session.recording.closed else [*steps, "Interrupt", "Restart", "Close"]
+
+
+def code_spans(text: str) -> list[str]:
+    """Split a text at its backticks, so that every second piece is code."""
+    return re.split(r"`([^`\n]+)`", text)
+
+
+def _card(finding: Finding) -> Data:
+    # A paragraph with indented lines is a table or quotes code, and has to keep its layout.
+    evidence = [
+        {"preformatted": text} if re.search(r"(?m)^  ", text) else {"spans": code_spans(text)}
+        for text in filter(None, finding.evidence.split("\n\n"))
+    ]
+    return {
+        "severity": finding.severity,
+        "title": str(finding).partition(":")[0],
+        "summary": code_spans(finding.summary),
+        "evidence": evidence,
+        "hint": finding.hint and code_spans(finding.hint),
+        "tab": _evidence(finding),
+        "ranks": finding.ranks,
+    }
+
+
+def _evidence(finding: Finding) -> str:
+    in_fsdp = finding.rule in ("fsdp-state", "sharded-parameter", "skipped-layer")
+    return "fsdp" if in_fsdp else _EVIDENCE.get(finding.family, "collectives")
+
+
+class _Activity(NamedTuple):
+    state: str
+    """One of a few words, which chooses the chip's colour."""
+    what: str
+    stack: Stack = ()
+
+
+def _activity(rank: Rank, recording: Recording) -> _Activity:
+    exited, lives_on = rank.exited, not recording.closed
+    if rank.error and waits.lost_its_peer(rank.error):
+        return _Activity("victim", "lost a peer")
+    if rank.error:
+        return _Activity("failed", rank.error.type)
+    if exited and not (rank.finished and not recording.run.cell):
+        return _Activity("failed", exited.signal or f"exit code {exited.code}")
+    if rank.run.interrupt_failed:
+        return _Activity("failed", "cannot be interrupted")
+    if recording.has_ended(rank) or (recording.interrupted and lives_on):
+        return _Activity("done", "idle" if (recording.run.cell or recording.interrupted) and lives_on else "done")
+    if rank.run.paused:
+        return _Activity("paused", "paused", rank.sites[rank.run.paused.site])
+    if ops := rank.waits_for:
+        return _Activity("waiting", f"{'waits' if lives_on else 'waited'} in {ops[0].call.op}", ops[0].stack)
+    return _Activity("running", "running" if rank.started else "starting") if lives_on else _Activity("victim", "ended")
+
+
+def _chip(rank: Rank, recording: Recording, is_blamed: bool) -> Data:
+    state, what, stack = _activity(rank, recording)
+    steps = rank.phases.optimizer_steps
+    device = rank.placed.expected if rank.placed else rank.gpu_memory[-1].device if rank.gpu_memory else ""
+    progress = list(filter(None, (steps and f"step {steps}", device or (rank.started and "cpu"))))
+    where = describe.place(stack) if stack else ""
+    return {"state": state, "what": what, "where": where, "progress": progress, "blamed": is_blamed}
+
+
+def _groups(chips: list[Data]) -> list[Data]:
+    """Gather the ranks that can share one caption. Ranks that are blamed, or in a rare state, keep their own."""
+    few_blamed = sum(chip["blamed"] for chip in chips) <= _MOST_SINGLED_OUT
+    # Running ranks are in and out of waits all the time, and the chips must not jump with them.
+    moving = any(chip["state"] == "running" for chip in chips)
+    alike: dict[tuple[str, str], list[int]] = {}
+    for rank, chip in enumerate(chips):
+        caption = ("running", "") if moving and chip["state"] == "waiting" else (chip["what"], chip["where"])
+        if not (few_blamed and chip["blamed"]):
+            alike.setdefault(caption, []).append(rank)
+    groups = []
+    for (what, where), ranks in alike.items():
+        shared = [part for part in chips[ranks[0]]["progress"] if all(part in chips[n]["progress"] for n in ranks)]
+        groups.append({"ranks": ranks, "who": who(ranks), "what": what, "where": where, "progress": shared})
+    return [group for group in groups if len(group["ranks"]) > _MOST_SINGLED_OUT]
