@@ -1,24 +1,54 @@
 """The launcher's side of an interrupt: free every rank, then agree on which groups to rebuild."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 
+from distdebug.launcher.stacks import StackTaker
 from distdebug.launcher.workers import WorkerGroup, gather
 from distdebug.rank import protocol as p
+from distdebug.recording import events as ev
 from distdebug.recording.model import Recording
 from distdebug.text.words import group_ranks, who
+from distdebug.views.session import Session
 
 _UNWIND_SECONDS = 1.5
 _REBUILD_SECONDS = 30
 
 
-@dataclass
-class Recovery:
-    unfreed: list[int] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    rebuilt: bool = False
+def recover(session: Session, workers: WorkerGroup, epoch: int, stack_taker: Callable[[], StackTaker]) -> bool:
+    """Free the ranks and rebuild their process groups, and record how that went. Returns whether it worked."""
+
+    def give_up_on(ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            session.append(ev.InterruptFailed(rank, stack_taker().main_stack(rank), workers.ranks[rank].is_suspended))
+
+    with session.changed:
+        session.append(ev.Interrupted(midway=session.verdict.status in ("running", "paused")))
+        messages = _open_receives(session.recording)
+    everyone = range(session.nproc)
+    alive = [rank for rank in everyone if workers.ranks[rank].poll() is None]
+    if messages:
+        workers.ask(p.Signal(), alive, 0.3)  # so that no code goes on with the empty message
+        gather({i: workers.ranks[sender].ask(message) for i, (sender, message) in enumerate(messages)}, 0.3)
+    replies = workers.ask(p.Unwind(_UNWIND_SECONDS), alive, _UNWIND_SECONDS + 0.3)
+    free = {rank: reply for rank, reply in replies.items() if isinstance(reply, p.Holdings)}
+    if len(free) < len(everyone):
+        give_up_on([rank for rank in alive if rank not in free and workers.ranks[rank].poll(0.05) is None])
+        return False
+    groups = {id: members for holdings in free.values() for id, members in holdings.groups.items()}
+    keep = frozenset(id for id, members in groups.items() if all(id in free[m].groups for m in members))
+    created = max(holdings.created for holdings in free.values())
+    generation = max(holdings.generation for holdings in free.values())
+    replies = workers.ask(p.Rebuild(epoch, keep, created, generation), everyone, _REBUILD_SECONDS)
+    results = {rank: replies.get(rank, p.Refusal("it took too long")) for rank in everyone}
+    refusals = {rank: result.reason for rank, result in results.items() if isinstance(result, p.Refusal)}
+    give_up_on(refusals)
+    notes = [f"The groups of {who(ranks)} could not be rebuilt: {why}" for ranks, why in group_ranks(refusals)]
+    for note in notes or dict.fromkeys(note for each in results.values() for note in each):
+        session.append(ev.Notice(note))
+    return not refusals
 
 
-def open_receives(recording: Recording) -> list[tuple[int, p.SendNothing]]:
+def _open_receives(recording: Recording) -> list[tuple[int, p.SendNothing]]:
     """For each unfinished recv from any source, return a live peer and the empty message with which it can end it."""
     messages = []
     for rank in recording.ranks:
@@ -27,26 +57,3 @@ def open_receives(recording: Recording) -> list[tuple[int, p.SendNothing]]:
             if op.call.op == "recv" and op.call.peer is None and peers:
                 messages.append((peers[0], p.SendNothing(op.group.id, rank.number, op.call.tag)))
     return messages
-
-
-def recover(workers: WorkerGroup, epoch: int, messages: list[tuple[int, p.SendNothing]]) -> Recovery:
-    everyone = range(len(workers.ranks))
-    alive = [rank for rank in everyone if workers.ranks[rank].poll() is None]
-    if messages:
-        workers.ask(p.Signal(), alive, 0.3)  # so that no code goes on with the empty message
-        gather({i: workers.ranks[sender].ask(message) for i, (sender, message) in enumerate(messages)}, 0.3)
-    replies = workers.ask(p.Unwind(_UNWIND_SECONDS), alive, _UNWIND_SECONDS + 0.3)
-    free = {rank: reply for rank, reply in replies.items() if isinstance(reply, p.Holdings)}
-    if len(free) < len(everyone):
-        return Recovery([rank for rank in alive if rank not in free and workers.ranks[rank].poll(0.05) is None])
-    groups = {id: members for holdings in free.values() for id, members in holdings.groups.items()}
-    keep = frozenset(id for id, members in groups.items() if all(id in free[m].groups for m in members))
-    created = max(holdings.created for holdings in free.values())
-    generation = max(holdings.generation for holdings in free.values())
-    replies = workers.ask(p.Rebuild(epoch, keep, created, generation), everyone, _REBUILD_SECONDS)
-    results = {rank: replies.get(rank, p.Refusal("it took too long")) for rank in everyone}
-    refusals = {rank: result.reason for rank, result in results.items() if isinstance(result, p.Refusal)}
-    if refusals:
-        notes = [f"The groups of {who(ranks)} could not be rebuilt: {why}" for ranks, why in group_ranks(refusals)]
-        return Recovery(list(refusals), notes)
-    return Recovery(notes=list(dict.fromkeys(note for notes in results.values() for note in notes)), rebuilt=True)

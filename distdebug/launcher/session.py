@@ -204,20 +204,10 @@ class LiveSession(Session):
         return self.report()
 
     def _recover(self) -> bool:
-        """Free the ranks and rebuild their process groups. Returns whether that worked."""
         self.require_ranks()
-        with self.changed:
-            self.append(ev.Interrupted(midway=self.verdict.status in ("running", "paused")))
-            messages = interrupting.open_receives(self.recording)
         self._epoch += 1
-        recovery = interrupting.recover(self.workers, self._epoch, messages)
-        for rank in recovery.unfreed:
-            stack = self.stack_taker().main_stack(rank)
-            self.append(ev.InterruptFailed(rank, stack, self.workers.ranks[rank].is_suspended))
-        for note in recovery.notes:
-            self.append(ev.Notice(note))
-        self._recovered = recovery.rebuilt
-        return recovery.rebuilt
+        self._recovered = interrupting.recover(self, self.workers, self._epoch, self.stack_taker)
+        return self._recovered
 
     def restart(self) -> None:
         with self._commanding:
