@@ -63,7 +63,7 @@ class _Writer:
         return printable("\n\n".join(filter(None, ["\n".join(sorted(self._imports)), *self._statements])))
 
     def expression(self, value: Any, what: str) -> str:
-        """Source text for a value, whose definitions are added to the code."""
+        """Return source text for a value, and add the definitions that it needs to the code."""
         with suppress(Exception):  # the value is the user's, and the launch must go on whatever it does
             if text := self._expression(value, what):
                 return printable(text)
@@ -132,7 +132,7 @@ class _Writer:
         return text
 
     def _constructed(self, value: Any, depth: int) -> str | None:
-        """A record, such as a config, as a call of its class with the values that it has now."""
+        """Write a record, such as a config, as a call of its class with the values that it has now."""
         kind = type(value)
         if isinstance(value, enum.Enum):
             return f"{kind.__name__}({text})" if (text := self._literal(value.value)) and self._name(kind) else None
@@ -191,7 +191,7 @@ class _Writer:
 
 
 def _fields(value: Any) -> dict[str, Any] | None:
-    """The keyword arguments from which its class makes an equal one, if that is sure."""
+    """Return the keyword arguments from which the value's class makes an equal value, or None if that is unsure."""
     kind = type(value)
     if kind in (argparse.Namespace, types.SimpleNamespace):
         return vars(value)
@@ -205,7 +205,7 @@ def _fields(value: Any) -> dict[str, Any] | None:
 
 
 def _submodules(node: ast.AST, scope: Mapping[str, Any]) -> Iterator[str]:
-    """Those that code reaches through their package, which may not import them by itself."""
+    """Yield the submodules that code reaches through their package, which may not import them by itself."""
     paths = set()
     for each in ast.walk(node):
         if isinstance(each, ast.Attribute):
@@ -221,7 +221,7 @@ def _import_of(name: str, value: Any) -> str | None:
     module, own = getattr(value, "__module__", None), getattr(value, "__name__", name)
     if module == "__main__" or getattr(sys.modules.get(module or ""), own, None) is not value:
         return None
-    # By its shortest path, which is the public one.
+    # Import by the shortest path, which is the public one.
     parts = str(module).split(".")
     homes = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
     home = next(home for home in homes if vars(sys.modules.get(home, builtins)).get(own) is value or home == module)
@@ -229,7 +229,7 @@ def _import_of(name: str, value: Any) -> str | None:
 
 
 def _sources(value: Any) -> Iterator[str]:
-    """The texts that may define a value, latest first: a class's own file, the notebook's cells, or the script."""
+    """Yield the texts that may define a value, latest first: a class's file, the notebook's cells, the script."""
     for member in vars(value).values() if isinstance(value, type) else ():
         if isinstance(member, types.FunctionType):
             yield "".join(linecache.getlines(member.__code__.co_filename))
@@ -238,7 +238,7 @@ def _sources(value: Any) -> Iterator[str]:
 
 
 def _statements_for(name: str, value: Any) -> list[tuple[str, ast.stmt]]:
-    """The latest statement that binds a name, and those after it that change its value in place."""
+    """Find the latest statement that binds a name, and the later ones that change its value in place."""
     changes: list[tuple[str, ast.stmt]] = []
     for source in _sources(value):
         tree = syntax.parse(source)

@@ -30,7 +30,7 @@ _servers: dict[frozenset[tuple[str, str]], Any] = {}
 
 @contextmanager
 def _as_launcher(env: Mapping[str, str]) -> Iterator[None]:
-    """multiprocessing passes on only `os.environ`, and fixes the start method as a side effect."""
+    """Set variables in `os.environ`, which is all that children inherit, then restore them and the start method."""
     before, method = dict(os.environ), multiprocessing.get_start_method(allow_none=True)
     changed = {name: value for name, value in env.items() if before.get(name) != value}
     os.environ.update(changed)
@@ -58,7 +58,7 @@ def _server_for(env: Mapping[str, str]) -> Any:
     with _as_launcher(dict(key)):
         server.ensure_running()
     if len(_servers) > _MOST_SERVERS:
-        # It ends by itself once its last rank has.
+        # The server ends by itself once its last rank has.
         oldest = _servers.pop(next(iter(_servers)))
         os.close(oldest._forkserver_alive_fd)
         threading.Thread(target=_reap, args=(oldest._forkserver_pid,), daemon=True).start()
@@ -79,7 +79,7 @@ def stop_servers() -> None:
 
 
 def _forget_servers() -> None:
-    """A fork of the notebook must neither keep the servers alive nor end them."""
+    """Drop the servers in a fork of the notebook, which must neither keep them alive nor end them."""
     while _servers:
         with suppress(OSError, TypeError):
             os.close(_servers.popitem()[1]._forkserver_alive_fd)
@@ -90,7 +90,7 @@ os.register_at_fork(after_in_child=_forget_servers)
 
 
 class _Popen(popen_forkserver.Popen):
-    """As its base class, but with the process's own server and without the notebook's `__main__`."""
+    """Starts a process from our own fork server, and does not send it the notebook's `__main__`."""
 
     _fds: list[int]
 
@@ -120,7 +120,7 @@ class _ForkedProcess(BaseProcess):
 
 
 class Spawner:
-    """Made in the caller's thread, where it takes the folder and import path. `start` may take seconds."""
+    """Starts processes with the working folder and import path that it was made with. `start` may take seconds."""
 
     def __init__(self, method: str, env: Mapping[str, str]) -> None:
         self._env = env
@@ -131,7 +131,7 @@ class Spawner:
             "authkey": multiprocessing.current_process().authkey,
         }
         with _lock:
-            # It removes the semaphores of killed ranks, which is its job and needs no warning.
+            # The tracker removes the semaphores of killed ranks, which is its job and needs no warning.
             with _as_launcher({"PYTHONWARNINGS": "ignore:resource_tracker"}):
                 resource_tracker.ensure_running()
             self._server = _server_for(env) if method == "forkserver" else None

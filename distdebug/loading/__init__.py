@@ -17,7 +17,7 @@ from distdebug.recording.folder import FILE_NAME, Folder
 from distdebug.text.words import size
 
 DUMP_NAME = re.compile(r"(.*?)(\d{1,5})(\.json|\.pkl|\.pickle)?")
-"""A Flight Recorder dump's: a prefix, and the rank."""
+"""The name of a Flight Recorder dump: a prefix, the rank, and perhaps a suffix."""
 _LARGEST_DUMP = 2**28
 _DUMP_BYTES_A_SECOND = 2**21
 
@@ -41,11 +41,11 @@ def open_any(sources: list[Path] | bytes) -> Folder:
     found = attempts.latest(paths) or _imported(paths, str(sources[0]))
     if found is None and len(paths) > 1:
         raise UsageError("Several paths must be the nodes' folders of one recorded job, or Flight Recorder dumps.")
-    return found or Folder(path)  # which says what it is instead
+    return found or Folder(path)  # reading that folder fails, and says what it is instead
 
 
 def temporary(name: str) -> Folder:
-    """It is deleted with the last reference to it."""
+    """Make a folder that is deleted with the last reference to it. `name` is what messages call it."""
     path = Path(tempfile.mkdtemp(prefix="distdebug-"))
     folder = Folder(path, name)
     weakref.finalize(folder, _remove, path, os.getpid())
@@ -64,15 +64,14 @@ def _unpacked(source: Path | bytes, name: str) -> Folder:
         found = attempts.latest([folder.path])
         if found is None:
             raise UsageError(f"{name} holds several recordings: unzip it, and open one.")
-        folder.remarks = ("It holds more than this attempt, the latest: unzip it to see the rest.",) * bool(
-            found.remarks
-        )
+        if found.remarks:
+            folder.remarks = ("It holds more than this attempt, the latest: unzip it to see the rest.",)
         folder.path, folder.others = found.path, found.others
     return folder
 
 
 def _dumps(paths: list[Path]) -> list[Path]:
-    """One file stands for all the ranks' files that are named like it."""
+    """Find the Flight Recorder dumps. A single file stands for all the ranks' files that are named like it."""
     alike = DUMP_NAME.fullmatch(paths[0].name) if len(paths) == 1 and paths[0].is_file() else None
     folders = [paths[0].parent] if alike else paths
     files = [file for path in folders for file in (sorted(path.glob("*")) if path.is_dir() else [path])]
@@ -94,7 +93,7 @@ def _imported(paths: list[Path], name: str) -> Folder | None:
         raise UsageError(f"{largest} is over the limit of {size(_LARGEST_DUMP)} for a Flight Recorder dump.")
     folder, seconds = temporary(name), 20 + sum(sizes.values()) / _DUMP_BYTES_A_SECOND
     # In a process of its own, because a pickle that can run no code can still exhaust the stack or the memory.
-    # It imports from where this process does, but nothing from the current folder, which may hold the dumps.
+    # The child imports from where this process does, but nothing from the current folder, which may hold the dumps.
     places = [*(place for place in sys.path if place not in ("", os.getcwd())), str(Path(__file__).parents[2])]
     program = f"import sys; sys.path[:] = {places!r}; from distdebug.loading.flight_recorder import main; main()"
     request = b"\0".join(map(os.fsencode, [folder.path, *dumps]))

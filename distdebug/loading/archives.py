@@ -15,7 +15,7 @@ from distdebug.recording.folder import FILE_NAME
 from distdebug.text.words import size
 
 LARGEST = 4 * 2**30
-"""Unpacked."""
+"""The most bytes that a zip may unpack to."""
 _LARGEST_NOTEBOOK = 2**29
 _EMBEDDED = re.compile(r'b64decode\(\s*"([A-Za-z0-9+/=]+)"')
 TAG = "distdebug-recording"
@@ -43,7 +43,7 @@ def pack(folder: Path) -> bytes:
 
 
 def unpack(source: Path | bytes, name: str, folder: Path) -> None:
-    """Only recordings' own files are taken. If there are several, each gets a folder, and never one that it names."""
+    """Extract only the files of recordings. Several recordings get a folder each, whose name is never the zip's."""
     try:
         with zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source) as archive:
             named = {member.filename.rpartition("/")[::2]: member for member in archive.infolist()}
@@ -75,7 +75,7 @@ def _copy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, copy: io.BufferedWr
 
 
 def in_notebook(path: Path) -> bytes:
-    """Found by its cell's tag, and read as text."""
+    """Return the zip in a repro notebook. The cell is found by its tag, and is read as text, never run."""
     try:
         if path.stat().st_size > _LARGEST_NOTEBOOK:
             raise UsageError(f"{path} is over the limit of {size(_LARGEST_NOTEBOOK)} for a notebook.")

@@ -13,7 +13,7 @@ from distdebug.simulate.gpus import GPUS
 
 
 def install(patches: Patches, count: int, capacity: int | None, files: SourceFiles | None = None) -> None:
-    import torch._dynamo  # noqa: F401  (it has to be imported before `is_available` says yes)
+    import torch._dynamo  # noqa: F401  (must be imported before `is_available` says yes)
 
     GPUS.configure(count, capacity, files or SourceFiles(os.getcwd()))
     for concern in (tensors, cuda_api, memory_api, streams, amp, nccl, libraries, unsupported, threads):

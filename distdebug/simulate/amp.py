@@ -1,4 +1,4 @@
-"""CUDA's autocast, carried out by the CPU's. GradScaler needs nothing more."""
+"""Runs CUDA's autocast as the CPU's. GradScaler works without further help."""
 
 from collections.abc import Callable
 from typing import Any

@@ -24,7 +24,7 @@ class Calls(TorchFunctionMode):
             return _attribute(function, args[0])
         # A method such as Tensor.unflatten calls its C++ namesake, which would be handed back here for ever.
         if isinstance(function, types.FunctionType) and not _overrides_cpp(function):
-            # Written in Python, so what it calls has to pass through here too. That includes backward's hooks.
+            # What a Python function calls has to pass through here too, including backward's hooks.
             with self, GPUS.calling(None, CPU, checking=False):
                 result = redispatch_function(function, kinds, args, kwargs)
             if name == "__deepcopy__":
@@ -50,7 +50,7 @@ def _attribute(getter: Any, tensor: Any) -> Any:
 
 
 def _with_named_index(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A bare index means the accelerator, and C++ would find none."""
+    """Turn a bare device index into a CUDA device, because C++ would look for an accelerator and find none."""
     if args and type(args[0]) is int:
         args = (f"cuda:{args[0]}", *args[1:])
     if type(kwargs.get("device")) is int:
@@ -84,7 +84,7 @@ def _call(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _from_data(function: Any, args: Any, kwargs: dict[str, Any], device: int | None) -> Any:
-    """These fill their result without an operator, and may share the memory of what they are given."""
+    """Place the result of `torch.tensor` and the like, which run no operator and may share their input's memory."""
     requires_grad = kwargs.pop("requires_grad", False)
     with GPUS.calling(None, CPU, checking=False):
         result = function(*args, **kwargs)

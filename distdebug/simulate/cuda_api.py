@@ -1,4 +1,4 @@
-"""torch.cuda and torch.accelerator: devices, their properties, and random numbers."""
+"""Simulates the devices, device properties and random numbers of torch.cuda and torch.accelerator."""
 
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -15,7 +15,7 @@ _CAPABILITY = (8, 0)
 
 
 def provide(patches: Patches, functions: Mapping[str, Any]) -> None:
-    """Under each name in every module that has it, since libraries import from all of them."""
+    """Replace each function in every module that has it, since libraries import from all of them."""
     cuda = torch.cuda
     for module in (cuda, cuda.memory, cuda.random, cuda.streams, cuda.graphs, torch.accelerator):
         for name, function in functions.items():

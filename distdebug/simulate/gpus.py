@@ -14,7 +14,7 @@ from distdebug.probes.origins import Origin
 from distdebug.recording.sources import SourceFiles
 
 CPU = -1
-"""In place of a device index, as `Tensor.get_device` has it."""
+"""The device index that stands for the CPU, as in `Tensor.get_device`."""
 REAL_CPU = torch.device("cpu")
 _FORKED = (
     "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
@@ -29,13 +29,13 @@ class _ThreadState(threading.local):
     ambient = CPU
     """The device of the running call's input, which the temporaries that C++ makes for it share."""
     in_gpu_operator = False
-    """What such an operator does inside, as a functional collective does, is on a GPU though nothing says so."""
+    """True inside an operator on GPU tensors, such as a functional collective, whose inner calls name no device."""
     checking = False
-    """Off while C++ runs by itself, as in backward: its temporaries carry no device, and it makes no mistakes."""
+    """False while C++ runs by itself, as in backward, where temporaries carry no device and need no checks."""
 
 
 class Allocation:
-    """Sits on a storage, and gives its bytes back when the storage is freed."""
+    """The GPU memory of one storage, which is given back when the storage is freed."""
 
     __slots__ = ("_held", "device", "nbytes")
 
@@ -69,7 +69,7 @@ class Gpus:
 
     @property
     def visible(self) -> list[int]:
-        """The machine's number for each device. Like CUDA, it stops following the variable once initialised."""
+        """List the visible devices' physical indices. As in CUDA, CUDA_VISIBLE_DEVICES is ignored once initialised."""
         if self._visible is not None:
             return self._visible
         entries = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -95,7 +95,7 @@ class Gpus:
             self._visible, self._pid = self.visible, os.getpid()
 
     def touch(self, device: int, origin: Origin | None = None) -> None:
-        """Use a device, which on a real one costs a context of some hundred MB."""
+        """Note that a device is in use, which on a real GPU would create a context of some hundred MB."""
         self.initialize()
         if device not in self.contexts:
             self.contexts[device] = origin or self.here("made")
@@ -104,7 +104,7 @@ class Gpus:
         return origins.here(how, self.files)
 
     def parse(self, device: Any) -> int | None:
-        """The index of a GPU, CPU, or None for a device that is not simulated, such as meta."""
+        """Return a GPU's index, or CPU, or None for a device that is not simulated, such as meta."""
         if not isinstance(device, int):
             with torch._C.DisableTorchFunction():
                 device = torch.device(device)
@@ -116,7 +116,7 @@ class Gpus:
         return device
 
     def index(self, device: Any = None) -> int:
-        """For torch.cuda's functions, which take only GPUs."""
+        """Return a GPU's index, for torch.cuda's functions, which accept no other device."""
         index = self.thread.current if device is None else self.parse(device)
         if index is None or index == CPU:
             raise ValueError(f"Expected a cuda device, but got: {device}")
@@ -133,7 +133,7 @@ class Gpus:
         self.peak[device] = max(self.peak[device], held + nbytes)
 
     def place(self, storage: Any, device: int, origin: Origin | None) -> None:
-        """Put a new storage on a device. One that is on a GPU already stays there."""
+        """Put a new storage on a device. A storage that is on a GPU already stays there."""
         if storage is None or hasattr(storage, "_distdebug_allocation") or storage.device != REAL_CPU:
             return
         if device != CPU:

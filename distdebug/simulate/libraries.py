@@ -1,4 +1,4 @@
-"""Parts of torch and other libraries that take CUDA-only paths once a GPU seems to be there."""
+"""Adapts the parts of torch and other libraries that take CUDA-only paths once a GPU seems to be there."""
 
 import os
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def install(patches: Patches) -> None:
 
 
 def _with_devices(original: Callable[..., Any], *args: Any) -> Any:
-    """It runs inside an operator, where torch has switched our function mode off."""
+    """Call a function with our function mode on, which torch has switched off inside an operator."""
     with torch._C._EnableTorchFunction(), Calls():
         return original(*args)
 

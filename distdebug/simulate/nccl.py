@@ -1,4 +1,4 @@
-"""NCCL's groups, carried by gloo, and what each of the two refuses."""
+"""Runs NCCL process groups on gloo, and raises the errors that the real backend would raise."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -44,7 +44,7 @@ def _create(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _device_for_objects(original: Callable[..., str], group: Any = None) -> str:
-    """Under NCCL, objects travel through the current device."""
+    """Return the device through which object collectives pass, which under NCCL is the current GPU."""
     config = c10d._world.pg_backend_config.get(group or dist.group.WORLD, "cpu")
     return original(group) if "cpu" in config else "cuda"
 

@@ -89,7 +89,7 @@ def _plain(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _leader(op: Any, operands: Sequence[Any], written: Sequence[Any]) -> Any:
-    """The first operand on a GPU. Raises if another one is where CUDA would not accept it."""
+    """Return the first operand on a GPU. Raises if another one is where CUDA would not accept it."""
     devices = [device_of(tensor) for tensor in operands]
     first = next((index for index, device in enumerate(devices) if device != CPU), None)
     if first is None:
@@ -133,7 +133,7 @@ def _across_devices(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _for_each(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The tensors at one index of the lists have to agree, but not the lists as a whole."""
+    """Run a `_foreach` operator, in which only the tensors at the same index have to share a device."""
     lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], torch.Tensor)]
     leaders = [_leader(op, row, ()) for row in zip(*lists, strict=False)]
     result = op(*args, **kwargs)

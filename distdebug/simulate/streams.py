@@ -1,4 +1,4 @@
-"""Streams and events. All work is done by the time a call returns, so they only keep track of which is current."""
+"""Simulated streams and events. Every call is synchronous, so they only keep track of which stream is current."""
 
 import itertools
 import threading
@@ -24,7 +24,7 @@ class Event:
         self._recorded = time.perf_counter()
 
     def elapsed_time(self, end_event: "Event") -> float:
-        """Milliseconds of the CPU's work."""
+        """Return the milliseconds that the CPU took between the two events."""
         if self._recorded is None or end_event._recorded is None:
             raise RuntimeError("Both events must be recorded before calculating elapsed time.")
         return (end_event._recorded - self._recorded) * 1e3

@@ -99,7 +99,7 @@ def _arrive(tensor: Any, device: int, requires_grad: bool) -> Any:
 
 
 class _LegacyType(type):
-    """`torch.cuda.FloatTensor` and its kin."""
+    """The metaclass of the legacy tensor types, such as `torch.cuda.FloatTensor`."""
 
     def __call__(cls, *args: Any, device: Any = None) -> Any:
         return getattr(torch, cls.__name__)(*args).cuda(device)

@@ -25,7 +25,7 @@ def _run_thread(original: Callable[..., None], thread: threading.Thread) -> None
 
 
 class _Inheritance:
-    """A spawned child unpickles this before anything else."""
+    """Installs the simulation in a spawned child, which unpickles this object before anything else."""
 
     def __reduce__(self) -> tuple[Callable[..., None], tuple[int, int | None]]:
         return _install_in_child, (GPUS.total, GPUS.capacity)

@@ -1,4 +1,4 @@
-"""What cannot be simulated says so, instead of inventing an answer."""
+"""Makes the CUDA features that cannot be simulated raise a clear error, instead of inventing an answer."""
 
 import warnings
 from collections.abc import Callable

@@ -36,7 +36,7 @@ class Page:
 
 
 class Logs(Panel):
-    """In a notebook, the live log panel. As text, the last lines."""
+    """The log panel, which is live in a notebook and shows the last lines as text."""
 
     _tab = "logs"
 
@@ -55,7 +55,7 @@ def page(
     start: Mapping[int, int] | None = None,
     end: Mapping[int, int] | None = None,
 ) -> Page:
-    """The last `size` rows between two offsets of each log."""
+    """Return the last `size` rows between two offsets of each log."""
     logs = list(logs)
     each = min(size, max(_MOST_LINES_READ // max(len(logs), 1), 20))
     ends = {log.rank: (end or {}).get(log.rank, log.size()) for log in logs}
@@ -73,7 +73,7 @@ def page(
 
 
 def merge(tails: list[list[Line]]) -> list[Row]:
-    """Each rank's lines stay in its own order. A shared line is placed when the last rank printed it."""
+    """Merge logs by time, keeping each rank's own order. A shared line is placed when the last rank printed it."""
     queues = _share(tails)
     rows: list[Row] = []
     arrived: dict[Row, set[int]] = {}
@@ -104,7 +104,7 @@ def merge(tails: list[list[Line]]) -> list[Row]:
 
 
 def _share(tails: list[list[Line]]) -> dict[int, deque[Row]]:
-    """Each rank's lines as rows, where the nth-last copy of a text is one row for all ranks."""
+    """Turn each rank's lines into rows, where the nth-last copy of a text is one row for all ranks."""
     shared: dict[tuple[str, int], Row] = {}
     queues: dict[int, deque[Row]] = {}
     for tail in filter(None, tails):

@@ -12,7 +12,7 @@ def block(text: str, language: str = "text") -> str:
 
 
 def prose(text: str) -> str:
-    """A block in which long sentences are wrapped. Indented lines are tables and code, and stay as they are."""
+    """Return a code block with long sentences wrapped. Indented lines are tables and code, and stay as they are."""
     lines = (line if line.startswith(" ") else textwrap.fill(line, _WIDTH) for line in text.splitlines())
     return block("\n".join(lines))
 

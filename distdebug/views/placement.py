@@ -33,7 +33,7 @@ class PlacedTensor:
     dtype: str
     shape: tuple[int, ...]
     problem: str
-    """Empty unless the tensor is on the wrong device."""
+    """Why the tensor is on the wrong device, or empty if it is not."""
 
 
 @dataclass(frozen=True)

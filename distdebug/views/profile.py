@@ -19,7 +19,7 @@ _NOTHING = "No rank was running Python code."
 
 
 class Profile(View):
-    """Callers are above what they call, and the user's own frames are coloured."""
+    """The ranks' flame graphs. Callers are above what they call, and the user's own frames are coloured."""
 
     def __init__(self, counts: dict[int, Counter[Stack]]) -> None:
         self._counts: dict[int, Counter[Stack]] = {rank: Counter() for rank in counts}
@@ -29,7 +29,7 @@ class Profile(View):
                 self._counts[rank][kept] += count
 
     def svg(self, rank: int) -> str:
-        """One rank's flame graph, as a file's text."""
+        """Return one rank's flame graph as the text of an SVG file."""
         if rank not in self._counts:
             raise UsageError(f"Rank {rank!r} is not in this profile.")
         counts = self._counts[rank]

@@ -1,4 +1,4 @@
-"""Whether a second run ended as the first did."""
+"""The answer of `job.reproduces`: did a second run end as the first did?"""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from distdebug.views.report import Report
 
 @dataclass(frozen=True, repr=False)
 class Reproduction(View):
-    """True if the leading finding has the same rule and blames the same ranks."""
+    """A verdict that is true if the leading findings have the same rule and blame the same ranks."""
 
     _now: Report
     _then: Report
@@ -20,19 +20,19 @@ class Reproduction(View):
         return (now.rule, now.ranks) == (then.rule, then.ranks) if now and then else now is then
 
     def _leaders(self) -> tuple[Finding | None, Finding | None]:
-        """A note on speed counts only if it is all that the original had, since another machine may add one."""
+        """Return the leading findings. If the original had none, a note on speed is put down to the machine."""
         then = next(iter(self._then.findings), None)
         return next((each for each in self._now.findings if then or each.severity != "info"), None), then
 
     def _text(self) -> str:
         now, then = self._leaders()
         if self:
-            return f"The same finding came back: {_brief(now)}" if now else "As in the recording, there is no finding."
+            return f"The same finding came back: {_cite(now)}" if now else "As in the recording, there is no finding."
         return paragraphs(
             "The finding did not come back." if then else "This run has a finding, and the recording had none.",
-            f"Then: {_brief(then)}\nNow:  {_brief(now) if now else f'no finding; the status is {self._now.status}.'}",
+            f"Then: {_cite(then)}\nNow:  {_cite(now) if now else f'no finding; the status is {self._now.status}.'}",
         )
 
 
-def _brief(finding: Finding | None) -> str:
+def _cite(finding: Finding | None) -> str:
     return f"{finding.summary} ({finding.rule}, {who(finding.ranks)})" if finding else "no finding."

@@ -11,7 +11,7 @@ from distdebug.recording import events as ev
 
 REMOVED = "[removed]"
 _VOCABULARY = ("bos", "eos", "pad", "unk", "sep", "cls", "mask", "start", "end", "stop", "special", "image")
-"""A tokenizer's `eos_token` is no secret, and the code needs it."""
+"""The names of a tokenizer's tokens, such as `eos_token`, which are no secret and which the code needs."""
 _TOKEN = "token" + "".join(rf"(?<!\b{word}[_-]token)" for word in _VOCABULARY)
 _NAMED = rf"(?i:{_TOKEN}|secret|password|passwd|api[_-]?key|access[_-]?key|secret[_-]?key)"
 # Each pattern's one group is the part that is removed.

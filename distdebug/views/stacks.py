@@ -17,7 +17,7 @@ class Thread:
     rank: int
     name: str
     stack: Stack
-    """Outermost call first. Each frame has `file`, `line`, `function`, `code` and `user`."""
+    """The frames, outermost call first. Each frame has `file`, `line`, `function`, `code` and `user`."""
     remark: str = ""
 
 

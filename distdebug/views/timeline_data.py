@@ -34,9 +34,9 @@ class Window:
     """For each rank and slot, the share of each of SUMMED. The first slot is the one that holds `start`."""
     slot: float
     sampled: bool
-    """The ranges are too many to draw, so the shares stand for them."""
+    """True if the ranges are too many to draw, so that the shares stand for them."""
     stacked: bool
-    """A slot's shares are drawn above each other. In the thin lanes of many ranks they are side by side."""
+    """True if a slot's shares are drawn above each other. In the thin lanes of many ranks they are side by side."""
     tracks: list[Track]
     marks: list[tuple[float, str]]
     blamed: list[int]

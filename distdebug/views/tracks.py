@@ -11,7 +11,7 @@ from distdebug.recording.model import Recording
 from distdebug.text.words import listing, size, spans, who
 
 Points = list[tuple[float, float | None]]
-"""A value of None is a reading that was not available."""
+"""Times and values, with None for a reading that was not available."""
 Timed = TypeVar("Timed", bound=ev.Event)
 
 _BYTES = "B"
@@ -19,7 +19,7 @@ _BUSY = 90
 _NVML_PERIOD = 1.0
 """NVML's utilisation looks back at most this many seconds."""
 _GAP = 5.0
-"""Nothing is sampled between runs, and a line must not bridge that."""
+"""A line breaks after so many seconds without a sample, because nothing is sampled between runs."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _Readings(NamedTuple):
 
 
 def tracks(recording: Recording, start: float, end: float, most: int, zero: float) -> Iterator[Track]:
-    """Each series has about `most` points at most, timed from `zero`."""
+    """Yield the tracks between two times. Each series has at most about `most` points, timed from `zero`."""
     samples = _within(recording.samples, start, end)
     slots = _slots([sample.t - zero for sample in samples], most, max(_GAP, 3 * recording.sample_spacing))
     yield from _gpu_tracks(recording, samples, slots)
@@ -58,13 +58,13 @@ def tracks(recording: Recording, start: float, end: float, most: int, zero: floa
 
 
 def _within(events: Sequence[Timed], start: float, end: float) -> Sequence[Timed]:
-    """With one more on each side, so that lines reach the edges."""
+    """Return the events between two times, and one more on each side so that lines reach the edges."""
     first = max(bisect_left(events, start, key=lambda event: event.t) - 1, 0)
     return events[first : bisect_left(events, end, key=lambda event: event.t) + 1]
 
 
 def _slots(times: list[float], most: int, gap: float = float("inf")) -> list[tuple[float, slice]]:
-    """Which readings each point stands for. An empty slice breaks the line."""
+    """Say which readings each point stands for. An empty slice breaks the line."""
     step = max(-(-len(times) // most), 1)
     breaks = [index for index, (a, b) in enumerate(pairwise(times), 1) if b - a > gap]
     slots = []
@@ -76,7 +76,7 @@ def _slots(times: list[float], most: int, gap: float = float("inf")) -> list[tup
 
 
 def _track(title: str, unit: str, lines: list[_Readings]) -> Track:
-    """Rates are averaged. Memory keeps its peaks, since those are what runs out."""
+    """Downsample readings into a track. Rates are averaged, and memory keeps its peaks, which are what runs out."""
     memory = unit == _BYTES
     peak, scale = max((value for line in lines for value in line.values if value is not None), default=None), 1
     if memory:
@@ -91,13 +91,13 @@ def _track(title: str, unit: str, lines: list[_Readings]) -> Track:
 
 
 def _users(recording: Recording, gpu: ev.GpuReading) -> dict[int, str]:
-    """The ranks on a GPU, with their names for it. NVML's index is not CUDA's, so they are joined on the UUID."""
+    """Map the ranks on a GPU to their names for it. NVML's index is not CUDA's, so the UUID is compared."""
     named = {r.number: m.device for r in recording.ranks for m in r.gpu_memory[-8:] if gpu.uuid and m.uuid == gpu.uuid}
     return {**dict.fromkeys(gpu.processes, ""), **named}
 
 
 def _gpus(recording: Recording) -> dict[int, ev.GpuReading]:
-    """Those that ranks use, or all if none does, each with a reading from before any loss."""
+    """Return the GPUs that ranks use, or else all, each with a reading from a time when it still answered."""
     samples = recording.samples
     known: dict[int, ev.GpuReading] = {}
     for gpu in (gpu for sample in (*samples[:: len(samples) // 32 + 1], *samples[-1:]) for gpu in sample.gpus):
@@ -109,7 +109,7 @@ def _gpus(recording: Recording) -> dict[int, ev.GpuReading]:
 def _gpu_tracks(
     recording: Recording, samples: Sequence[ev.Sampled], slots: list[tuple[float, slice]]
 ) -> Iterator[Track]:
-    """One line for each GPU, in the colour of its rank."""
+    """Yield NVML's tracks, with one line for each GPU in the colour of its rank."""
     gpus = _gpus(recording)
     by_index = [{each.index: each for each in sample.gpus} for sample in samples] if gpus else []
     busy, used, power, held = [], [], [], []
@@ -155,7 +155,7 @@ def _torch_memory(recording: Recording, start: float, end: float, most: int, zer
 
 
 def gpu_notes(recording: Recording) -> list[str]:
-    """Why a track or a line is not there."""
+    """Explain why a GPU track or line is missing."""
     if recording.manifest.simulated_gpus:
         return ["The GPUs are simulated: their memory is shown, and they have no utilisation or power."]
     gpus = _gpus(recording)
@@ -176,7 +176,7 @@ def _named(indices: list[int]) -> str:
 
 
 def busy_only_waiting(recording: Recording) -> list[str]:
-    """NVML counts the time in which any kernel runs, and NCCL's kernel runs for as long as it waits."""
+    """Name the GPUs that only look busy: NVML counts any running kernel, and NCCL's runs for as long as it waits."""
     busy, ops = {}, []
     for sample in recording.samples[-1:]:
         for gpu in (gpu for gpu in sample.gpus if (gpu.utilization or 0) >= _BUSY):
