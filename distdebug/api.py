@@ -68,15 +68,16 @@ def check_placement(model: Any, batch: Any = None, optimizer: Any = None) -> Pla
     """Map where a model's tensors, a batch and an optimizer's state are, and mark those on the wrong device."""
     import torch  # here, because `launch` must not wait for it
 
-    from distdebug.probes import inventory
+    from distdebug.probes import inventory, suite, wrappers
 
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"check_placement takes an nn.Module first, not {type(model).__name__!r}.")
     if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
         raise UsageError(f"check_placement takes an optimizer third, not {type(optimizer).__name__!r}.")
+    suite.discover()  # each library's file registers its wrappers
     tensors = inventory.leaves(batch, "batch", (torch.Tensor,))
     inputs = [inventory.Item(path, "input", tensor).entry() for path, tensor in tensors]
-    name = type(inventory.unwrapped(model)).__name__
+    name = type(wrappers.unwrapped(model)).__name__
     layout = inventory.layout(name, model, inputs, [] if optimizer is None else [optimizer])
     placement = Placement({0: ev.Placed((layout,))}, {}, ranked=False)
     return labelled(placement, simulated=isinstance(vars(torch.Tensor).get("device"), property))

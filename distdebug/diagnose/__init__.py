@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from distdebug.diagnose import rules
 from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.findings import Finding
+from distdebug.diagnose.pipeline import Pipeline
 from distdebug.recording.model import Recording
 
 Status = Literal["running", "ok", "failed", "hung", "paused", "interrupted"]
@@ -18,18 +18,22 @@ GRACE = 3.0
 class Verdict:
     status: Status
     findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What went wrong in the diagnosis itself."""
 
 
 def assess(recording: Recording, now: float, hang_timeout: float | None = None) -> Verdict:
+    """Diagnose the latest run. `hang_timeout` is for jobs under `record`, which have no launcher to apply one."""
     if _is_uneventful(recording):
         return Verdict("ok" if all(map(recording.has_ended, recording.ranks)) else "running")
     job = Analysis(recording, hang_timeout)
-    findings = rules.apply(job)
-    return Verdict(_status(job, findings, now), findings)
+    pipeline = Pipeline(job)
+    findings = pipeline.run()
+    return Verdict(_status(job, findings, now), findings, list(dict.fromkeys(pipeline.notes)))
 
 
 def _is_uneventful(recording: Recording) -> bool:
-    """As most cells are, which should not wait for every rule to find that out."""
+    """Most cells issue no op and take no step. They should not have to wait for every rule to find that out."""
     if not recording.run.cell or recording.interrupted or recording.closed:
         return False
     signs = ((r.exited, r.error, r.run.ops, r.run.steps, r.run.wait, r.run.paused, r.run.gpus) for r in recording.ranks)
@@ -39,19 +43,26 @@ def _is_uneventful(recording: Recording) -> bool:
 def _status(job: Analysis, findings: list[Finding], now: float) -> Status:
     recording = job.recording
     errors = [finding for finding in findings if finding.severity == "error"]
-    if any(rank.run.interrupt_failed for rank in recording.ranks):
+    if any(rank.run.interrupt_failed for rank in job.ranks):
         return "hung"
-    if recording.interrupted and not (errors and any(rank.exited for rank in recording.ranks)):
+    if recording.interrupted and not (errors and any(rank.exited for rank in job.ranks)):
         return "interrupted"
     if not errors:
-        present = recording.recorded
-        lost = recording.manifest.observed and any(rank.error for rank in present)
-        if present and all(map(recording.has_ended, present)) and not lost:
-            return "ok"
-        return "interrupted" if recording.closed else "paused" if job.is_paused(now - GRACE) else "running"
-    over = recording.closed or job.timed_out or job.settled
-    if not over and now - job.onset < GRACE:
+        return _status_without_errors(job, now)
+    if not (recording.closed or job.timed_out or job.settled) and now - job.onset < GRACE:
         return "running"
-    killed = any(rank.stopped or rank.vanished for rank in recording.ranks)
-    failed = errors[0].family in ("crash", "device") or (any(rank.error for rank in recording.ranks) and not killed)
+    killed = any(rank.stopped or rank.vanished for rank in job.ranks)
+    failed = errors[0].family in ("crash", "device") or (any(rank.error for rank in job.ranks) and not killed)
     return "failed" if failed else "hung"
+
+
+def _status_without_errors(job: Analysis, now: float) -> Status:
+    recording = job.recording
+    ended = [rank for rank in recording.recorded if recording.has_ended(rank)]
+    crashed = any(not rank.finished for rank in ended if rank.number in recording.run.ranks)
+    if ended and len(ended) == len(recording.recorded) and not crashed:
+        return "ok"
+    # The rule that would have explained this has failed. The job must still come to an end.
+    if not recording.manifest.observed and (job.settled or job.timed_out):
+        return "failed" if crashed else "hung"
+    return "interrupted" if recording.closed else "paused" if job.is_paused(now - GRACE) else "running"

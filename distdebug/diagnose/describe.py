@@ -3,6 +3,7 @@
 from itertools import groupby
 
 from distdebug.recording import events as ev
+from distdebug.recording.issuers import purpose
 from distdebug.recording.ops import Op
 from distdebug.recording.signatures import CREATIONS
 from distdebug.text.words import columns, count, listing, shorten, spans, who
@@ -12,6 +13,8 @@ _MOST_FRAMES = 12
 _WIDEST = 110
 _PLUMBING = {"inner", "wrapper", "__call__", "_call_impl", "_wrapped_call_impl", "decorate_context", "redispatch"}
 _PLUMBING |= {"handle_torch_function", "redispatch_function"}
+
+STATES = {"busy": "using CPU", "idle": "not using CPU", "stopped": "stopped by a signal", "unknown": "silent"}
 
 
 def tensors(call: ev.Call) -> str:
@@ -23,7 +26,7 @@ def group_name(group: ev.Group) -> str:
 
 
 def signature(op: Op) -> str:
-    """What follows the op's name."""
+    """Describe an op's arguments, to follow its name."""
     call = op.call
     if call.op in CREATIONS:
         return f"of ranks {spans(op.group.members)}"
@@ -45,7 +48,7 @@ def op_text(op: Op) -> str:
 
 
 def innermost(stack: ev.Stack) -> ev.Frame | None:
-    """The user's line, or failing that whatever is known."""
+    """Return the user's innermost frame, or failing that the innermost of any."""
     return next(iter(reversed(ev.user_frames(stack) or stack)), None)
 
 
@@ -59,7 +62,7 @@ def at(stack: ev.Stack) -> str:
 
 
 def row(ranks: list[int], stack: ev.Stack, doing: str, *remarks: str) -> list[str]:
-    """A line of the table that shows where each side is."""
+    """Make a row of the table that shows where each side is."""
     frame = innermost(stack)
     remark = "; ".join(filter(None, remarks))
     where = [frame.place, shorten(frame.code, 72)] if frame else ["", ""]
@@ -67,7 +70,7 @@ def row(ranks: list[int], stack: ev.Stack, doing: str, *remarks: str) -> list[st
 
 
 def table(rows: list[list[str]]) -> str:
-    """Rows from `row`. If they would wrap in a notebook, what each side is doing gets a line of its own."""
+    """Lay out rows from `row`. If they would wrap in a notebook, what each side is doing gets a line of its own."""
     text = columns(rows)
     if max(map(len, text.splitlines()), default=0) <= _WIDEST:
         return text
@@ -80,11 +83,11 @@ def table(rows: list[list[str]]) -> str:
 
 
 def op_row(ranks: list[int], op: Op, *remarks: str) -> list[str]:
-    return row(ranks, op.stack, op_text(op), op.call.purpose, op.key, *remarks)
+    return row(ranks, op.stack, op_text(op), purpose(op.call), op.key, *remarks)
 
 
 def traceback(stack: ev.Stack, indent: str = "  ") -> str:
-    """The user's frames, with each stretch of library frames folded into one line."""
+    """Show the user's frames, with each stretch of library frames folded into one line."""
     rows = []
     for user, run in groupby(stack, key=lambda frame: frame.user):
         frames = list(run)
@@ -109,8 +112,12 @@ def headline(error: ev.Error) -> str:
     return f"{error.type}: {shorten(first, 200)}" if first else error.type
 
 
+def brief_exception(error: ev.Error) -> str:
+    return f"{traceback(error.stack)}\n  {headline(error)}"
+
+
 def exception(error: ev.Error) -> str:
-    """With its chain, in the order that Python prints it."""
+    """Show an exception with its chain, in the order that Python prints it."""
     lines = f"{error.type}: {error.message}".removesuffix(": ").strip().splitlines()
     if len(lines) > _LONGEST_MESSAGE_LINES:
         lines[_LONGEST_MESSAGE_LINES - 3 : -2] = ["…"]

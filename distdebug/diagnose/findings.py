@@ -3,15 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, Literal
+from typing import Any
 
+from distdebug.diagnose.registry import Family, Severity, declaration, usual_title
 from distdebug.recording.events import Frame, Stack, user_frames
 from distdebug.text.words import columns, paragraphs
 
-Family = Literal["crash", "desync", "deadlock", "stuck", "device", "silent", "slow"]
-Severity = Literal["error", "warning", "info"]
-
 _MOST_LOCATIONS = 8
+
+Place = tuple[list[int], Frame]
+"""A line, with the ranks that it matters for."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Location:
 
 @dataclass(frozen=True)
 class Finding:
-    """Who, where, why and what to try. `ranks` are those at fault, not those that merely waited."""
+    """Who, where, why and what to try. `ranks` are the ranks at fault, not the ones that merely waited."""
 
     family: Family
     rule: str
@@ -37,31 +38,46 @@ class Finding:
     locations: list[Location]
 
     def __str__(self) -> str:
-        error = {"crash": "Failed", "device": "Failed", "stuck": "Stuck"}.get(self.family, "Hang")
-        error = "Mismatch" if self.rule.startswith("different-") and self.rule != "different-op" else error
-        title = {"error": error, "warning": "Warning", "info": "Note"}[self.severity]
-        return paragraphs(f"{title}: {self.summary}", self.evidence, self.hint and f"Try: {self.hint}")
+        return paragraphs(f"{title(self)}: {self.summary}", self.evidence, self.hint and f"Try: {self.hint}")
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
 
-Place = tuple[list[int], Frame]
+def title(finding: Finding) -> str:
+    """Return the word that a finding's text begins with, such as "Hang"."""
+    rule = declaration(finding.rule, finding.severity)
+    return rule.title if rule else usual_title(finding.family, finding.severity)
 
 
-def silent(rule: str, ranks: list[int], summary: str, why: str, hint: str, lines: Iterable[Frame | None]) -> Finding:
-    """A warning about a job that runs but is wrong. Its lines come most telling first."""
+@dataclass(frozen=True)
+class Explanation:
+    """A rule's answer. The rule's declaration supplies the rest of the `Finding`."""
+
+    ranks: list[int]
+    summary: str
+    evidence: str
+    hint: str
+    locations: list[Location]
+    family: Family | None = None
+    """Overrides the declared family."""
+    order: int | None = None
+    """Overrides the declared order, so that a weak answer yields to any rule before this number."""
+
+
+def quoting(ranks: list[int], summary: str, why: str, hint: str, lines: Iterable[Frame | None]) -> Explanation:
+    """Make an explanation whose evidence begins by quoting the user's lines. Give the most useful line first."""
     frames = list({frame.place: frame for frame in lines if frame and frame.user}.values())
     quoted = columns([[frame.place, frame.code] for frame in frames])
     where = [Location(ranks, frame.file, frame.line) for frame in frames]
-    return Finding("silent", rule, "warning", ranks, summary, paragraphs(quoted, why), hint, where)
+    return Explanation(ranks, summary, paragraphs(quoted, why), hint, where)
 
 
-def locate(stacks: Iterable[tuple[list[int], Stack]], telling: Iterable[Place] = ()) -> list[Location]:
-    """Each stack's innermost user line, then the `telling` lines, then the stacks' callers."""
-    columns = [[(ranks, frame) for frame in reversed(user_frames(stack))] for ranks, stack in stacks]
-    levels = [[place for place in level if place] for level in zip_longest(*columns)] or [[]]
+def locate(stacks: Iterable[tuple[list[int], Stack]], causes: Iterable[Place] = ()) -> list[Location]:
+    """List each stack's innermost user line, then the lines of the `causes`, then the stacks' callers."""
+    chains = [[(ranks, frame) for frame in reversed(user_frames(stack))] for ranks, stack in stacks]
+    levels = [[place for place in level if place] for level in zip_longest(*chains)] or [[]]
     merged: dict[tuple[str, int], set[int]] = {}
-    for ranks, frame in (*levels[0], *telling, *(place for level in levels[1:] for place in level)):
+    for ranks, frame in (*levels[0], *causes, *(place for level in levels[1:] for place in level)):
         merged.setdefault((frame.file, frame.line), set()).update(ranks)
     return [Location(sorted(ranks), *at) for at, ranks in merged.items()][:_MOST_LOCATIONS]

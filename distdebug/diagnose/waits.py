@@ -1,10 +1,10 @@
 """Who waits for whom, and which of those waits can never end."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import TypeVar
 
+from distdebug.diagnose.errors import lost_peer
 from distdebug.recording import events as ev
 from distdebug.recording import signatures
 from distdebug.recording.model import Recording
@@ -13,30 +13,14 @@ from distdebug.recording.ranks import Rank
 
 Answer = TypeVar("Answer")
 _ONE_SIDED = ("send", "recv", "gather", "scatter")
-_LOST_PEER = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|Read error \[|Broken pipe.*gloo|gloo.*Broken pipe|"
-    r"Timed out waiting \d+ms|pair closure|remote process exited|Watchdog caught collective|"
-    r"failed to pass monitoredBarrier|wait timeout after|connectFullMesh failed"
-)
-_TIMED_OUT = re.compile(r"Timed out waiting|Watchdog caught|failed to pass monitoredBarrier|wait timeout after")
 
-
-def lost_its_peer(error: ev.Error | None) -> bool:
-    """The error says only that another rank did not take part."""
-    if error is None:
-        return False
-    from_torch = bool(error.stack) and error.type.endswith(("RuntimeError", "BackendError", "StoreError"))
-    return (from_torch and bool(_LOST_PEER.search(error.message))) or lost_its_peer(error.cause)
-
-
-def gave_up(error: ev.Error | None) -> bool:
-    """It lost its peer by its own timeout, and not because the peer went away."""
-    return error is not None and (bool(_TIMED_OUT.search(error.message)) or gave_up(error.cause))
+_LONG_WAIT = 3.0
+"""A wait of so many seconds, in a job that was then ended from outside, is worth a finding."""
 
 
 def stopped_in(rank: Rank) -> list[Op]:
-    """The ops that a rank waits for, or was waiting for when its peer was lost."""
-    if lost_its_peer(rank.error):
+    """Return the ops that a rank waits for, or was waiting for when its peer was lost."""
+    if lost_peer(rank.error):
         return [op for op in rank.run.ops if op.end is None][-1:] or rank.run.ops[-1:]
     if rank.stopped and rank.stopped.signal == "SIGABRT":  # by its backend, perhaps before the wait was noticed
         return rank.waits_for or list(rank.unfinished.values())[:1]
@@ -44,7 +28,7 @@ def stopped_in(rank: Rank) -> list[Op]:
 
 
 def missing(op: Op, recording: Recording) -> set[int]:
-    """The recorded ranks that have yet to issue their part. A recv from any source needs only one of them."""
+    """Return the recorded ranks that have yet to issue their part. A recv from any source needs only one of them."""
     ranks, everyone = recording.ranks, not recording.manifest.observed
     if op.call.op == "recv" and op.call.peer is None and recording.unrecorded:
         return set()
@@ -52,7 +36,7 @@ def missing(op: Op, recording: Recording) -> set[int]:
 
 
 def by_slot(ops: Iterable[Op], answer: Callable[[Op], Answer]) -> dict[Op, Answer]:
-    """Asks once for all the ranks in a collective, so that the cost grows with their number and not its square."""
+    """Call `answer` once for each collective, not for each rank in it, so that the cost is not quadratic in ranks."""
     answers: dict[object, Answer] = {}
     keys = {op: op if op.call.op in _ONE_SIDED else id(op.slot) for op in ops}
     return {op: answers[key] if key in answers else answers.setdefault(key, answer(op)) for op, key in keys.items()}
@@ -83,11 +67,11 @@ def _takes_any(recording: Recording, rank: int, send: ev.Call) -> bool:
     return any((c.op, c.peer, c.group, c.tag) == ("recv", None, send.group, send.tag) for c in calls)
 
 
-def doomed(recording: Recording, frozen: Set[int] = frozenset(), *, timed_out: bool = False) -> dict[int, Op]:
-    """The ranks that can be proved to wait for ever, each with the op that it will never leave.
+def hung_ranks(recording: Recording, frozen: Set[int] = frozenset(), *, timed_out: bool = False) -> dict[int, Op]:
+    """Return the ranks that can be proved to wait for ever, each with the op that it will never leave.
 
-    Starts from the ranks that can still act, and adds each rank that those could free. The `frozen`
-    ones are taken not to act.
+    The proof starts from the ranks that can still act, and adds each rank that those could free. Whoever is left is
+    hung. The `frozen` ranks are taken not to act. Once the job has `timed_out`, uncertain waits count too.
     """
     waiting = {rank.number: ops for rank in recording.ranks if (ops := stopped_in(rank))}
     ended = {rank.number for rank in recording.ranks if recording.has_ended(rank) or rank.number in frozen}
@@ -101,18 +85,18 @@ def doomed(recording: Recording, frozen: Set[int] = frozenset(), *, timed_out: b
         # A host that runs ahead of its GPU may yet issue more, but a rank that has ended will not.
         return wait.kind == "blocked" or (wait.kind == "device" and bool(needs[op] & ended))
 
-    def is_hopeless(op: Op) -> bool:
+    def cannot_complete(op: Op) -> bool:
         if op.call.op == "recv" and op.call.peer is None:
             return bool(needs[op]) and not needs[op] & able
         return op in broken or not needs[op] <= able
 
     stuck = {number: [op for op in ops if is_sure(number, op)] for number, ops in waiting.items()}
     able = {rank.number for rank in recording.ranks} - ended - stuck.keys()
-    while freed := [number for number, ops in stuck.items() if not any(map(is_hopeless, ops))]:
+    while freed := [number for number, ops in stuck.items() if not any(map(cannot_complete, ops))]:
         for number in freed:
             del stuck[number]
         able.update(set(freed) - ended)
-    return {number: next(filter(is_hopeless, ops)) for number, ops in stuck.items()}
+    return {number: next(filter(cannot_complete, ops)) for number, ops in stuck.items()}
 
 
 @dataclass(frozen=True)
@@ -123,7 +107,7 @@ class Stall:
     awaited: list[int]
     since: float
     silent_since: float
-    """Since when they have waited with nothing recorded by the awaited ranks."""
+    """Since when the awaited ranks have recorded nothing during this wait."""
 
 
 def stalls(recording: Recording) -> list[Stall]:
@@ -149,12 +133,14 @@ def stalls(recording: Recording) -> list[Stall]:
 
 
 def timeout(recording: Recording, hang_timeout: float | None) -> ev.TimedOut | None:
+    """Return the timeout that has run out, if any. Under `record` no launcher keeps one, so it is inferred."""
     if recording.manifest.source != "record":
         return recording.timed_out
     heard = max((rank.last_heard for rank in recording.recorded), default=0.0)
+    # If every recorded rank waits, the cause may be among the ranks that were not recorded.
     found = [it for it in stalls(recording) if not (recording.unrecorded and set(it.awaited) <= set(it.waiting))]
     longest = max((heard - stall.silent_since for stall in found), default=0.0)
-    if recording.closed and longest >= 3:
+    if recording.closed and longest >= _LONG_WAIT:
         return ev.TimedOut(int(longest), t=heard)
     return ev.TimedOut(hang_timeout, t=heard) if hang_timeout is not None and longest >= hang_timeout else None
 

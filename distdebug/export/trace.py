@@ -8,6 +8,7 @@ import msgspec
 from distdebug.diagnose import describe
 from distdebug.export.contents import Contents
 from distdebug.recording.events import Stack
+from distdebug.recording.issuers import purpose
 from distdebug.recording.ranks import Rank
 
 Item = dict[str, Any]
@@ -51,6 +52,6 @@ def _of_rank(rank: Rank, zero: float, last: float) -> Iterator[Item]:
             yield {"ph": "X", "name": f"{each.kind} {each.name}".strip(), **thread, **span, "args": where(each.stack)}
     for index, op in enumerate(rank.ops):  # as async events, because several may be in flight
         common = {"cat": "collective", "name": op.call.op, "pid": pid, "tid": 100_000 + pid, "id2": {"local": index}}
-        details = {"op": describe.op_text(op), "purpose": op.call.purpose, "completed": op.end is not None}
+        details = {"op": describe.op_text(op), "purpose": purpose(op.call), "completed": op.end is not None}
         yield {"ph": "b", **common, "ts": us(op.start), "args": details | where(op.stack)}
         yield {"ph": "e", **common, "ts": max(us(op.end or op.given_up), us(op.start))}

@@ -21,7 +21,7 @@ from distdebug._version import __version__
 from distdebug.loading import DUMP_NAME
 from distdebug.recording import events as ev
 from distdebug.recording.folder import FORMAT, MOST_RANKS, Folder, Manifest
-from distdebug.recording.purposes import purpose_of
+from distdebug.recording.issuers import Caller, identify
 from distdebug.recording.sources import SourceFiles
 from distdebug.text.words import printable, shorten
 
@@ -101,15 +101,16 @@ class _Job:
     backends: dict[str, str] = field(default_factory=dict)
     latest: dict[str, dict[int, int]] = field(default_factory=dict)
     """By group, then rank: the number of its last collective."""
-    stacks: dict[tuple[_Frame, ...], tuple[ev.Stack, str]] = field(default_factory=dict)
+    stacks: dict[tuple[_Frame, ...], tuple[ev.Stack, Caller]] = field(default_factory=dict)
     listed: set[str] = field(default_factory=set)
 
-    def stack(self, frames: tuple[_Frame, ...]) -> tuple[ev.Stack, str]:
+    def stack(self, frames: tuple[_Frame, ...]) -> tuple[ev.Stack, Caller]:
         if frames not in self.stacks:
             files = SourceFiles("", local=False)
+            files.find_torch(frame.filename for frame in frames)
             inside = [*(files.is_users(frame.filename) for frame in frames), True].index(True)
-            purpose = purpose_of([f"{frame.filename}:{frame.name}" for frame in frames[:inside]])
-            self.stacks[frames] = files.stack([(f.filename, f.line, f.name) for f in reversed(frames)]), purpose
+            caller = identify([f"{frame.filename}:{frame.name}" for frame in frames[:inside]])
+            self.stacks[frames] = files.stack([(f.filename, f.line, f.name) for f in reversed(frames)]), caller
         return self.stacks[frames]
 
     def learn(self, rank: int, dump: _Dump) -> None:
@@ -170,10 +171,10 @@ def _events(dump: _Dump, job: _Job, members: dict[str, list[int]]) -> Iterator[e
             details = _details(entry, members[group])
             call = calls[key] = details and id  # type: ignore[assignment]
             if details:
-                stack, purpose = job.stack(entry.frames)
+                stack, (_, issuer, role, via) = job.stack(entry.frames)
                 device = "cpu" if job.backends[group] == "gloo" else "cuda"
                 yield ev.Site(id, stack, t=t)
-                yield ev.Call(id, id, group, device=device, purpose=purpose, t=t, **details)
+                yield ev.Call(id, id, group, device=device, issuer=issuer, role=role, via=via, t=t, **details)
         if not call:
             continue
         issued.add(number)

@@ -2,15 +2,14 @@
 
 import dataclasses
 import inspect
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from distdebug.probes.arguments import dtype_name
-from distdebug.probes.models import is_sharded, plain_path
+from distdebug.probes.tensors import dtype_name
+from distdebug.probes.wrappers import plain_path, unwrapped, wrappers_in
 from distdebug.recording import events as ev
 
 _MOST_ITEMS = 256
@@ -20,7 +19,7 @@ _MODULE_FIELDS = frozenset(vars(nn.Module()))
 
 class Item(NamedTuple):
     path: str
-    role: ev.Role
+    role: ev.TensorRole
     tensor: Any
 
     def entry(self) -> ev.Entry:
@@ -32,7 +31,7 @@ class Item(NamedTuple):
 def leaves(
     value: Any, path: str, kinds: tuple[type, ...], depth: int = 0, most: int = _MOST_ITEMS
 ) -> Iterator[tuple[str, Any]]:
-    """The values of some kinds inside containers, each with the expression that reaches it."""
+    """Yield the values of some kinds inside containers, each with the expression that reaches it."""
     parts: Iterable[tuple[str, Any]] = ()
     if isinstance(value, kinds):
         yield path, value
@@ -44,13 +43,6 @@ def leaves(
         parts = ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
     for _, (step, part) in zip(range(most if depth < _DEEPEST else 0), parts, strict=False):
         yield from leaves(part, path + step, kinds, depth + 1, most)
-
-
-def unwrapped(model: Any) -> Any:
-    model = model._orig_mod if type(model).__name__ == "OptimizedModule" else model
-    while isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
-        model = model.module
-    return model
 
 
 def of_model(model: Any, optimizers: Iterable[Any] = ()) -> Iterator[Item]:
@@ -71,7 +63,7 @@ def of_model(model: Any, optimizers: Iterable[Any] = ()) -> Iterator[Item]:
 
 
 def _unregistered(module: Any, prefix: str, registered: set[int]) -> Iterator[Item]:
-    """What `.to(device)` does not reach."""
+    """Yield a module's tensors that `.to(device)` does not reach."""
     if type(module).__module__.startswith(("torch.", "fairscale.")) and not isinstance(module, nn.Sequential):
         return  # such as an RNN's list of its own weights
     known = {id(tensor) for tensor in (*module._parameters.values(), *module._buffers.values())}
@@ -88,7 +80,7 @@ def _unregistered(module: Any, prefix: str, registered: set[int]) -> Iterator[It
 
 
 def of_inputs(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Item]:
-    """Under the names that the module's forward gives them."""
+    """Yield the tensors among a call's arguments, under the names that the module's forward gives them."""
     forward = inspect.getattr_static(type(unwrapped(module)), "forward")
     code = inspect.unwrap(forward).__code__ if inspect.isfunction(forward) else None
     names = code.co_varnames[1 : code.co_argcount] if code else ()
@@ -98,17 +90,20 @@ def of_inputs(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> 
 
 
 def layout(name: str, model: Any, inputs: Iterable[ev.Entry], optimizers: Iterable[Any]) -> ev.Layout:
-    modules = list(model.modules())
-    ddp = next((module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel)), None)
-    # FSDP, DataParallel and accelerate's hooks move inputs and parameters by themselves.
-    managed = any(is_sharded(m) or isinstance(m, nn.DataParallel) or "_hf_hook" in vars(m) for m in modules)
+    wrappers = list(wrappers_in(model))
     entries = (*(item.entry() for item in of_model(model, optimizers)), *inputs)
-    wrapped_on = "" if ddp is None or ddp.is_multi_device_module else str(ddp.device)
-    return ev.Layout(name, entries, wrapped_on, managed, moves_inputs=bool(ddp is not None and ddp.device_ids))
+    wrapped_on = next(filter(None, (wrapper.device(module) for module, wrapper in wrappers)), "")
+    # accelerate's hooks move tensors too.
+    managed = any(wrapper.moves_tensors for _, wrapper in wrappers) or any(
+        "_hf_hook" in vars(m) for m in model.modules()
+    )
+    return ev.Layout(
+        name, entries, wrapped_on, managed, any(wrapper.moves_inputs(module) for module, wrapper in wrappers)
+    )
 
 
 def largest(models: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """Those that are not part of another, each under its first name."""
+    """Keep the models that are not part of another, each under its first name."""
     by_id: dict[int, tuple[str, Any]] = {}
     for name, model in models:
         by_id.setdefault(id(model), (name, model))
@@ -118,8 +113,3 @@ def largest(models: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
 
 def _holds_tensors(model: Any) -> bool:
     return next(of_model(model), None) is not None
-
-
-def attribute_of(path: str) -> str:
-    """`encoder.blocks[2].weight` -> `blocks`, and `frontend.window` -> `window`."""
-    return re.split(r"\[", path)[0].rpartition(".")[2]

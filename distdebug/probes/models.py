@@ -1,30 +1,24 @@
 """The job's models, under the names that the user knows them by."""
 
-import re
-import sys
 import weakref
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Literal
+from typing import Any
 
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distdebug.probes.frames import variables
+from distdebug.probes.frames import is_self, variables
+from distdebug.probes.wrappers import Wrapper, plain_path, unwrapped, wrappers_in
 from distdebug.recording.events import ROOT_UNIT
 from distdebug.recording.sources import SourceFiles
 
-_WRAPPER_ATTRIBUTES = r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_fpw_module|_orig_mod)(\.|$)"
-_UNUSED = re.compile(r"Parameter indices which did not receive grad for rank \d+: ([\d ]+)")
-_READY_TWICE = re.compile(r"Parameter at index (\d+).* has been marked as ready twice")
-
 
 @dataclass(frozen=True)
-class Known:
+class Model:
     name: str
-    wrapper: Literal["", "DDP", "FSDP"]
-    ddp: "weakref.ref[Any] | None"
+    wrapper: Wrapper
+    wrapper_module: "weakref.ref[Any]"
+    """The DDP or FSDP module that a call goes through, or else the model itself."""
 
 
 class Models:
@@ -32,65 +26,35 @@ class Models:
         self._files = files
         self._roots: Any = WeakIdKeyDictionary()
         self._paths: Any = WeakIdKeyDictionary()
-        self.ddps: Any = WeakIdKeyDictionary()
-        """Every DDP wrapper that was built, called yet or not."""
-        self.latest_ddp: weakref.ref[Any] | None = None
+        self.wrapped: Any = WeakIdKeyDictionary()
+        """The modules that DDP has wrapped, called or not, each with the device that it was wrapped on."""
 
-    def meet(self, module: Any, frames: list[FrameType]) -> Known:
+    def register(self, module: Any, frames: list[FrameType]) -> Model:
         """Describe a module that the user's code called."""
         known = self._roots.get(module)
         if known is None or known[0] is not type(module):  # fully_shard changes a module's class
-            known = self._roots[module] = (type(module), self._describe(module, frames))
+            parallel = sorted((it for it in wrappers_in(module) if it[1].kind), key=lambda it: it[1].kind != "DDP")
+            part, wrapper = parallel[0] if parallel else (module, Wrapper())
+            known = self._roots[module] = type(module), Model(self.name_of(module, frames), wrapper, weakref.ref(part))
         return known[1]
 
-    def roots(self) -> list[tuple[Any, Known]]:
-        return [(module, known) for module, (_, known) in list(self._roots.items())]
+    def called(self) -> list[tuple[Any, Model]]:
+        return [(module, model) for module, (_, model) in list(self._roots.items())]
 
     def place_of(self, module: Any) -> tuple[str, str]:
-        """The name of the sharded model that a module is in, and its path there."""
+        """Return the name of the model that a module is in, and its path there."""
         if place := self._paths.get(module):
             return place
         # The largest first, since part of a model may have been called by itself.
-        for root, known in sorted(self.roots(), key=lambda pair: -sum(1 for _ in pair[0].modules())):
-            self._note_paths(root, known.name)
+        for root, model in sorted(self.called(), key=lambda pair: -sum(1 for _ in pair[0].modules())):
+            for path, part in root.named_modules():
+                self._paths.setdefault(part, (model.name, plain_path(path) or ROOT_UNIT))
         return self._paths.get(module) or ("", type(module).__name__)
 
-    def _note_paths(self, root: Any, name: str) -> None:
-        for path, module in root.named_modules():
-            self._paths.setdefault(module, (name, plain_path(path) or ROOT_UNIT))
-
-    def _describe(self, root: Any, frames: list[FrameType]) -> Known:
-        modules = list(root.modules())
-        ddp = next((m for m in modules if isinstance(m, DistributedDataParallel)), None)
-        sharded = any(map(is_sharded, modules))
-        wrapper: Literal["", "DDP", "FSDP"] = "DDP" if ddp is not None else "FSDP" if sharded else ""
-        return Known(self.variable(root, frames), wrapper, None if ddp is None else weakref.ref(ddp))
-
-    def variable(self, module: Any, frames: list[FrameType]) -> str:
-        for frame in frames:
-            if self._files.is_users(frame.f_code.co_filename):
-                for name, value in variables(frame).items():
-                    if value is module and name != "self":
-                        return name
-        return type(getattr(module, "module", module)).__name__
-
-
-def plain_path(path: str) -> str:
-    """A module's path as the user wrote it, without the attributes of wrappers."""
-    return re.sub(_WRAPPER_ATTRIBUTES, "", path).strip(".")
-
-
-def is_sharded(module: Any) -> bool:
-    fairscale = sys.modules.get("fairscale.nn.data_parallel")
-    theirs = (fairscale.FullyShardedDataParallel,) if fairscale else ()
-    return isinstance(module, (FSDPModule, FullyShardedDataParallel, *theirs))
-
-
-def parameters_named_in(message: str, ddp: Any) -> tuple[str, ...]:
-    """The names of the parameters that one of DDP's errors gives by index."""
-    match = _UNUSED.search(message) or _READY_TWICE.search(message)
-    if match is None or ddp is None:
-        return ()
-    names = {id(parameter): name for name, parameter in ddp.module.named_parameters()}
-    reduced = [names.get(id(parameter), "?") for parameter in ddp._build_params_for_reducer()[0]]
-    return tuple(reduced[index] for index in sorted(map(int, match[1].split())) if index < len(reduced))
+    def name_of(self, module: Any, frames: list[FrameType]) -> str:
+        """Return the user's innermost variable that holds a module, or else the name of its class."""
+        for frame in filter(self._files.is_users_frame, frames):
+            for name, value in variables(frame).items():
+                if value is module and not is_self(frame, name, value):
+                    return name
+        return type(unwrapped(module)).__name__

@@ -1,24 +1,24 @@
 """The user's line that put a tensor on its device, kept on the tensor's storage."""
 
 import sys
-from typing import Any, Literal, NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple
 
 import torch
 
 from distdebug.probes.frames import outwards, position
-from distdebug.recording.sources import SourceFiles
-
-How = Literal["made", "moved", "loaded"]
+from distdebug.recording.events import How as How
+from distdebug.recording.sources import Position, SourceFiles
 
 
 class Origin(NamedTuple):
     how: How
-    positions: tuple[tuple[str, int, str], ...]
+    positions: tuple[Position, ...]
     """The user's innermost frames, outermost first."""
 
 
 def storage(tensor: Any) -> Any:
-    """The storage behind a tensor, through wrappers such as DTensor. None if it has none."""
+    """Return the storage behind a tensor, through wrappers such as DTensor. None if it has none."""
     with torch._C.DisableTorchFunction():
         while type(tensor) is not torch.Tensor and hasattr(tensor, "__tensor_flatten__"):
             tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
@@ -29,8 +29,15 @@ def storage(tensor: Any) -> Any:
 
 
 def here(how: How, files: SourceFiles) -> Origin:
-    users = [frame for frame in outwards(sys._getframe(1)) if files.is_users(frame.f_code.co_filename)]
+    frames = list(outwards(sys._getframe(1)))
+    if how == "loaded" and any(_is_unpickling(frame.f_code) for frame in frames):
+        how = "unpickled"
+    users = list(filter(files.is_users_frame, frames))
     return Origin(how, tuple(position(frame) for frame in reversed(users[:3])))
+
+
+def _is_unpickling(code: CodeType) -> bool:
+    return code.co_name == "_tensor_to_object" and code.co_filename.endswith("distributed_c10d.py")
 
 
 def origin_of(tensor: Any) -> Origin | None:
@@ -38,6 +45,6 @@ def origin_of(tensor: Any) -> Origin | None:
 
 
 def mark(data: Any, origin: Origin | None) -> None:
-    """`data` is a storage."""
+    """Note an origin on a storage."""
     if data is not None and origin is not None:
         data._distdebug_origin = origin

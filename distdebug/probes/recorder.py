@@ -1,20 +1,18 @@
 """The probes' way into the recording. Stacks and source files are written once and referred to after."""
 
 import itertools
-import linecache
 import os
 import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
 
-from distdebug.probes.frames import main_frame, outwards, position
+from distdebug.probes.frames import main_frame, outwards, position, source_of
 from distdebug.recording import events as ev
-from distdebug.recording.sources import SourceFiles
+from distdebug.recording.sources import Position, SourceFiles
 from distdebug.recording.writer import EventWriter
 from distdebug.text.words import printable, shorten
 
@@ -32,7 +30,7 @@ class CallSite:
 
 class _ThreadState(threading.local):
     inspecting = False
-    """This thread works for `job.eval`, and what it does is not part of the job."""
+    """Whether this thread works for `job.eval`, so that what it does is not part of the job."""
 
 
 class Recorder:
@@ -42,32 +40,20 @@ class Recorder:
         self.thread = _ThreadState()
         self.in_rank = True
         """False in the rank's forked children, which inherit the probes."""
-        self.unwinding = threading.Event()
+        self.interrupted = threading.Event()
         """Set from an interrupt until the groups are rebuilt."""
         self.saw_breakpoint = False
-        """In any of the user's source that has been on a stack."""
+        """Whether any of the user's source that has been on a stack calls `breakpoint()`."""
         self.latest: ev.Event | None = None
         self._writer = writer
         self._ids = itertools.count(1)
         self._sites: dict[tuple[int, ...], CallSite] = {}
-        self._broken: set[Callable[..., None]] = set()
         self._sources: set[str] = set()
         os.register_at_fork(after_in_child=lambda: setattr(self, "in_rank", False))
 
     @property
     def active(self) -> bool:
         return self.in_rank and not self.thread.inspecting
-
-    def harmless(self, observe: Callable[..., None], *args: Any) -> None:
-        """Run an observer that reads the user's objects. If it fails, it is switched off, and the job goes on."""
-        if observe in self._broken:
-            return
-        try:
-            observe(*args)
-        except Exception as error:
-            self._broken.add(observe)
-            name = observe.__qualname__.partition(".")[0].lower()
-            self.write(ev.Notice(f"Part of the {name} probe failed, and is off: {type(error).__name__}: {error}"))
 
     def new_id(self) -> int:
         return next(self._ids)
@@ -78,7 +64,7 @@ class Recorder:
             self.latest = event
 
     def site(self, frames: list[FrameType]) -> CallSite:
-        """The site of a call, from its frames, innermost first."""
+        """Return the site of a call, from its frames, innermost first."""
         key = (*[id(frame.f_code) for frame in frames], *[frame.f_lasti for frame in frames])
         site = self._sites.get(key)
         if site is None:
@@ -88,17 +74,17 @@ class Recorder:
         return site
 
     def here(self) -> int:
-        """The id of the caller's site."""
+        """Return the id of the caller's site."""
         return self.site(self.frames(sys._getframe(1))).id
 
-    def site_at(self, positions: Iterable[tuple[str, int, str]]) -> int:
-        """The id of a new site, for a call whose frames are gone."""
+    def site_at(self, positions: Iterable[Position]) -> int:
+        """Return the id of a new site, for a call whose frames are gone."""
         site = ev.Site(self.new_id(), self.stack(positions))
         self.write(site)
         return site.id
 
     def frames(self, frame: FrameType | None) -> list[FrameType]:
-        """The frames of a call, innermost first. Never keep them in one of them: the cycle would hold its tensors."""
+        """List the frames of a call, innermost first. Begin above your own: the cycle would hold the user's tensors."""
         frames = []
         while frame is not None:
             frames.append(frame)
@@ -108,7 +94,7 @@ class Recorder:
             frames += outwards(main_frame())
         return frames
 
-    def stack(self, positions: Iterable[tuple[str, int, str]]) -> ev.Stack:
+    def stack(self, positions: Iterable[Position]) -> ev.Stack:
         listed = list(positions)
         for filename in {filename for filename, _, _ in listed} - self._sources:
             if self.files.is_users(filename) and len(text := source_of(filename)) <= _LARGEST_SOURCE:
@@ -118,7 +104,7 @@ class Recorder:
         return self.files.stack(listed)
 
     def error(self, error: BaseException, *, callers: bool = False) -> ev.Error:
-        """With `callers`, the stack includes the frames that the exception has yet to pass through."""
+        """Describe an exception. With `callers`, its stack includes the frames that it has yet to pass through."""
         passed = list(traceback.walk_tb(error.__traceback__))
         above = [position(f) for f in outwards(passed[0][0].f_back)] if callers and passed else []
         stack = self.stack([*reversed(above), *(position(frame, line) for frame, line in passed)])
@@ -127,7 +113,3 @@ class Recorder:
         except Exception:
             message = "(its __str__ failed)"
         return ev.Error(type(error).__name__, printable(shorten(message, _LONGEST_MESSAGE)), stack)
-
-
-def source_of(filename: str) -> str:
-    return "".join(linecache.getlines(filename))

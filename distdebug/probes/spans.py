@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, _GeneratorContextManager, context
 from distdebug.errors import UsageError
 
 recorder: Callable[[str], AbstractContextManager[object]] = nullcontext
-"""In a rank, the progress probe puts its own here."""
+"""In a rank, the steps probe puts its own here."""
 
 
 def span(name: str) -> "_GeneratorContextManager[None]":

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from distdebug.probes import inventory
-from distdebug.probes.arguments import tensor_text
-from distdebug.probes.models import is_sharded, plain_path
-from distdebug.probes.readings import plain, unobserved
+from distdebug.probes.tensors import plain, tensor_text, unobserved
+from distdebug.probes.wrappers import plain_path, sharded_parameters, unwrapped
 from distdebug.rank.protocol import Digest
 from distdebug.rank.shipping import checksum_of, safe_repr
 
@@ -18,11 +17,11 @@ _MOST_ITEMS = 100_000
 
 
 def digests(value: Any, budget: int) -> dict[str, Digest]:
-    """By name. `budget` is the number of elements to send in all."""
+    """Return a digest of each tensor and number in a value, by name, with `budget` sampled elements in all."""
     sharded: set[int] = set()
     if isinstance(value, torch.nn.Module):
-        sharded = {id(each) for unit in value.modules() if is_sharded(unit) for each in unit.parameters()}
-        model = inventory.unwrapped(value)
+        sharded = set(map(id, sharded_parameters(value)))
+        model = unwrapped(value)
         named = {plain_path(path): tensor for path, tensor in (*model.named_parameters(), *model.named_buffers())}
     else:
         value = value.state_dict() if isinstance(value, torch.optim.Optimizer) else value

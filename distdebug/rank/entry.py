@@ -15,8 +15,8 @@ from distdebug.rank.protocol import Setup
 _PR_SET_PTRACER = 0x59616D61
 
 
-def run_rank(setup: Setup, control: Connection, board: Connection, lifeline: Connection) -> None:
-    """`board` is a file; as a Connection, multiprocessing knows how to hand it over."""
+def run_rank(setup: Setup, control: Connection, signatures: Connection, lifeline: Connection) -> None:
+    """`signatures` is a file. It comes as a Connection because multiprocessing knows how to hand those over."""
     _die_with_launcher(lifeline)
     clock = capture(setup.folder, setup.rank)
     os.environ.clear()
@@ -25,7 +25,7 @@ def run_rank(setup: Setup, control: Connection, board: Connection, lifeline: Con
     _become_main_process()
     from distdebug.rank.server import Server
 
-    Server(setup, control, board.fileno(), clock).serve()
+    Server(setup, control, signatures.fileno(), clock).serve()
 
 
 def run_store(listener: Connection, port: int, lifeline: Connection) -> None:

@@ -2,34 +2,32 @@
 
 import ctypes
 import threading
-from types import FrameType
 from typing import Any
 
-from distdebug.probes.frames import main_frame, other_threads, outwards, position, variables
+import torch
+
+from distdebug.probes.base import Context
+from distdebug.probes.devices.gpus import Gpus
+from distdebug.probes.frames import entries, main_frame, other_threads, outwards, positions, variables
 from distdebug.probes.recorder import Recorder
-from distdebug.probes.suite import Probes
 from distdebug.rank import shipping
 from distdebug.rank.comparing import digests
-from distdebug.rank.failures import user_frames_of
 from distdebug.rank.protocol import THREAD_PREFIX, Digest, Evaluate, Parcel, ThreadStack
 
 
 def thread_stacks(recorder: Recorder) -> list[ThreadStack]:
     frames = other_threads()
     return [
-        ThreadStack(thread.name, recorder.files.stack([position(f) for f in outwards(top)][::-1]))
+        ThreadStack(thread.name, recorder.files.stack(positions(top)))
         for thread in threading.enumerate()
         if (top := frames.get(thread.ident or 0)) and not thread.name.startswith(THREAD_PREFIX)
     ]
 
 
 def scope(recorder: Recorder, failure: BaseException | None, depth: int = 0) -> dict[str, Any]:
-    """The names that the user's innermost line sees, and behind them those of its callers."""
-    frames: list[FrameType]
-    if failure is not None:
-        frames = user_frames_of(failure, recorder.files)
-    else:
-        frames = [f for f in outwards(main_frame()) if recorder.files.is_users(f.f_code.co_filename)]
+    """Return the names that the user's innermost line sees, and behind them those of its callers."""
+    stack = outwards(main_frame()) if failure is None else (entry.tb_frame for entry in reversed(entries(failure)))
+    frames = list(filter(recorder.files.is_users_frame, stack))
     frames = frames[min(depth, max(len(frames) - 1, 0)) :]
     names = dict(shipping.namespace())
     for frame in reversed(frames):
@@ -39,14 +37,15 @@ def scope(recorder: Recorder, failure: BaseException | None, depth: int = 0) -> 
     return names
 
 
-def evaluate(request: Evaluate, probes: Probes, failure: BaseException | None) -> Parcel | dict[str, Digest]:
-    recorder = probes.recorder
+def evaluate(request: Evaluate, context: Context, failure: BaseException | None) -> Parcel | dict[str, Digest]:
+    recorder = context.recorder
     answers: list[Parcel | dict[str, Digest]] = []
 
     def answer() -> None:
         recorder.thread.inspecting = True
         try:
-            probes.devices.share_current_device()
+            if device := context.get(Gpus).chosen:  # each thread has its own current device, which begins as cuda:0
+                torch.cuda.set_device(device)
             value = eval(request.expression, scope(recorder, failure, request.depth))
             answers.append(digests(value, request.digest_budget) if request.digest_budget else shipping.wrap(value))
         except BaseException as error:

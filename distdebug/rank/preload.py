@@ -13,4 +13,5 @@ for _name in ("torch", "torch._dynamo", "torch.distributed.fsdp", "distdebug.ran
         os._exit(0)
     import_module(_name)
 
+import_module("distdebug.probes.suite").discover()
 gc.freeze()  # or each rank's first collection would copy every page

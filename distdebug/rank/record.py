@@ -4,27 +4,27 @@ import atexit
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from inspect import signature
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
+
+import wrapt
 
 from distdebug.errors import UsageError
 from distdebug.options import checked
-from distdebug.probes.recorder import Recorder
+from distdebug.probes.frames import without_our_frames
 from distdebug.rank import targets
 from distdebug.rank.protocol import Script
 from distdebug.recording.sources import SourceFiles
-from distdebug.recording.writer import EventWriter
 
 if TYPE_CHECKING:
     from distdebug.rank.observer import Observer
 
 _OWNER = "DISTDEBUG_RECORDING_PID"
-"""A rank's children, such as spawned DataLoader workers, inherit its RANK and run its script's top again."""
+"""Names the process that records, since a spawned DataLoader worker inherits RANK and runs the script's top again."""
 _NO_RANK = (
     "distdebug: nothing was recorded, because this process was not a rank. If the script starts its own ranks, call "
     "distdebug.record(DIR) in them."
@@ -39,37 +39,45 @@ def record(out: str | os.PathLike[str], *, silent_checks: str | None = None) -> 
     Call it once on every rank, before or right after `init_process_group`. It only observes. If the recording cannot
     be written, the job goes on without it. Under `distdebug.launch`, which records anyway, it does nothing.
     """
+    if not isinstance(out, (str, os.PathLike)):
+        raise UsageError(f"record takes a folder's path, not {out!r}.")
     path = getattr(sys.modules["__main__"], "__file__", None)
     spawned = sys.modules["__main__"].__name__ == "__mp_main__" or "LOCAL_RANK" not in os.environ
-    _begin(
-        out, silent_checks, None if spawned or not path else Script(path, tuple(sys.argv[1:])), SourceFiles(os.getcwd())
-    )
+    script, files = None if spawned or not path else Script(path, tuple(sys.argv[1:])), SourceFiles(os.getcwd())
+    if path:
+        files.claim(os.path.abspath(path))
+    _begin(Path(out).expanduser().absolute(), checked("silent_checks", silent_checks), script, files)
 
 
 def run(out: Path, silent_checks: str | None, script: Script) -> None:
     """Run a script in this process, as Python would."""
     if sys.path and sys.path[0] == os.getcwd():  # put there by `python -m distdebug`
         del sys.path[0]
-    out, files = out.expanduser().absolute(), SourceFiles(os.getcwd())
-    hook = _OnTorch(lambda: _begin(out, silent_checks, script, files))
+    out, files, pid = out.expanduser().absolute(), SourceFiles(os.getcwd()), os.getpid()
+    silent_checks = checked("silent_checks", silent_checks)
+
+    @cache
+    def begin() -> None:
+        if os.getpid() == pid:  # and not a fork of the rank
+            _begin(out, silent_checks, script, files)
+
+    # Not before, because the script may first set variables that torch reads when it is imported.
+    wrapt.register_post_import_hook(lambda _torch: begin(), "torch")
     error: BaseException | None = None
     # The first to be registered is the last to run.
     atexit.register(lambda: _die_of_sigint() if isinstance(error, KeyboardInterrupt) else None)
     ours = sys.modules["__main__"]  # kept, since this call is running in it
     targets.new_main_module()
     try:
-        # It only has to learn which files are the user's.
-        targets.run_script(script, Recorder(0, EventWriter(Path(os.devnull)), files))
+        targets.run_script(script, files)
     except BaseException as raised:
         error = raised
     else:
-        hook.fire()
+        begin()
         if _observer is None and os.environ.get(_OWNER) != str(os.getpid()):
             print(_NO_RANK, file=sys.stderr)
         return
-    hook.fire()
-    from distdebug.rank.observer import without_our_frames
-
+    begin()
     if _observer:
         _observer.end(error)
     if isinstance(error, SystemExit):
@@ -81,7 +89,7 @@ def run(out: Path, silent_checks: str | None, script: Script) -> None:
 
 
 def _die_of_sigint() -> None:
-    """As Python does after an uncaught KeyboardInterrupt."""
+    """End as Python does after an uncaught KeyboardInterrupt."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
@@ -89,71 +97,48 @@ def _die_of_sigint() -> None:
     signal.raise_signal(signal.SIGINT)
 
 
-class _OnTorch:
-    """Acts once the script has imported torch, which reads variables that the script may set first."""
+def _begin(folder: Path, silent_checks: str, script: Script | None, files: SourceFiles) -> None:
+    """Start observing now if the process knows its rank, and otherwise when it makes its first group."""
+    with _without_recording_on_error(folder):
+        import torch.distributed as dist
+        from torch.distributed import distributed_c10d as c10d
 
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action, self._pid = action, os.getpid()
-        sys.meta_path.insert(0, self)
-        if "torch" in sys.modules:
-            self.fire()
+        from distdebug.probes import suite
+        from distdebug.probes.patches import Patches
+        from distdebug.rank.observer import Observer
 
-    def fire(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-            self._action()
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        others = (finder for finder in sys.meta_path if name == "torch" and finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == "torch" and os.getpid() == self._pid:  # and not a fork of the rank
-                    self.fire()
-
-            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec
-
-
-def _begin(out: Any, silent_checks: str | None, script: Script | None, files: SourceFiles) -> None:
-    if not isinstance(out, (str, os.PathLike)):
-        raise UsageError(f"record takes a folder's path, not {out!r}.")
-    folder, checks = Path(out).expanduser().absolute(), checked("silent_checks", silent_checks)
-    import torch.distributed as dist
-    from torch.distributed import distributed_c10d as c10d
-
-    from distdebug.probes.patches import Patches
-    from distdebug.probes.suite import Probes
-    from distdebug.rank.observer import Observer
-
-    if Probes.in_this_process:
-        return
-
-    def start(rank: int, nproc: int) -> None:
-        global _observer
-        os.environ[_OWNER] = str(os.getpid())
-        try:
-            _observer = Observer(folder, rank, nproc, checks, script.recipe() if script else None, files)
+        def start(rank: int, nproc: int) -> None:
+            global _observer
+            os.environ[_OWNER] = str(os.getpid())
+            _observer = Observer(folder, rank, nproc, silent_checks, script.recipe() if script else None, files)
             if script and not script.is_module:
                 _observer.recorder.stack([((*files.user_paths, os.path.abspath(script.path))[0], 0, "")])
-        except Exception as error:
-            print(f"distdebug: rank {rank} goes on without a recording in {folder}: {error}", file=sys.stderr)
 
-    def start_with_first_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = signature(original).bind(*args, **kwargs).arguments
+        def start_with_first_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            _waiting.close()
+            with _without_recording_on_error(folder):
+                given = signature(original).bind(*args, **kwargs).arguments
+                start(given["group_rank"], given["group_size"])
+            return c10d._new_process_group_helper(*args, **kwargs)
+
+        if suite.contexts:
+            return
+        # Some schedulers set RANK to the node's, for a program that then spawns its ranks. They set no LOCAL_RANK.
+        told = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]
         _waiting.close()
-        start(given["group_rank"], given["group_size"])
-        return c10d._new_process_group_helper(*args, **kwargs)
+        if dist.is_initialized():
+            start(dist.get_rank(), dist.get_world_size())
+        elif all(map(str.isdecimal, told)) and _OWNER not in os.environ:
+            start(int(told[0]), int(told[1]))
+        else:
+            _waiting.enter_context(Patches()).wrap(c10d, "_new_process_group_helper", start_with_first_group)
 
-    # Some schedulers set RANK to the node's, for a program that then spawns its ranks. They set no LOCAL_RANK.
-    told = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]
-    _waiting.close()
-    if dist.is_initialized():
-        start(dist.get_rank(), dist.get_world_size())
-    elif all(map(str.isdecimal, told)) and _OWNER not in os.environ:
-        start(int(told[0]), int(told[1]))
-    else:
-        _waiting.enter_context(Patches()).wrap(c10d, "_new_process_group_helper", start_with_first_group)
+
+@contextmanager
+def _without_recording_on_error(folder: Path) -> Iterator[None]:
+    """Neither an unwritable folder nor a torch that distdebug does not know may stop the user's job."""
+    try:
+        yield
+    except Exception as error:
+        os.environ[_OWNER] = str(os.getpid())
+        print(f"distdebug: this rank goes on without a recording in {folder}: {error}", file=sys.stderr)

@@ -9,9 +9,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from distdebug.probes import recovery
-from distdebug.probes.rendezvous import Rendezvous
-from distdebug.probes.suite import Probes
+from distdebug.probes import suite
+from distdebug.probes.base import Context, Probe
+from distdebug.probes.c10d import recovery
+from distdebug.probes.c10d.groups import Groups
+from distdebug.probes.c10d.rendezvous import Rendezvous
+from distdebug.probes.devices.placement import Placement
+from distdebug.probes.pauses import Pauses
 from distdebug.rank import failures, inspection, shipping, targets
 from distdebug.rank.displays import Displays
 from distdebug.rank.protocol import Bundle, Cell, Function, Outcome, Parcel, Run, Script
@@ -23,23 +27,22 @@ _LONGEST_RECORDED_RESULT = 1_000
 
 
 class Runner:
-    def __init__(self, probes: Probes, rendezvous: Rendezvous, port: int) -> None:
-        self._probes = probes
-        self._recorder = probes.recorder
+    def __init__(self, context: Context, rendezvous: Rendezvous, port: int) -> None:
+        self._context = context
+        self._recorder = context.recorder
         self._rendezvous = rendezvous
         self._port = port
         self._interruptible = False
         self.failure: BaseException | None = None
-        """Kept with its frames, for `job.eval`."""
+        """The exception that ended the latest run, kept with its frames for `job.eval`."""
         self.idle = threading.Event()
         self.idle.set()
 
     def run(self, command: Run) -> Outcome:
         self.failure = None
-        self._probes.pauses.begin(command.pause_on)
-        self._probes.fsdp.begin(command.run)
-        self._probes.silent.begin()
-        self._probes.groups.wait_for_ever(bool(command.pause_on))
+        self._context.get(Pauses).begin(command.pause_on)
+        self._context.get(Groups).suspend_timeouts(bool(command.pause_on))
+        suite.begin_run(self._context, command.run)
         displays = Displays(command.target.source if isinstance(command.target, Cell) else "")
         signal.signal(signal.SIGINT, self._on_interrupt)
         ending: ev.Finished | ev.Failed
@@ -48,32 +51,28 @@ class Runner:
         try:
             try:
                 self._interruptible = True
-                if self._recorder.unwinding.is_set():
+                if self._recorder.interrupted.is_set():
                     raise KeyboardInterrupt
                 result, exit_stack = self._execute(command, displays)
                 shown = displays.finish() if isinstance(command.target, Cell) else []
             finally:
                 self._interruptible = False
-                self._probes.pauses.begin(frozenset())
-            self._probes.flights.sweep(devices=False)
+                self._context.get(Pauses).begin(frozenset())
             ending = ev.Finished(command.run, shorten(result.text, _LONGEST_RECORDED_RESULT), exit_stack)
         except BaseException as error:
             if not self._recorder.in_rank:  # a child from os.fork must not go on as a second rank
                 raise
-            if self._recorder.unwinding.is_set():
+            if self._recorder.interrupted.is_set():
                 return Outcome(has_group=False)
             self.failure = error
-            ending = ev.Failed(command.run, failures.describe_safely(error, self._probes))
+            ending = ev.Failed(command.run, failures.describe(error, self._context))
             if command.last:
                 with suppress(Exception):  # the program may have closed stderr
                     failures.print_uncaught(error)
-        self._recorder.harmless(self._probes.modules.look)
-        with suppress(Exception):  # the user's models, or CUDA itself, may be broken by now
-            self._probes.silent.end()
-            self._probes.devices.record_memory()
-            self._probes.devices.record_use()
-            if command.last:
-                self._probes.devices.survey(inspection.scope(self._recorder, self.failure))
+        self._context.call(Probe.on_run_end)
+        if command.last:
+            with suppress(Exception):  # the user's models may be broken by now
+                self._context.get(Placement).survey(inspection.scope(self._recorder, self.failure))
         self._recorder.write(ending)
         return Outcome(dist.is_initialized(), ending, result, shown)
 
@@ -83,7 +82,7 @@ class Runner:
         exit_stack: ev.Stack = ()
         try:
             if isinstance(target, Script):
-                targets.run_script(target, self._recorder)
+                targets.run_script(target, files, self._recorder)
             else:
                 shipping.ship_definitions_to_workers()
                 self._rendezvous.provide_group()
@@ -106,11 +105,11 @@ class Runner:
             raise KeyboardInterrupt
 
     def unwind(self, seconds: float) -> bool:
-        """From the control thread: stop the running code. Returns whether it stopped in time."""
+        """Stop the running code, from the control thread. Returns whether it stopped in time."""
         deadline = time.monotonic() + seconds
-        if not self._recorder.unwinding.is_set():
+        if not self._recorder.interrupted.is_set():
             self.signal()
-        recovery.break_connections(self._probes)
+        recovery.free_waits(self._context)
         # The code may catch KeyboardInterrupt, or be waiting on the store instead of on a peer.
         while not self.idle.wait(min(_SIGNAL_AGAIN_AFTER, max(deadline - time.monotonic(), 0))):
             if time.monotonic() >= deadline:
@@ -120,6 +119,6 @@ class Runner:
         return True
 
     def signal(self) -> None:
-        self._recorder.unwinding.set()
+        self._recorder.interrupted.set()
         if self._interruptible:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

@@ -17,14 +17,18 @@ from typing import Any
 
 import torch
 
-from distdebug.probes import recovery
-from distdebug.probes.board import Board
+from distdebug.probes import suite
+from distdebug.probes.base import Context, Probe, Settings
+from distdebug.probes.c10d import recovery
+from distdebug.probes.c10d.collectives import Collectives
+from distdebug.probes.c10d.groups import Groups
+from distdebug.probes.c10d.rendezvous import Rendezvous
+from distdebug.probes.devices.gpus import Gpus
+from distdebug.probes.devices.placement import Placement
 from distdebug.probes.patches import Patches
-from distdebug.probes.pauses import Order
+from distdebug.probes.pauses import Order, Pauses
 from distdebug.probes.recorder import Recorder
-from distdebug.probes.rendezvous import Rendezvous
-from distdebug.probes.suite import Probes
-from distdebug.rank import inspection, sharding, shipping, targets
+from distdebug.rank import inspection, shards, shipping, targets
 from distdebug.rank import protocol as p
 from distdebug.rank.output import LogClock
 from distdebug.rank.runner import Runner
@@ -32,13 +36,13 @@ from distdebug.recording import events as ev
 from distdebug.recording.sources import SourceFiles
 from distdebug.recording.writer import EventWriter
 
-_LOOK_EVERY = 0.08
-_LOOKS_FOR_EACH_SAMPLE = 6
+_TICK = 0.08
+_TICKS_FOR_EACH_SAMPLE = 6
 _TRUNCATED = "The start of rank {rank}'s log was erased, as `> /dev/stderr` does to a file. Use `>&2` or `>>` instead."
 
 
 class Server:
-    def __init__(self, setup: p.Setup, control: Connection, board_fd: int, clock: LogClock) -> None:
+    def __init__(self, setup: p.Setup, control: Connection, signatures_fd: int, clock: LogClock) -> None:
         self._setup = setup
         self._control = control
         self._clock = clock
@@ -49,42 +53,40 @@ class Server:
         self._recorder = Recorder(setup.rank, writer, SourceFiles(os.getcwd()))
         self._recorder.write(ev.Started(os.getpid(), str(torch.__version__)))
         clock.on_truncation = lambda: self._recorder.write(ev.Notice(_TRUNCATED.format(rank=setup.rank)))
-        board = Board(board_fd, setup.rank, setup.options.nproc)
-        self._probes = Probes(
-            self._recorder, setup.folder, board, setup.options.nproc, setup.epoch, setup.options.silent_checks
-        )
-        self._rendezvous = Rendezvous(setup.rank, setup.options.nproc, setup.port, setup.options.backend)
-        self._runner = Runner(self._probes, self._rendezvous, setup.port)
+        options = setup.options
+        settings = Settings(options.nproc, setup.folder, options.silent_checks, setup.rank, setup.epoch, signatures_fd)
+        self._context = Context(self._recorder, settings)
+        self._rendezvous = Rendezvous(setup.rank, options.nproc, setup.port, options.backend)
+        self._runner = Runner(self._context, self._rendezvous, setup.port)
 
     def serve(self) -> None:
         _reseed()
         targets.new_main_module()
         targets.notice_quick_edits()
-        with Patches() as patches:
-            if self._setup.options.simulate_gpus:
-                self._simulate(patches)
-            patches.enter_context(self._probes.install())
-            self._rendezvous.install(patches)
-            targets.spare_library_finalizers()
-            _start("control", self._listen)
-            _start("watch", self._watch)
-            while not isinstance((request := self._next_request())[1], p.Exit):
-                self._answer(*request)
-            # SourceFiles that the program left open are closed here, as they would be at exit.
-            shipping.namespace().clear()
-            gc.collect()
-            os._exit(0)  # torch's own teardown can deadlock or abort
+        if self._setup.options.simulate_gpus:
+            self._simulate()
+        suite.install(self._context)
+        self._rendezvous.install(Patches())
+        targets.spare_library_finalizers()
+        _start("control", self._listen)
+        _start("watch", self._watch)
+        while not isinstance((request := self._next_request())[1], p.Exit):
+            self._answer(*request)
+        # Files that the program left open are closed here, as they would be at exit.
+        shipping.namespace().clear()
+        gc.collect()
+        os._exit(0)  # torch's own teardown can deadlock or abort
 
-    def _simulate(self, patches: Patches) -> None:
-        """Below the probes, which then see what they would see of real GPUs."""
+    def _simulate(self) -> None:
+        """The simulator goes below the probes, which then see what they would see of real GPUs."""
         from distdebug import simulate
 
-        simulate.install(
-            patches, self._setup.options.simulate_gpus, self._setup.options.simulate_gpu_memory, self._recorder.files
-        )
-        self._probes.groups.simulated = True
-        self._probes.collectives.refuse = simulate.nccl.refuse
-        self._probes.devices.first_uses = simulate.gpus.GPUS.contexts
+        options = self._setup.options
+        self._simulator = Patches()  # kept, since it holds the libraries of kernels
+        simulate.install(self._simulator, options.simulate_gpus, options.simulate_gpu_memory, self._recorder.files)
+        self._context.get(Groups).simulated = True
+        self._context.get(Collectives).refuse = simulate.nccl.refuse
+        self._context.get(Gpus).first_uses = simulate.gpus.GPUS.contexts
 
     def _next_request(self) -> tuple[int, p.Command]:
         while True:
@@ -107,13 +109,11 @@ class Server:
     def _watch(self) -> None:
         for tick in itertools.count():
             self._running.wait()
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_TICK)
             self._clock.look()
-            self._recorder.harmless(self._probes.modules.look)
-            if not self._recorder.unwinding.is_set():
-                self._probes.waits.look()
-            if tick % _LOOKS_FOR_EACH_SAMPLE == 0 and not self._probes.pauses.paused:
-                self._probes.devices.record_memory()
+            self._context.call(Probe.on_tick)
+            if tick % _TICKS_FOR_EACH_SAMPLE == 0 and not self._context.get(Pauses).paused:
+                self._context.call(Probe.on_sample)
 
     def _answer(self, id: int, command: p.Command) -> None:
         try:
@@ -128,7 +128,7 @@ class Server:
             self._control.send((id, reply))
 
     def _carry_out(self, command: p.Command) -> Any:
-        recorder, runner = self._recorder, self._runner
+        context, recorder, runner = self._context, self._recorder, self._runner
         match command:
             case p.Run():
                 try:
@@ -139,29 +139,25 @@ class Server:
             case p.Push():
                 return shipping.define(targets.receive(command.names, recorder.files))
             case p.Evaluate():
-                return inspection.evaluate(command, self._probes, runner.failure)
+                return inspection.evaluate(command, context, runner.failure)
             case p.Look():
                 return inspection.thread_stacks(recorder)
             case p.Survey():
-                return self._probes.devices.survey(inspection.scope(recorder, runner.failure))
+                return context.get(Placement).survey(inspection.scope(recorder, runner.failure))
             case p.ListShards():
-                return sharding.local_shards(self._probes, command.pattern)
+                return shards.local_shards(context, command.pattern)
             case p.Go():
-                return self._probes.pauses.go(Order(**vars(command)))
+                return context.get(Pauses).go(Order(**vars(command)))
             case p.SendNothing():
-                return recovery.send_nothing(self._probes, command.group, command.destination, command.tag)
+                return recovery.send_nothing(context, command.group, command.destination, command.tag)
             case p.Signal():
                 return runner.signal()
             case p.Unwind():
-                if not runner.unwind(command.seconds):
-                    return None
-                groups = recovery.held_groups(self._probes)
-                return p.Holdings(groups, recovery.created_count(), self._probes.groups.generation)
+                return p.Holdings(*recovery.inventory(context)) if runner.unwind(command.seconds) else None
             case p.Rebuild():
-                self._probes.groups.epoch, self._probes.groups.generation = command.epoch, command.generation
                 runner.failure = None
-                notes = recovery.rebuild(self._probes, self._rendezvous.store(), command.keep, command.created)
-                recorder.unwinding.clear()
+                notes = recovery.rebuild(context, self._rendezvous.store(), **vars(command))
+                recorder.interrupted.clear()
                 return notes
 
 

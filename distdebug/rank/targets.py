@@ -42,8 +42,7 @@ def notice_quick_edits() -> None:
     SourceFileLoader.get_code = get_fresh_code  # type: ignore[method-assign, assignment]
 
 
-def run_script(script: Script, recorder: Recorder | None) -> None:
-    files = recorder.files if recorder else SourceFiles("")
+def run_script(script: Script, files: SourceFiles, recorder: Recorder | None = None) -> None:
     sys.argv = [script.path, *script.args]
     home = os.getcwd() if script.is_module else os.path.dirname(os.path.realpath(script.path))
     extra = os.environ.get("PYTHONPATH", "").split(os.pathsep)
@@ -51,11 +50,11 @@ def run_script(script: Script, recorder: Recorder | None) -> None:
     if script.is_module:
         spec = find_spec(script.path.partition(".")[0])
         if spec is not None:
-            files.user_paths = (*(spec.submodule_search_locations or [spec.origin or home]),)
+            files.claim(*(spec.submodule_search_locations or [spec.origin or home]))
         runpy._run_module_as_main(script.path)  # type: ignore[attr-defined]
         return
     path = os.path.abspath(script.path)
-    files.user_paths = (path,)
+    files.claim(path)
     if recorder:
         recorder.stack([(path, 0, "")])  # records its source, whatever it goes on to do
     shipping.namespace().update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
@@ -71,11 +70,13 @@ def receive(shipment: Shipment, files: SourceFiles) -> Any:
 
 def run_function(target: Function, files: SourceFiles) -> Any:
     function, args, kwargs = receive(target.call, files)
+    if (code := getattr(function, "__code__", None)) and files.is_editable(code.co_filename):
+        files.claim(code.co_filename)
     return function(*args, **kwargs)
 
 
 def run_cell(cell: Cell, files: SourceFiles) -> Any:
-    """Returns the value of the last expression."""
+    """Run a cell, and return the value of its last expression."""
     filename = f"<{cell.label}>"
     files.labels[filename] = cell.label
     shipping.register_source(filename, cell.source)

@@ -1,4 +1,4 @@
-"""The folders that `record` writes: one for each start of a job, which every node names alike without a word."""
+"""The folders that `record` writes, one for each start of a job. Every node works out the same name by itself."""
 
 import os
 import socket
@@ -21,11 +21,14 @@ from distdebug.text.words import listing
 _IDENTITY = ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID")
 _PATTERNS = ("attempt-*", "*/attempt-*", "*/*/attempt-*", "*")
 _SURELY_GONE = 120.0
-"""Seconds of silence from a rank on another machine. A network disk may show a file's age a minute late."""
+"""Seconds of silence after which a remote rank is gone. A network disk may show a file's age a minute late."""
 
 
 def claim(out: Path, rank: int, nproc: int, target: str) -> Folder:
-    """This job's latest attempt, or a new one if this rank has been in it. Agents' restart counts differ by node."""
+    """Return this job's latest attempt, or a new one if this rank is already in it.
+
+    torchrun's restart count cannot name the attempt, because it differs between nodes.
+    """
     identity = repr([nproc, *map(os.environ.get, _IDENTITY)]).encode(errors="replace")
     prefix = f"attempt-{blake2b(identity, digest_size=3).hexdigest()}-"
     numbers = [int(end) for path in out.glob(prefix + "*") if (end := path.name.removeprefix(prefix)).isdecimal()]
@@ -46,7 +49,7 @@ def claim(out: Path, rank: int, nproc: int, target: str) -> Folder:
 
 
 def _is_over(attempt: Path) -> bool:
-    """Whether its ranks had gone before this process began. It may lack a rank that died before it could record."""
+    """Whether an attempt's ranks had all gone before this process began. Some may have died before they recorded."""
     born, files = psutil.Process().create_time(), list(islice(attempt.glob("rank*.jsonl"), 4))
     with tempfile.TemporaryFile(dir=attempt.parent) as probe:  # a shared disk has its own clock
         ahead = os.fstat(probe.fileno()).st_mtime - time.time()

@@ -12,7 +12,7 @@ from distdebug.recording.model import Recording
 _TOGETHER = ("barrier", "all_reduce", "all_gather", "init_process_group")
 _ENOUGH = 5
 _NEGLIGIBLE = 0.02
-"""Seconds. Ranks notice the end of one op about this far apart."""
+"""Smaller offsets, in seconds, are ignored: ranks notice the end of one op about this far apart."""
 
 
 def started(path: Path) -> ev.Started | None:

@@ -27,7 +27,7 @@ _SHORTEST = 6
 
 
 def configured(options: Mapping[str, str | int | float | None], given: Mapping[str, str]) -> ev.Configured:
-    """`given` are the variables that the job was launched with, on top of this process's."""
+    """Describe a job's options and environment. `given` are the variables that it adds to this process's."""
     env = {**os.environ, **given}
     allowed = {
         printable(name): printable(value)
@@ -45,7 +45,7 @@ def configured(options: Mapping[str, str | int | float | None], given: Mapping[s
 
 
 def secrets_in(env: Mapping[str, str], salt: str) -> Iterator[ev.Secret]:
-    """Variables with a secret's name, or with a value that looks like one."""
+    """Yield the variables that have a secret's name, or a value that looks like a secret."""
     for name, value in env.items():
         opaque = _OPAQUE.fullmatch(value) and not _NAMES_OF_THINGS.match(name) and not _ALLOWED.fullmatch(name)
         if len(value) >= _SHORTEST and (SECRET_NAME.search(name) or opaque) and printable(value) == value:

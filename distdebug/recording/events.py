@@ -1,9 +1,11 @@
 """Everything a recording can say. Each event is one line of JSON; docs/recording.md describes the files.
 
-These classes are the file format. Add events and fields with defaults; never rename or remove one.
+These classes are the file format. New events, and new fields with defaults, are safe. Any other change needs a new
+format number and a step in `migrations`.
 """
 
 import time
+from enum import Enum
 from typing import Literal
 
 from msgspec import Struct, field
@@ -37,18 +39,20 @@ class Unpicklable(Struct, frozen=True, omit_defaults=True):
     path: str
     kind: Literal["lambda", "local", "renamed", "resource"]
     name: str
-    """Of its class or function."""
+    """The name of the object's class, or of the function."""
     defined_at: Frame | None = None
 
 
-Role = Literal["parameter", "buffer", "gradient", "optimizer", "attribute", "unregistered", "input", "stray", "value"]
+TensorRole = Literal[
+    "parameter", "buffer", "gradient", "optimizer", "attribute", "unregistered", "input", "stray", "value"
+]
 
 
 class Entry(Struct, frozen=True, array_like=True):
     """One tensor of a model. The path of an optimizer's state is `parameter:key`."""
 
     path: str
-    role: Role
+    role: TensorRole
     device: str
     dtype: str
     shape: Shape
@@ -60,24 +64,30 @@ class Layout(Struct, frozen=True, omit_defaults=True):
     wrapped_on: str = ""
     """The device that DDP was built for."""
     managed: bool = False
-    """A library moves its tensors as they are needed."""
+    """Whether a library moves the model's tensors as they are needed."""
     moves_inputs: bool = False
 
 
-class Suspect(Struct, frozen=True, omit_defaults=True):
+How = Literal["made", "moved", "loaded", "unpickled"]
+"""How a tensor came to be on its device. An unpickled one arrived from another rank, inside an object."""
+
+
+class Operand(Struct, frozen=True, omit_defaults=True):
     """One of two tensors whose devices differ."""
 
     name: str
-    role: Role
+    role: TensorRole
     device: str
-    how: Literal["made", "moved", "loaded"]
+    how: How
     origin: Stack
     wrapped_on: str = ""
 
 
 class Misplacement(Struct, frozen=True, omit_defaults=True):
-    odd: Suspect
-    other: Suspect
+    """The cause of a device error: the tensor that is out of place, and one that it met."""
+
+    odd: Operand
+    other: Operand
     expected: str
     model: str
     module: str
@@ -97,7 +107,22 @@ class GpuUse(Struct, frozen=True, omit_defaults=True):
     peak: int
     origin: Stack = ()
     loaded: bool = False
-    """By torch.load without map_location."""
+    """First used by torch.load without map_location."""
+    unpickled: bool = False
+
+
+class Allocation(Struct, frozen=True, omit_defaults=True):
+    """A share of the memory that was in use when an allocation failed, or the failed request itself."""
+
+    kind: Literal["model", "variable", "activations", "request"]
+    nbytes: int
+    name: str = ""
+    role: TensorRole = "value"
+    """Which of a model's tensors these are."""
+    tensors: int = 1
+    """How many tensors a variable holds."""
+    graphs: bool = False
+    """Whether those tensors keep their autograd graphs alive."""
 
 
 class Error(Struct, omit_defaults=True):
@@ -114,8 +139,8 @@ class Error(Struct, omit_defaults=True):
     unpicklable: Unpicklable | None = None
     misplacement: Misplacement | None = None
     sharded_use: ShardedUse | None = None
-    holders: dict[str, int] | None = None
-    """After running out of memory: the bytes that each thing held."""
+    allocations: tuple[Allocation, ...] | None = None
+    """After running out of memory: what held it, largest first."""
 
 
 class Memory(Struct, frozen=True, omit_defaults=True):
@@ -124,9 +149,9 @@ class Memory(Struct, frozen=True, omit_defaults=True):
     first: int
     last: int
     available: int
-    """On the machine, or under the container's limit if that is lower."""
+    """Free memory on the machine, or under the container's limit if that is lower."""
     oom_kills: int | None = None
-    """How far the kernel's counter rose. None where it cannot be read."""
+    """How many out-of-memory kills the kernel counted during the job. None where it cannot be read."""
 
 
 class Event(Struct, tag=True, tag_field="event", kw_only=True, omit_defaults=True):
@@ -140,13 +165,14 @@ class Started(Event):
     pid: int
     torch: str
     node: str = ""
-    """Without a launcher: a hash of the host's name, which tells whose clock and whose process id this is."""
+    """A hash of the host's name. Empty for ranks that distdebug launched, which are all on one node."""
     root: str = ""
     """The folder that file names are relative to."""
+    local_rank: int | None = None
 
 
 class Alive(Event):
-    """Without a launcher, a rank measures itself: CPU in percent of a core, and resident bytes."""
+    """A sign of life from a rank under `record`, with its CPU use in percent of a core, and resident bytes."""
 
     cpu: float
     memory: int
@@ -178,6 +204,48 @@ class Group(Event):
     default: bool = False
 
 
+class Issuer(str, Enum):
+    """Who issued an op."""
+
+    USER = "user"
+    DDP = "DDP"
+    FSDP = "FSDP"
+    DTENSOR = "DTensor"
+    PIPELINE = "pipeline"
+    CHECKPOINT = "checkpoint"
+    JOIN = "join"
+    SYNC_BATCH_NORM = "SyncBatchNorm"
+    LIBRARY = "library"
+    """Any other library, including one that only a later release knows."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Issuer":
+        return cls.LIBRARY
+
+
+class Role(str, Enum):
+    """What an op does for its issuer."""
+
+    NONE = ""
+    SETUP = "setup"
+    GRADIENTS = "gradients"
+    PARAMETERS = "parameters"
+    PREFETCH = "prefetch"
+    BUFFERS = "buffers"
+    BUCKETS = "buckets"
+    ORDER_CHECK = "order check"
+    CLIPPING = "clipping"
+    STATE_DICT = "state dict"
+    FULL_TENSOR = "full tensor"
+    OBJECTS = "objects"
+    SHADOW = "shadow"
+    """join() issues the op for a rank that has run out of batches."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Role":
+        return cls.NONE
+
+
 class Call(Event):
     """What a collective, send, recv or group creation was asked to do. Repeats share one `Call`."""
 
@@ -197,9 +265,21 @@ class Call(Event):
     peer: int | None = None
     """The other end of a send or recv (None: any source), or the rank given to init_process_group."""
     tag: int = 0
-    purpose: str = ""
+    issuer: Issuer = Issuer.USER
+    role: Role = Role.NONE
+    via: str = ""
+    """The library function that issued it, such as `all_gather_object`. It is only shown."""
     unit: str = ""
-    """The FSDP unit that the collective serves."""
+    """The path of the FSDP unit that the collective serves."""
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the program itself called this op on its own tensors."""
+        return self.issuer is Issuer.USER and self.role is Role.NONE
+
+    @property
+    def is_ddp_reduction(self) -> bool:
+        return self.issuer is Issuer.DDP and self.role is Role.GRADIENTS
 
 
 class Issued(Event):
@@ -254,7 +334,7 @@ class Step(Event):
     no_sync: bool = False
     join: bool = False
     since: float = 0.0
-    """When a batch or an optimizer step began. They are recorded as they end, and the rest as they begin."""
+    """When a batch or an optimizer step began. These two are recorded as they end, and other steps as they begin."""
 
 
 class Ended(Event):
@@ -271,7 +351,7 @@ class Model(Event):
 
 
 class UnusedParameters(Event):
-    """A backward ended while DDP still waited for these parameters' gradients, or, with none, without reaching any."""
+    """DDP was still waiting for these gradients when a backward ended. Empty if the backward reached no parameter."""
 
     parameters: tuple[str, ...]
 
@@ -296,7 +376,7 @@ class UsedGpus(Event):
     expected: str
     count: int
     chosen: bool
-    """The rank called set_device."""
+    """Whether the rank called set_device."""
 
 
 class GpuMemory(Event):
@@ -317,7 +397,8 @@ class Unit(Event):
     id: int
     model: str
     path: str
-    library: Literal["FSDP2", "FSDP1", "fairscale"]
+    library: str
+    """The name of the library's probe, such as "FSDP2"."""
     shard_bytes: int
     full_bytes: int
 
@@ -367,7 +448,7 @@ class Replica(Struct, frozen=True, omit_defaults=True):
     group: str = ""
     """The ranks on which it should be equal. Empty for all."""
     site: int | None = None
-    """Where its model was wrapped or, if it was added later, where that happened."""
+    """Where the model was wrapped, or where the parameter was added to it afterwards."""
 
 
 class OptimizerParameters(Event):
@@ -381,6 +462,9 @@ class OptimizerParameters(Event):
     replicas: tuple[Replica, ...]
 
 
+Unreduced = Literal["", "bypass", "no_sync"]
+
+
 class StepChecksums(Event):
     """Checksums of the watched parameters around one optimizer step, which is counted from 1 in each run."""
 
@@ -392,15 +476,15 @@ class StepChecksums(Event):
     after: tuple[int, ...]
     rates: tuple[float, ...]
     backwards: int
-    """How many the rank has run so far."""
-    unreduced: Literal["", "bypass", "no_sync"] = ""
+    """How many backwards the rank has run so far."""
+    unreduced: Unreduced = ""
     """Why DDP reduced no gradients for this step."""
     forward: int | None = None
     """The site of the forward that was the cause."""
 
 
 class StaleOptimizer(Event):
-    """An optimizer holds parameters of no model, and a model's get gradients that no optimizer uses."""
+    """An optimizer holds parameters that belong to no model, while a model's own get gradients that nothing uses."""
 
     optimizer: int
     made: int
@@ -408,9 +492,9 @@ class StaleOptimizer(Event):
     step: int
     model: str
     orphans: tuple[str, ...]
-    """Empty once that is no longer so."""
+    """The model's parameters that no optimizer steps. Empty once the program has put that right."""
     whole: bool
-    """None of the optimizer's parameters had a gradient."""
+    """Whether none of the optimizer's parameters had a gradient."""
 
 
 class InputChecksum(Event):
@@ -437,7 +521,7 @@ class NonFinite(Event):
     site: int
     step: int
     moment: tuple[int, int]
-    """Which backward of that step, and after how many of its reductions."""
+    """Which backward of that step, and how many reductions that backward had issued."""
     value: Literal["NaN", "Inf"]
     where: Literal["weights", "input", "module", "loss", "gradient", "unknown"]
     name: str = ""
@@ -480,9 +564,9 @@ class Notice(Event):
 
 class Imported(Event):
     modules: dict[str, str]
-    """The user's own, each with the file of its `Source`."""
+    """The user's own modules, each with the file of its `Source`."""
     versions: dict[str, str]
-    """Of installed packages."""
+    """The versions of the installed packages that were imported."""
 
 
 class Secret(Struct, frozen=True):
@@ -493,7 +577,7 @@ class Secret(Struct, frozen=True):
     length: int
     head: str
     whole: str
-    """Salted hashes of its first characters, and of all."""
+    """Salted hashes of the value's first characters, and of the whole value."""
 
 
 class Configured(Event):
@@ -522,7 +606,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
 
 
 class RecipeAdded(Event):
-    """What no `RunStarted` tells: a push, or the script that another launcher started."""
+    """Code that ran without a `RunStarted`: a push, or the script that another launcher started."""
 
     recipe: Recipe
 
@@ -533,7 +617,7 @@ class Noted(Event):
     text: str
     rank: int | None = None
     finding: str = ""
-    """Its summary."""
+    """The summary of the finding that the note is about."""
     moment: float | None = None
     """Seconds on the timeline."""
 
@@ -547,9 +631,9 @@ class RunStarted(Event):
     run: int
     ranks: tuple[int, ...]
     cell: bool = False
-    """More runs may follow on the same ranks."""
+    """Whether more runs may follow on the same ranks."""
     fresh: bool = False
-    """On new processes."""
+    """Whether the ranks are new processes."""
     recipe: Recipe | None = None
 
 
@@ -572,7 +656,7 @@ class StackSample(Event):
 
 
 class GpuReading(Struct, frozen=True, omit_defaults=True):
-    """None is a field that NVML could not give."""
+    """One GPU as NVML saw it. A field that NVML could not give is None."""
 
     index: int
     uuid: str = ""
@@ -597,7 +681,7 @@ class TimedOut(Event):
 
 class Interrupted(Event):
     midway: bool = False
-    """The run had neither ended nor hung."""
+    """Whether the run had neither ended nor hung."""
 
 
 class InterruptFailed(Event):

@@ -34,7 +34,7 @@ class Manifest(_Versioned):
     distdebug: str = ""
     host: str = ""
     pid: int = 0
-    """The launcher's."""
+    """The launcher's process id."""
     simulated_gpus: int = 0
     source: Literal["launcher", "record", "dump", "attach"] = "launcher"
     attempt: str = ""
@@ -42,7 +42,7 @@ class Manifest(_Versioned):
 
     @property
     def observed(self) -> bool:
-        """Another launcher was in charge, so there is no account of it, and ranks may be missing."""
+        """Whether another launcher ran the job. Nobody then recorded the ranks' exits, and ranks may be missing."""
         return self.source != "launcher"
 
     def launcher_is_alive(self) -> bool:
@@ -129,7 +129,7 @@ class Folder:
 
 
 def recordings_in(parent: Path) -> list[Folder]:
-    """Oldest first."""
+    """Return the recordings in a folder, oldest first."""
     folders = (Folder(path) for path in parent.iterdir() if not path.is_symlink())
     found = (folder for folder in folders if folder.manifest.is_file())
     return sorted(found, key=lambda folder: folder.manifest.stat().st_mtime)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from distdebug.recording import events as ev
-from distdebug.text.words import unit_name
 
 
 @dataclass(slots=True)
 class StateChange:
+    """A unit's transition, with the gathers, frees and collectives that belong to it."""
+
     unit: ev.Unit
     before: str
     after: str
@@ -21,7 +22,7 @@ class StateChange:
 
 @dataclass
 class FsdpHistory:
-    """The libraries do some work just before they set a state, and it is filed under that transition."""
+    """A rank's transitions in order. Work that FSDP does just before it sets a state is filed under that transition."""
 
     units: dict[int, ev.Unit] = field(default_factory=dict)
     changes: list[StateChange] = field(default_factory=list)
@@ -35,7 +36,7 @@ class FsdpHistory:
         self._early_actions, self._early_calls = [], []
 
     def add_action(self, action: ev.UnitAction) -> None:
-        name = unit_name(self.units[action.unit].path)
+        path = self.units[action.unit].path
         if action.what == "prefetch":
             self._prefetched.add(action.unit)
         elif action.what == "free":
@@ -43,14 +44,14 @@ class FsdpHistory:
         early = (
             not self.changes
             or (action.what == "free" and "POST" not in self.changes[-1].after)
-            or (action.what == "gather" and action.unit not in self._prefetched and not self._has_begun(name))
+            or (action.what == "gather" and action.unit not in self._prefetched and not self._has_begun(path))
         )
         (self._early_actions if early else self.changes[-1].actions).append(action)
 
     def add_call(self, call: ev.Call) -> None:
-        gathers = call.op == "all_gather" and "prefetch" not in call.purpose
+        gathers = call.op == "all_gather" and call.role is not ev.Role.PREFETCH
         early = not self.changes or (gathers and not self._has_begun(call.unit))
         (self._early_calls if early else self.changes[-1].calls).append(call)
 
-    def _has_begun(self, name: str) -> bool:
-        return unit_name(self.changes[-1].unit.path) == name and self.changes[-1].after != "IDLE"
+    def _has_begun(self, path: str) -> bool:
+        return self.changes[-1].unit.path == path and self.changes[-1].after != "IDLE"

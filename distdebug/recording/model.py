@@ -50,7 +50,7 @@ class Recording:
 
     @property
     def unrecorded(self) -> set[int]:
-        """The ranks of which there is no record, and so nothing can be said."""
+        """The ranks that left no record, and about which nothing can be said."""
         # With a launcher, a rank may be yet to start, but not once the others have been through init_process_group.
         known = self.manifest.observed or (self.closed and any(rank.ops and rank.ops[0].end for rank in self.ranks))
         return {rank.number for rank in self.ranks if rank.started is None} if known else set()
@@ -60,7 +60,7 @@ class Recording:
         return [rank for rank in self.ranks if rank.started] if self.manifest.observed else self.ranks
 
     def has_ended(self, rank: Rank) -> bool:
-        """It will issue nothing more in this run."""
+        """Whether the rank will issue nothing more in this run."""
         return bool(rank.run.outcome or rank.exited) or rank.number not in self.run.ranks
 
     def apply(self, writer: int | None, event: ev.Event) -> None:
@@ -77,7 +77,7 @@ class Recording:
             self._apply_launcher(event)
         else:
             rank = self.ranks[writer]
-            # What a rank does while it is being unwound or ended is not the job's own story.
+            # What a rank does while it is being interrupted or closed is not part of the job.
             if not self._define(rank, event) and not (self.interrupted or self.closed):
                 self._advance(rank, event)
         return None
@@ -153,7 +153,7 @@ class Recording:
         return True
 
     def _advance(self, rank: Rank, event: ev.Event) -> None:
-        now = rank.run
+        run = rank.run
         if hasattr(event, "site") and event.site not in rank.sites:
             raise LookupError("its site's record was lost")
         if hasattr(event, "unit") and event.unit not in rank.fsdp.units:
@@ -161,12 +161,12 @@ class Recording:
         match event:
             case ev.Step():
                 rank.phases.add(event, rank.sites[event.site])
-                now.steps.append(event)
-                now.last_progress = event.t
+                run.steps.append(event)
+                run.last_progress = event.t
                 self.checks.add(rank.number, rank.sites, event)
             case ev.Waiting():
                 ops = [rank.unfinished[op] for op in event.ops if op in rank.unfinished]
-                now.wait = Wait(ops, event.kind, event.since)
+                run.wait = Wait(ops, event.kind, event.since)
                 for op in ops:
                     op.waited_since, op.held = event.since, event.kind == "held"
             case ev.Ended():
@@ -174,26 +174,26 @@ class Recording:
             case ev.GpuMemory():
                 rank.gpu_memory.append(event)
             case ev.Resumed():
-                now.wait = None
+                run.wait = None
             case ev.Model():
-                now.models.append(event)
+                run.models.append(event)
             case ev.UnusedParameters():
-                now.unreduced = event
+                run.unused = event
             case ev.StateRefused():
-                now.refused = event
+                run.refused = event
             case ev.Moved():
                 rank.moves.append(event)
             case ev.UsedGpus():
-                rank.gpus = now.gpus = event
+                rank.gpus = run.gpus = event
             case ev.Paused():
-                now.paused = event
+                run.paused = event
             case ev.Unpaused():
-                now.paused, rank.placed_before = None, rank.placed
-                now.unpaused = now.last_progress = event.t
+                run.paused, rank.placed_before = None, rank.placed
+                run.unpaused = run.last_progress = event.t
             case ev.Raised():
-                now.raised.append(event)
+                run.raised.append(event)
             case ev.StackSample():
-                now.sample = event
+                run.sample = event
             case ev.Stopped():
                 rank.stopped = event
             case ev.Alive():
@@ -201,7 +201,7 @@ class Recording:
             case ev.Exiting():
                 rank.exiting = event
             case ev.Finished() | ev.Failed() if event.run == self.run.run:
-                now.outcome = event
+                run.outcome = event
                 rank.phases.end_all(event.t)
             case _:
                 self.checks.add(rank.number, rank.sites, event)
@@ -210,7 +210,7 @@ class Recording:
         return self.channels.get(name) or self.channels.setdefault(name, Channel())
 
     def _add_sample(self, rank: Rank, event: ev.Alive) -> None:
-        """The ranks' own measurements, put together by the period that they fall in."""
+        """Merge a rank's own measurement into the sample of the period that it falls in."""
         rank.alive, start = event.t, event.t // SAMPLE_PERIOD * SAMPLE_PERIOD
         index = bisect_left(self.samples, start, key=lambda sample: sample.t)
         if index == len(self.samples) or self.samples[index].t >= start + SAMPLE_PERIOD:
@@ -222,9 +222,9 @@ class Recording:
         fits = group.members and min(group.members) >= 0 and max(group.members) < len(self.ranks)
         if not fits and call.op not in signatures.CREATIONS:
             raise LookupError("its group's record is damaged")
-        # The terms of these depend on who issues them.
+        # The signatures of these depend on who issues them.
         own = rank.number if call.op in ("all_to_all", "init_process_group") else None
-        arguments = (call.op, call.shapes, call.dtype, call.sizes, call.root, call.reduce, call.unit, call.purpose)
+        arguments = (call.op, call.shapes, call.dtype, call.sizes, call.root, call.reduce, call.unit, call.role)
         call_key = self.call_keys.setdefault((own, arguments, stack), self.version)
         plan = rank.plans[call.id] = (
             call,

@@ -28,7 +28,7 @@ class Op:
     held: bool = False
     waited_since: float | None = None
     given_up: float | None = None
-    """When an interrupt ended the wait for it."""
+    """When an interrupt ended the wait for the op."""
 
     @property
     def slot(self) -> Slot:
@@ -41,7 +41,7 @@ class Slot(dict[int, Op]):
 
     __slots__ = ("call_key", "start")
     call_key: int | None
-    """None once two of them differ in an argument or in their stack."""
+    """The key that all the ops share, or None once two of them differ."""
     start: float
 
     @property
@@ -67,7 +67,7 @@ class Channel:
     slots: dict[int, Slot] = field(default_factory=dict)
     counts: Counter[int] = field(default_factory=Counter)
     any_source: bool = False
-    """A recv from any source took part, so the order of pairing is not known."""
+    """Whether a recv from any source took part, so the order of pairing is not known."""
 
     def add(self, op: Op) -> None:
         slot = self.slots.get(op.seq)

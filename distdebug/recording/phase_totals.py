@@ -12,7 +12,7 @@ from distdebug.recording.ranks import Rank
 SUMMED = ("data", "forward", "backward", "optimizer", "wait")
 """The phases that exclude each other: a wait inside a backward counts as waiting only."""
 LOOK_BACK = 64
-"""An op may be waited for long after later ones were issued."""
+"""How many earlier ops are searched, since an op may be waited for long after later ones were issued."""
 _START = attrgetter("start")
 _MOST_ARCHIVED = 1024
 

@@ -27,7 +27,7 @@ class Range:
 
 @dataclass
 class Phases:
-    """Both lists are in the order of their starts."""
+    """A rank's training phases and its spans, each in the order of their starts."""
 
     training: list[Range] = field(default_factory=list)
     spans: list[Range] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Phases:
     sums: dict[tuple[float, int], list[float]] = field(default_factory=dict)
     """The timeline's sums over stretches that can no longer change, by their length and index."""
     archive: dict[int, list[float]] = field(default_factory=dict)
-    """Such sums for the time before `archived_until`, whose ranges are forgotten."""
+    """The same sums for the time before `archived_until`, whose ranges are forgotten."""
     archive_slot: float = 0.125
     archived_until: float = 0.0
     _open: list[Range] = field(default_factory=list)

@@ -16,7 +16,7 @@ class Command:
 class Provenance:
     configured: ev.Configured | None = None
     commands: list[Command] = field(default_factory=list)
-    """Since the ranks' processes were started."""
+    """What the ranks have run since their processes were started."""
     modules: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
 

@@ -25,7 +25,7 @@ class RunState:
     steps: list[ev.Step] = field(default_factory=list)
     models: list[ev.Model] = field(default_factory=list)
     raised: list[ev.Raised] = field(default_factory=list)
-    unreduced: ev.UnusedParameters | None = None
+    unused: ev.UnusedParameters | None = None
     wait: Wait | None = None
     outcome: ev.Finished | ev.Failed | None = None
     sample: ev.StackSample | None = None
@@ -36,17 +36,17 @@ class RunState:
     first_change: int = 0
     """Where this run begins in the rank's FSDP history."""
     gpus: ev.UsedGpus | None = None
-    """If the run used a GPU that earlier ones had not."""
+    """Set if the run used a GPU that earlier runs had not."""
     last_progress: float = 0.0
 
     @property
     def current_sample(self) -> ev.StackSample | None:
-        """Where it was seen, unless it has moved on since."""
+        """The latest sample of the rank's stack, unless the rank has moved on since."""
         return self.sample if self.sample and self.sample.t >= self.last_progress else None
 
     @property
     def is_suspended(self) -> bool:
-        return (seen := self.current_sample) is not None and seen.state == "stopped"
+        return (sample := self.current_sample) is not None and sample.state == "stopped"
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Rank:
     groups: dict[str, ev.Group] = field(default_factory=dict)
     unfinished: dict[int, Op] = field(default_factory=dict)
     creations: list[Op] = field(default_factory=list)
-    """Its new_group calls since the default group was made."""
+    """The rank's new_group calls since the default group was made."""
     moves: list[ev.Moved] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
     phases: Phases = field(default_factory=Phases)
@@ -72,22 +72,30 @@ class Rank:
     gpus: ev.UsedGpus | None = None
     placed: ev.Placed | None = None
     placed_before: ev.Placed | None = None
-    """As of the pause before this one."""
+    """The placement at the pause before this one."""
     plans: dict[int, tuple[ev.Call, ev.Group, ev.Stack, Channel, int]] = field(default_factory=dict)
-    """By call: what all its ops share."""
+    """What all the ops of one call share, by the call's id."""
     # Known only without a launcher.
     clock: float = 0.0
-    """How far its node's clock was ahead. Its times have been corrected by this."""
+    """How far the clock of the rank's node was ahead. The rank's times have been corrected by this."""
     alive: float = 0.0
     stopped: ev.Stopped | None = None
     vanished: bool = False
-    """Its process is gone, and has left no word of why."""
+    """Whether the process is gone, with no record of why."""
 
     @property
     def last_heard(self) -> float:
         """The time of the rank's latest sign of life."""
         events = (self.started, self.run.outcome, self.run.sample)
         return max(self.alive, self.run.last_progress, *(event.t for event in events if event))
+
+    @property
+    def last_stack(self) -> ev.Stack:
+        """Where the rank was at its latest op, step or stack sample."""
+        run = self.run
+        known = [(op.start, op.stack) for op in run.ops[-1:]] + [(it.t, self.sites[it.site]) for it in run.steps[-1:]]
+        known += [(run.sample.t, run.sample.stack)] if run.sample else []
+        return max(known, key=lambda each: each[0])[1] if known else ()
 
     @property
     def waits_for(self) -> list[Op]:
@@ -97,7 +105,7 @@ class Rank:
 
     @property
     def finished(self) -> bool:
-        """Its code ended well, by returning or by exiting with code 0."""
+        """Whether the rank's code ended well, by returning or by exiting with code 0."""
         if self.run.outcome:
             return isinstance(self.run.outcome, ev.Finished)
         return self.exited is not None and self.exited.code == 0

@@ -22,7 +22,7 @@ from distdebug.text.words import size
 
 LONGEST_RECORD = 2**24
 LARGEST = 2**31
-"""Of the events that are read at once. They take about five times as much memory."""
+"""The most bytes of events that are read at once. In memory they take about five times as much."""
 _BLOCK = 2**18
 _DECODER: msgspec.json.Decoder[Event] = msgspec.json.Decoder(reduce(or_, EVENT_TYPES))
 _BAD_RECORD = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)

@@ -1,6 +1,6 @@
 """What the ranks in one collective, or the two ends of a send, must agree on.
 
-A rank checks these terms before it issues an op, and the diagnosis compares the same terms afterwards.
+A rank checks its op's signature before it issues the op, and the diagnosis compares the same signatures afterwards.
 """
 
 import re
@@ -27,19 +27,19 @@ def transfer_channel(call: Call, source: int | None, destination: int | None) ->
 
 
 def signature(call: Call, rank: int, group: Group) -> dict[str, object]:
-    """Two ops conflict when they give different values to a term that both have."""
+    """Return an op's signature as named terms. Two ops conflict if they differ in a term that both have."""
     if call.op in CREATIONS:
         return {}
     if call.op == "all_to_all":
         return {
-            "signature": (call.op, call.dtype),
+            "op": (call.op, call.dtype),
             **{f"{rank}>{peer}": n for peer, n in zip(group.members, call.sizes, strict=False)},
             **{f"{peer}>{rank}": n for peer, n in zip(group.members, call.expects, strict=False)},
         }
     bits = re.search(r"\d+", call.dtype)
     sizes = tuple(size * (int(bits[0]) if bits else 8) for size in call.sizes)
     return {
-        "signature": sizes if call.op in TRANSFERS else (call.op, sizes, call.root, call.reduce),
+        "op": sizes if call.op in TRANSFERS else (call.op, sizes, call.root, call.reduce),
         # Moving another dtype's data as raw bytes is deliberate.
         **({} if call.dtype == "uint8" and not call.reduce else {"dtype": call.dtype}),
         # Layers of one size gather alike, so only the unit shows that a rank skipped one.

@@ -17,11 +17,11 @@ from distdebug.recording.signatures import CREATIONS, TRANSFERS
 Timed = TypeVar("Timed", bound=Event)
 
 MOST_RECORDS = 100_000
-"""Ops, steps and FSDP transitions, of all ranks together."""
+"""The most ops, steps and FSDP transitions that are kept, for all ranks together."""
 _MOST_SAMPLES = 32_000
 _MOST_OLD_SPANS = 400
 _MOST_CALLS = 10_000
-"""As many as a rank's probe remembers."""
+"""As many calls as a rank's probe caches, so that no later op refers to a forgotten one."""
 _MOST_ERRORS = 100
 
 
@@ -56,7 +56,7 @@ def _size(ranks: list[Rank]) -> int:
 
 
 def _cuts(recording: Recording) -> list[float]:
-    """For each rank, a time halfway. If they met there, it is where they did, so that their counts stay comparable."""
+    """Choose a time about halfway for each rank, at one collective if possible, so that counts stay comparable."""
     ranks = recording.ranks
     times = [op.start for rank in ranks for op in rank.ops] + [step.t for rank in ranks for step in rank.run.steps]
     times += [each.start for rank in ranks for each in (*rank.phases.training, *rank.phases.spans)]
@@ -75,16 +75,16 @@ def _is_past(channel: Channel, slot: dict[int, Op], cuts: list[float]) -> bool:
 
 
 def _trim_rank(rank: Rank, cut: float) -> None:
-    now, phases = rank.run, rank.phases
+    run, phases = rank.run, rank.phases
     # New lists, since views that were made earlier hold the old ones.
     rank.ops = [op for op in rank.ops if op.seq in op.channel.slots]
-    now.ops = [op for op in now.ops if op.seq in op.channel.slots]
-    old = bisect_left(now.steps, cut, key=lambda step: step.t)
-    going_on = {step.name for step in now.steps[old:] if step.kind in ("batch", "exhausted")}
-    now.steps = [step for step in now.steps[:old] if step.kind == "loader" and step.name in going_on] + now.steps[old:]
-    now.raised = now.raised[-_MOST_ERRORS:]
-    moments = bisect_left(rank.fsdp.changes, cut, key=lambda moment: moment.t)
-    rank.fsdp.changes, now.first_change = rank.fsdp.changes[moments:], max(now.first_change - moments, 0)
+    run.ops = [op for op in run.ops if op.seq in op.channel.slots]
+    old = bisect_left(run.steps, cut, key=lambda step: step.t)
+    going_on = {step.name for step in run.steps[old:] if step.kind in ("batch", "exhausted")}
+    run.steps = [step for step in run.steps[:old] if step.kind == "loader" and step.name in going_on] + run.steps[old:]
+    run.raised = run.raised[-_MOST_ERRORS:]
+    changes = bisect_left(rank.fsdp.changes, cut, key=lambda change: change.t)
+    rank.fsdp.changes, run.first_change = rank.fsdp.changes[changes:], max(run.first_change - changes, 0)
     phases.training = [each for each in phases.training if each.end is None or each.end > cut]
     phases.spans = _longest(phases.spans, cut)
     rank.calls = dict(islice(rank.calls.items(), max(len(rank.calls) - _MOST_CALLS, 0), None))
@@ -98,5 +98,5 @@ def _longest(spans: list[Range], cut: float) -> list[Range]:
 
 
 def _spaced(events: list[Timed], spacing: float) -> list[Timed]:
-    """One from each stretch of that many seconds."""
+    """Keep one event from each stretch of `spacing` seconds."""
     return list({event.t // spacing: event for event in events}.values())

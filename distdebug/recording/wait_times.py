@@ -1,25 +1,26 @@
-"""When a rank stood still in an op."""
+"""The times during which a rank was blocked in an op."""
 
 from collections.abc import Iterator, Sequence
 
+from distdebug.recording.events import Issuer
 from distdebug.recording.ops import Op
 
 
 def waits(ops: Sequence[Op], indices: range, now: float) -> Iterator[tuple[float, float, Op]]:
-    """Of one rank's ops, those that it waited for, each with the wait's start and end."""
+    """Yield the start, the end and the op of each of one rank's waits."""
     for index in indices:
         op = ops[index]
         if op.waited_since is not None:
             yield op.waited_since, op.end or op.given_up or now, op
-        elif op.end is not None and op.call.purpose.startswith("DDP"):
+        elif op.end is not None and op.call.issuer is Issuer.DDP:
             # DDP waits in C++ and only after its last bucket, so its wait is taken to last until the last rank came.
             after = ops[index + 1] if index + 1 < len(ops) else None
-            if not (after and after.start < op.end and after.call.purpose == op.call.purpose):
+            if not (after and after.start < op.end and after.call.role is op.call.role):
                 yield op.start, min(op.end, max(theirs.start for theirs in op.slot.values())), op
 
 
 def merged(ops: Sequence[Op], indices: range, now: float) -> list[tuple[float, float]]:
-    """In order, and without overlaps, since a rank may wait for several ops at once."""
+    """Return the waits in order and without overlaps, since a rank may wait for several ops at once."""
     merged: list[tuple[float, float]] = []
     for start, end in sorted(wait[:2] for wait in waits(ops, indices, now)):
         if merged and start <= merged[-1][1]:

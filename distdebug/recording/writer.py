@@ -1,4 +1,4 @@
-"""Appends events to a file, unbuffered, so that a killed process has already told its story."""
+"""Appends events to a file, unbuffered, so that a killed process loses none."""
 
 import os
 from contextlib import suppress
@@ -14,7 +14,7 @@ def open_for_append(path: Path) -> int:
 
 
 class EventWriter:
-    """One `write` call an event, so threads need no lock."""
+    """Makes one `write` call for each event, so threads need no lock."""
 
     def __init__(self, path: Path) -> None:
         self._fd = open_for_append(path)

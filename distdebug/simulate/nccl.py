@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from distdebug.probes.groups import LiveGroup
+from distdebug.probes.c10d.groups import LiveGroup
 from distdebug.probes.patches import Patches
 from distdebug.recording import events as ev
 from distdebug.simulate.gpus import GPUS, REAL_CPU, device_of
 
 # For these, DDP makes tensors in C++, where they get no simulated device.
-_UNPLACED = ("DDP gradients", "DDP bucket rebuild", "join")
+_UNPLACED = {(ev.Issuer.DDP, ev.Role.GRADIENTS), (ev.Issuer.DDP, ev.Role.BUCKETS)}
 _claimed: set[str] = set()
 
 
@@ -63,7 +63,12 @@ def _verify_parameters(original: Callable[..., Any], group: Any, tensors: list[A
 def refuse(group: LiveGroup, call: ev.Call) -> None:
     """Raise what the real backend would. Called once an op is recorded, just before it is issued."""
     backend, on_cpu = group.event.backend, call.device == "cpu"
-    if call.op == "barrier" or GPUS.thread.in_gpu_operator or call.purpose.startswith(_UNPLACED):
+    if (
+        call.op == "barrier"
+        or GPUS.thread.in_gpu_operator
+        or (call.issuer, call.role) in _UNPLACED
+        or call.issuer is ev.Issuer.JOIN
+    ):
         return
     if on_cpu and backend == "nccl":
         raise RuntimeError("No backend type associated with device type cpu")
@@ -72,7 +77,7 @@ def refuse(group: LiveGroup, call: ev.Call) -> None:
     if not on_cpu and "nccl" in backend and group.event.id not in _claimed:
         number, rank = GPUS.visible[GPUS.index(call.device)], str(dist.get_rank())
         # Whoever comes first keeps the device. Waiting to compare, as NCCL does, would hide a hang from the probes.
-        owner = group.carrier.get_group_store().compare_set(f"simulated gpu {number}", "", rank).decode()
+        owner = group.current.get_group_store().compare_set(f"simulated gpu {number}", "", rank).decode()
         if owner != rank:
             raise dist.DistBackendError(
                 f"NCCL error: Duplicate GPU detected : rank {rank} and rank {owner} both on CUDA device {number}"

@@ -1,11 +1,11 @@
 """Questions about the shape of the user's source. The text is parsed, never run."""
 
 import ast
-import re
 import symtable
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from typing import Any
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -31,7 +31,7 @@ def block_covers(block: list[ast.stmt], line: int) -> bool:
 
 
 def enclosing(source: str, line: int) -> list[ast.AST]:
-    """The nodes around a line within its own function, outermost first."""
+    """Return the nodes around a line within its own function, outermost first."""
     path: list[ast.AST] = []
     node: ast.AST | None = parse(source)
     while node is not None:
@@ -41,7 +41,7 @@ def enclosing(source: str, line: int) -> list[ast.AST]:
 
 
 def within(node: ast.AST, *, into_loops: bool = True) -> Iterator[ast.AST]:
-    """The nodes below `node` that belong to the same function, in source order."""
+    """Yield the nodes below `node` that belong to the same function, in source order."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, _SCOPES) or (isinstance(child, LOOPS) and not into_loops):
             continue
@@ -59,23 +59,31 @@ def _function_at(source: str, line: int) -> ast.AST:
 
 
 def statements_before(source: str, line: int) -> list[ast.stmt]:
-    """Those above a line in the blocks that it is in, within its function."""
+    """Return the statements above a line in the blocks that it is in, within its function."""
     nodes = dict.fromkeys([_function_at(source, line), *enclosing(source, line)])
     blocks = (getattr(node, name, None) for node in nodes for name in ("body", "orelse"))
     inside = (block for block in blocks if isinstance(block, list) and block_covers(block, line))
     return [statement for block in inside for statement in block if (statement.end_lineno or 0) < line]
 
 
-def assignment(source: str, target: str, line: int, *, before: bool = False) -> int | None:
-    """The first line from `line` on that assigns to `target`, or with `before` the last one in its function."""
-    scope = _function_at(source, line)
-    stores = (n for n in within(scope) if isinstance(n, (ast.Name, ast.Attribute)) and isinstance(n.ctx, ast.Store))
-    lines = [node.lineno for node in stores if ast.unparse(node) == target]
-    return max((n for n in lines if n < line), default=None) if before else min(lines, default=None)
+def writes(source: str, line: int) -> list[ast.Name | ast.Attribute]:
+    """Return the variables and attributes that are assigned to in the function around a line."""
+    nodes = within(_function_at(source, line))
+    return [node for node in nodes if isinstance(node, (ast.Name, ast.Attribute)) and isinstance(node.ctx, ast.Store)]
+
+
+def assignment_before(source: str, target: str, line: int) -> int | None:
+    """Return the last line before `line`, within its function, that assigns to `target`."""
+    return max((n.lineno for n in writes(source, line) if n.lineno < line and ast.unparse(n) == target), default=None)
+
+
+def is_condition(node: ast.AST) -> bool:
+    """Whether a node is an `if`, other than `if __name__ == "__main__"`."""
+    return isinstance(node, ast.If) and not any(getattr(it, "id", "") == "__name__" for it in ast.walk(node.test))
 
 
 def loop_key(source: str, line: int) -> str | None:
-    """The variable that names a mapping's entry in the innermost loop around a line.
+    """Return the variable that names a mapping's entry in the innermost loop around a line.
 
     That is `name` in `for name, value in metrics.items()`, or in `for name in ...: metrics[name]`.
     """
@@ -100,14 +108,101 @@ def loop_key(source: str, line: int) -> str | None:
 
 
 @lru_cache(maxsize=32)
-def lines_matching(source: str, pattern: str) -> list[int]:
-    """Those on which a simple statement begins whose code, without comments, has a match."""
-    simple = (node for node in ast.walk(parse(source)) if isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign)))
-    return sorted(node.lineno for node in simple if re.search(pattern, ast.unparse(node)))
+def simple_statements(source: str) -> list[ast.stmt]:
+    nodes = (node for node in ast.walk(parse(source)) if isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign)))
+    return sorted(nodes, key=lambda node: node.lineno)
+
+
+@lru_cache(maxsize=32)
+def imports(source: str) -> dict[str, str]:
+    """Map each name that `from ... import` binds to the name that it has in its own module."""
+    statements = (node for node in ast.walk(parse(source)) if isinstance(node, ast.ImportFrom))
+    return {alias.asname or alias.name: alias.name for node in statements for alias in node.names}
+
+
+@lru_cache(maxsize=32)
+def own_names(source: str) -> set[str]:
+    """Return the variables, parameters, functions and classes that a program defines itself."""
+    nodes = list(ast.walk(parse(source)))
+    return (
+        {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        | {node.arg for node in nodes if isinstance(node, ast.arg)}
+        | {node.name for node in nodes if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
+    )
+
+
+@lru_cache(maxsize=32)
+def own_attributes(source: str) -> set[str]:
+    """Return the attributes and methods that a program defines itself."""
+    nodes = list(ast.walk(parse(source)))
+    members = (member for node in nodes if isinstance(node, ast.ClassDef) for member in node.body)
+    stored = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    return stored | {member.name for member in members if isinstance(member, ast.FunctionDef)}
+
+
+def callee(source: str, call: ast.Call) -> str:
+    """Return the name of the method, imported function or built-in that is called. Empty for the user's functions."""
+    if isinstance(call.func, ast.Name):
+        return imports(source).get(call.func.id) or ("" if call.func.id in own_names(source) else call.func.id)
+    return getattr(call.func, "attr", "")
+
+
+def definition(source: str, call: ast.Call) -> ast.FunctionDef | None:
+    """Return the function or method in this source that a call names."""
+    functions = (node for node in ast.walk(parse(source)) if isinstance(node, ast.FunctionDef))
+    return next((function for function in functions if function.name == _name(call.func)), None)
+
+
+def values_of(source: str, variable: ast.expr) -> list[ast.expr | None]:
+    """Return every value that a variable is given in its function, or failing that in its file.
+
+    None stands for a value that the source does not show, such as that after `+=` or an in-place method.
+    """
+    name = ast.unparse(variable)
+    for nodes in (list(within(_function_at(source, variable.lineno))), list(ast.walk(parse(source)))):
+        known = {target: value for node in nodes if isinstance(node, ast.Assign) for target, value in _assigned(node)}
+        stores = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+        changed = [node.value for node in stores if isinstance(node, ast.Subscript)]
+        changed += [node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr.endswith("_")]
+        if values := [known.get(node) for node in (*stores, *changed) if ast.unparse(node) == name]:
+            return values
+    return []
+
+
+def _assigned(statement: ast.Assign) -> Iterable[tuple[ast.AST, ast.expr]]:
+    target, value = statement.targets[0], statement.value
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+        return zip(target.elts, value.elts, strict=False)
+    return [(target, value)]
+
+
+def value_flows(sources: list[str]) -> Iterator[tuple[str, str, ast.AST]]:
+    """Yield (name, source, expression) for each value that a variable, attribute, parameter or function result gets."""
+    nodes = [(source, node) for source in sources for node in ast.walk(parse(source))]
+    functions = {node.name: node for _, node in nodes if isinstance(node, ast.FunctionDef)}
+    members = ((node.name, it) for _, node in nodes if isinstance(node, ast.ClassDef) for it in node.body)
+    functions |= {name: it for name, it in members if isinstance(it, ast.FunctionDef) and it.name == "__init__"}
+    for source, node in nodes:
+        pairs: Iterable[tuple[Any, Any]] = ()
+        if isinstance(node, ast.Assign):
+            pairs = _assigned(node)
+        elif isinstance(node, ast.FunctionDef):
+            pairs = [(node, it.value) for it in within(node) if isinstance(it, ast.Return) and it.value]
+        elif isinstance(node, ast.Call) and (function := functions.get(_name(node.func))):
+            bound = isinstance(node.func, ast.Attribute) or function.name == "__init__"
+            pairs = [
+                *zip(function.args.args[bound:], node.args, strict=False),
+                *((it, it.value) for it in node.keywords),
+            ]
+        yield from ((_name(target), source, value) for target, value in pairs if _name(target))
+
+
+def _name(node: ast.AST) -> str:
+    return next(filter(None, (getattr(node, field, None) for field in ("id", "attr", "arg", "name"))), "")
 
 
 def free_names(node: ast.AST) -> list[str]:
-    """The variables that a statement, a function or a lambda reads from the module around it."""
+    """Return the variables that a statement, a function or a lambda reads from the module around it."""
     try:
         tables = [symtable.symtable(ast.unparse(node), "<text>", "exec")]
     except SyntaxError:  # `nonlocal`, without the function around it

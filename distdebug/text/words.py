@@ -68,11 +68,18 @@ def printable(text: str) -> str:
 def group_ranks(
     by_rank: Mapping[int, Item], key: Callable[[Item], Hashable] = lambda item: item
 ) -> list[tuple[list[int], Item]]:
-    """Group the ranks whose items are alike, each group with its lowest rank's item."""
+    """Group the ranks whose items have equal keys. Each group comes with the item of its lowest rank."""
     groups: dict[Hashable, tuple[list[int], Item]] = {}
     for rank, item in sorted(by_rank.items()):
         groups.setdefault(key(item), ([], item))[0].append(rank)
     return list(groups.values())
+
+
+def minority(groups: Iterable[list[int]]) -> list[int]:
+    """Return the ranks outside the largest group, or all of them if no group is the largest."""
+    *smaller, largest = sorted(groups, key=len)
+    tie = not smaller or len(smaller[-1]) == len(largest)
+    return sorted(rank for ranks in (*smaller, largest if tie else []) for rank in ranks)
 
 
 def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:

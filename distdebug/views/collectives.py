@@ -6,9 +6,10 @@ from itertools import islice
 
 from distdebug.diagnose import describe
 from distdebug.diagnose.analysis import Analysis
-from distdebug.diagnose.partings import lines, partings
+from distdebug.diagnose.stacks import lines, off_shared_line
 from distdebug.recording import signatures
 from distdebug.recording.events import Stack
+from distdebug.recording.issuers import purpose
 from distdebug.recording.model import Recording
 from distdebug.recording.ops import Channel, Op
 from distdebug.text.words import capital, group_ranks, who
@@ -52,7 +53,7 @@ class Collectives(TableView):
         self._by_rank = [(rank.ops, len(rank.ops)) for rank in recording.ranks]
         job = Analysis(recording)
         # A change of line counts as a divergence only in a job that went on to hang.
-        parted = [*partings(job), *(op.slot for op in job.doomed.values())] if job.doomed else []
+        parted = [*off_shared_line(job), *(op.slot for op in job.hung.values())] if job.hung else []
         suspects = {id(slot) for slot in parted}
         current = {op.group.id for rank in recording.ranks for op in rank.run.ops[-_MOST_SLOTS:]}
         shown = [channel for channel in channels if _first(channel).group.id in current] or channels
@@ -66,7 +67,7 @@ class Collectives(TableView):
             c, group = op.call, op.group
             yield Collective(
                 *(op.rank, group.name, group.members, op.seq, c.op, c.shapes, c.dtype),
-                *(c.root, c.reduce, c.peer, c.purpose, op.start, op.end, op.stack),
+                *(c.root, c.reduce, c.peer, purpose(c), op.start, op.end, op.stack),
             )
 
     def __len__(self) -> int:
@@ -87,7 +88,7 @@ def _kind(op: Op | None) -> Hashable:
         call.dtype,
         call.root,
         call.reduce,
-        call.purpose,
+        purpose(call),
         op.key,
         lines(op),
         op.end is None,
@@ -98,7 +99,7 @@ def _cell(op: Op | None) -> str:
     if op is None:
         return "not issued"
     state = "held by distdebug" if op.held else "unfinished" if op.end is None else ""
-    details = filter(None, (describe.place(op.stack) if op.stack else "", op.call.purpose, op.key, state))
+    details = filter(None, (describe.place(op.stack) if op.stack else "", purpose(op.call), op.key, state))
     signature = describe.signature(op).partition("in group ")[0]
     return f"{op.call.op} {signature}".strip() + "\n  " + "; ".join(details)
 

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from distdebug.diagnose.units import first_difference
+from distdebug.diagnose.fsdp import first_difference
 from distdebug.errors import UsageError
 from distdebug.recording import events as ev
 from distdebug.recording.fsdp import StateChange
+from distdebug.recording.issuers import purpose
 from distdebug.recording.model import Recording
 from distdebug.text.words import capital, group_ranks, listing, paragraphs, size, unit_name, who
 from distdebug.views.display import Panel, Table
@@ -89,7 +90,7 @@ class Fsdp(Panel):
                 found.append(
                     Transition(
                         *(rank, unit.model, unit.path, moment.before, moment.after, moment.t),
-                        *(not whole, _bytes(unit, whole), tuple(call.purpose for call in moment.calls)),
+                        *(not whole, _bytes(unit, whole), tuple(purpose(call) for call in moment.calls)),
                         *(did["prefetch"], did["recompute"]),
                     )
                 )
@@ -220,7 +221,7 @@ def _sentence(last_two: list[StateChange], cell: Cell, units: dict[int, ev.Unit]
 def _what_happened(moment: StateChange, cell: Cell) -> str:
     unit, after = moment.unit, moment.after
     did = {action.what for action in moment.actions if action.unit == unit.id}
-    issued = {call.op for call in moment.calls if call.unit == unit_name(unit.path)}
+    issued = {call.op for call in moment.calls if call.unit == unit.path}
     full = f"its full {size(unit.full_bytes)} of parameters"
     if not unit.full_bytes:
         return f"has no parameters of its own, and went from {moment.before} to {after}"

@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from distdebug.diagnose import Status, describe, waits
+from distdebug.diagnose.describe import STATES
+from distdebug.diagnose.errors import lost_peer
 from distdebug.diagnose.findings import Finding
-from distdebug.diagnose.rules.stuck import STATES
 from distdebug.recording.events import Configured, Noted, user_frames
 from distdebug.recording.model import Recording
 from distdebug.text.words import capital, count, group_ranks, listing, paragraphs, shorten, size, who
@@ -104,7 +105,7 @@ def _without_launcher(recording: Recording, status: Status) -> Iterator[str]:
     unexplained = status not in ("failed", "hung")
     errors = {rank.number: rank.error for rank in recording.ranks if rank.error}
     for ranks, error in group_ranks(errors, lambda it: describe.innermost(it.stack))[:3] if unexplained else ():
-        if waits.lost_its_peer(error):
+        if lost_peer(error):
             yield f"{capital(who(ranks))} lost a peer{describe.at(error.stack)}: {describe.headline(error)}"
     gone = [rank.number for rank in recording.ranks if rank.vanished]
     if gone and (len(gone) == len(recording.recorded) or status != "failed"):

@@ -95,7 +95,7 @@ class Session:
     def report(self, *, with_results: bool = True) -> report.Report:
         """Report on the latest run. Copying the results from live ranks can be slow."""
         with self.read() as recording:
-            verdict, notes, preface = self.verdict, [*self.folder.remarks], ""
+            verdict, notes, preface = self.verdict, [*self.folder.remarks, *self.verdict.notes], ""
             with self.guard("description of the ranks"):
                 notes += report.notes(recording, verdict.status, time.time())
                 details = report.pause_details(recording) if verdict.status == "paused" else ""

@@ -7,8 +7,10 @@ from typing import Any
 
 from distdebug.diagnose import describe
 from distdebug.diagnose.findings import Finding
+from distdebug.diagnose.registry import Stage, declaration
 from distdebug.recording import wait_times
 from distdebug.recording.events import Event, Stack
+from distdebug.recording.issuers import purpose
 from distdebug.recording.model import Recording
 from distdebug.recording.phase_totals import LOOK_BACK, SUMMED, near, sums, training
 from distdebug.recording.phases import Range
@@ -100,7 +102,7 @@ def _segments(rank: Rank, start: float, end: float, now: float) -> Iterator[Segm
         if until >= start and until > since:
             bits = "".join(filter(str.isdigit, op.call.dtype.partition("_")[0])) or "8"
             nbytes = sum(map(math.prod, op.call.shapes)) * int(bits) // 8
-            details = ", ".join(filter(None, (op.call.purpose, size(nbytes) if nbytes else "")))
+            details = ", ".join(filter(None, (purpose(op.call), size(nbytes) if nbytes else "")))
             text = f"{describe.op_text(op)}{f' ({details})' * bool(details)}{_where(op.stack)}"
             yield Segment("wait", since, until, text, (op.call.op + _where(op.stack, "  "), op.call.op))
 
@@ -126,7 +128,9 @@ def _onset(recording: Recording, finding: Finding) -> float | None:
         drifts = (trail.steps[min(steps)] for trail in checks.optimizers.values() for steps in trail.differing.values())
         signs: list[Event] = [*(checks.nonfinite.values() or (each for by_rank in drifts for each in by_rank.values()))]
         # The others are wrong from the start.
-        return None if finding.rule.startswith(("same", "stale")) else min((sign.t for sign in signs), default=None)
+        rule = declaration(finding.rule, finding.severity)
+        has_onset = rule and rule.stage in (Stage.NON_FINITE, Stage.DRIFT)
+        return min((sign.t for sign in signs), default=None) if has_onset else None
     if finding.severity == "warning":
         places = ((op.start, describe.innermost(op.stack)) for rank in ranks for op in rank.run.ops)
         return next((t for t, frame in places if frame and (frame.file, frame.line) in lines), None)

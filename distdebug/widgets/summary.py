@@ -3,8 +3,10 @@
 import re
 from typing import Any, NamedTuple
 
-from distdebug.diagnose import describe, waits
+from distdebug.diagnose import describe
+from distdebug.diagnose.errors import lost_peer
 from distdebug.diagnose.findings import Finding
+from distdebug.diagnose.registry import declaration
 from distdebug.recording.events import Stack
 from distdebug.recording.model import Recording
 from distdebug.recording.ranks import Rank
@@ -66,8 +68,8 @@ def _card(finding: Finding) -> Data:
 
 
 def _evidence(finding: Finding) -> str:
-    in_fsdp = finding.rule in ("fsdp-state", "sharded-parameter", "skipped-layer")
-    return "fsdp" if in_fsdp else _EVIDENCE.get(finding.family, "collectives")
+    rule = declaration(finding.rule, finding.severity)
+    return (rule and rule.panel) or _EVIDENCE.get(finding.family, "collectives")
 
 
 class _Activity(NamedTuple):
@@ -79,7 +81,7 @@ class _Activity(NamedTuple):
 
 def _activity(rank: Rank, recording: Recording) -> _Activity:
     exited, lives_on = rank.exited, not recording.closed
-    if rank.error and waits.lost_its_peer(rank.error):
+    if lost_peer(rank.error):
         return _Activity("victim", "lost a peer")
     if rank.error:
         return _Activity("failed", rank.error.type)

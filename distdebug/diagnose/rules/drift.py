@@ -1,200 +1,196 @@
-"""Parameters that should be equal on the ranks are not, and why."""
+"""Why a parameter that should be equal on the ranks is not. The rules are tried from top to bottom."""
 
-import ast
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable
 
-from distdebug.diagnose import parallelism
-from distdebug.diagnose.analysis import Analysis
-from distdebug.diagnose.describe import at, innermost
-from distdebug.diagnose.drifts import Drift, first_drift
-from distdebug.diagnose.findings import Finding, silent
-from distdebug.recording import events as ev
-from distdebug.recording.purposes import DDP_GRADIENTS
-from distdebug.text import syntax
-from distdebug.text.words import capital, count, ordinal, who
+from distdebug.diagnose.describe import at
+from distdebug.diagnose.drift import Drift
+from distdebug.diagnose.findings import Explanation
+from distdebug.diagnose.registry import Stage, rule
+from distdebug.diagnose.source import Statement
+from distdebug.recording.events import Frame, user_frames
+from distdebug.text.words import count, who
 
-_EDITS = (
-    r"load_state_dict\(|reset_parameters\(|\.(weight|bias|data)(\[.*\])? [-+*/]?= |Embedding\w*\(.*max_norm="
-    r"|(?<!grad|norm|alue)(?<!_)_\("
-)
-_GRADIENT_EDITS = r"clip_grad|\.grad\b.*(= |_\()"
-_CALL_THE_WRAPPER = "call the DDP wrapper for every forward that is trained on, and keep `.module` for evaluation."
 _MOST_STEPS = 5_000
-_Cause = tuple[str, str, str, list[ev.Frame | None]]
-"""The rule, why, what to try, and the lines."""
 
 
-def find(job: Analysis) -> Iterator[Finding]:
-    if drift := first_drift(job):
-        yield _finding(job, drift)
-
-
-def _finding(job: Analysis, drift: Drift) -> Finding:
-    sides = drift.split
-    tie = len(sides[-1][0]) == len(sides[-2][0])
-    odd = sorted(rank for ranks, _ in (sides if tie else sides[:-1]) for rank in ranks)
-    between = f"between {who(odd)}" if tie else f"on {who(odd)} from {who(sides[-1][0])}"
-    equal = max((step for step in drift.trail.steps if step < drift.step), default=0)
-    when = f"{'before' if drift.differed_before else 'after'} the {ordinal(drift.step)} step"
-    when += f" (it was equal after the {ordinal(equal)})" if equal and drift.differed_before else ""
-    others = sum(drift.step in steps for steps in drift.trail.differing.values()) - 1
-    cause = _unsynced(drift) or _unreduced(drift) or _never_called(job, drift)
-    rule, why, hint, lines = cause or _stepped_apart(job, drift)
-    return silent(
-        rule,
-        odd,
-        f"the replicas have drifted apart: `{drift.replica.name}` differs {between} {when}.",
-        why + (f" {capital(count(others, 'more parameter'))} differed by then." if others else ""),
-        hint,
-        [*lines, innermost(drift.stack(drift.own.site))],
+@rule("added-after-wrapping", "silent", Stage.DRIFT, "A parameter was added to the model after DDP had wrapped it.")
+def added_after_wrapping(drift: Drift) -> Explanation | None:
+    if drift.replica.sync != "added":
+        return None
+    return drift.explain(
+        "It was put into the model after DDP had wrapped it, and DDP reduces only the parameters it saw then.",
+        "finish changing the model before you wrap it, or wrap it again.",
+        [drift.line(drift.replica.site)],
     )
 
 
-def _unsynced(drift: Drift) -> _Cause | None:
-    """Nothing was ever going to keep it equal."""
-    stack = drift.stack(drift.replica.site)
-    match drift.replica.sync:
-        case "added":
-            return (
-                "added-after-wrapping",
-                "It was put into the model after DDP had wrapped it, and DDP reduces only the parameters it saw then.",
-                "finish changing the model before you wrap it, or wrap it again.",
-                [innermost(stack)],
-            )
-        case "frozen":
-            return (
-                "unfrozen-after-wrapping",
-                f"It was frozen when DDP wrapped the model{at(stack)}, so DDP never reduces its gradient.",
-                "wrap the model in DDP again after you unfreeze it.",
-                [innermost(stack)],
-            )
-        case "outside" if not parallelism.data_parallel_groups(drift.first):
-            return (
-                "outside-ddp",
-                "A DistributedSampler splits the data, but no gradients are averaged between the ranks, so each trains "
-                "a model of its own on its part.",
-                "wrap the model, as in `model = DistributedDataParallel(model)`, and call the wrapper.",
-                [innermost(drift.stack(drift.trail.watched[drift.first.number].site))],
-            )
-        case "outside":
-            return (
-                "outside-ddp",
-                "It began equal on these ranks and is in the optimizer, but in no DDP or FSDP model, so each rank "
-                "trains its own copy.",
-                "make it part of the model that is wrapped, or wrap it too.",
-                [innermost(drift.stack(drift.trail.watched[drift.first.number].site))],
-            )
-        case "by hand" if drift.step == 1 and drift.differed_before:
-            return (
-                "different-start",
-                "Its gradient is all-reduced, but the ranks did not start from the same values. DDP copies rank 0's "
-                "parameters to the others; fully_shard and your own all_reduce do not.",
-                "build the model from one seed on all ranks, or broadcast the parameters from rank 0 before training.",
-                [innermost(drift.stack(drift.trail.watched[drift.first.number].site))],
-            )
-    return None
+@rule("unfrozen-after-wrapping", "silent", Stage.DRIFT, "A parameter was frozen when DDP wrapped the model.")
+def unfrozen_after_wrapping(drift: Drift) -> Explanation | None:
+    if drift.replica.sync != "frozen":
+        return None
+    return drift.explain(
+        f"It was frozen when DDP wrapped the model{at(drift.stack(drift.replica.site))}, so DDP never reduces its "
+        "gradient.",
+        "wrap the model in DDP again after you unfreeze it.",
+        [drift.line(drift.replica.site)],
+    )
 
 
-def _unreduced(drift: Drift) -> _Cause | None:
-    forward = innermost(drift.stack(drift.own.forward))
+@rule("outside-ddp", "silent", Stage.DRIFT, "A parameter is in the optimizer, but in no wrapped model.")
+def outside_ddp(drift: Drift) -> Explanation | None:
+    if drift.replica.sync != "outside":
+        return None
+    if drift.job.topology.data_parallel_groups(drift.first.number):
+        return drift.explain(
+            "It began equal on these ranks and is in the optimizer, but in no DDP or FSDP model, so each rank "
+            "trains its own copy.",
+            "make it part of the model that is wrapped, or wrap it too.",
+            [drift.line(drift.optimizer.site)],
+        )
+    return drift.explain(
+        "A DistributedSampler splits the data, but no gradients are averaged between the ranks, so each trains "
+        "a model of its own on its part.",
+        "wrap the model, as in `model = DistributedDataParallel(model)`, and call the wrapper.",
+        [drift.line(drift.optimizer.site)],
+    )
+
+
+@rule(
+    "different-start",
+    "silent",
+    Stage.DRIFT,
+    "Gradients are reduced by hand or by HSDP, but the ranks began with different values.",
+)
+def different_start(drift: Drift) -> Explanation | None:
+    if not (drift.replica.sync == "by hand" and drift.step == 1 and drift.differed_before):
+        return None
+    return drift.explain(
+        "Its gradient is all-reduced, but the ranks did not start from the same values. DDP copies rank 0's "
+        "parameters to the others; fully_shard and your own all_reduce do not.",
+        "build the model from one seed on all ranks, or broadcast the parameters from rank 0 before training.",
+        [drift.line(drift.optimizer.site)],
+    )
+
+
+@rule("step-under-no-sync", "silent", Stage.DRIFT, "The optimizer stepped on gradients that were never reduced.")
+def step_under_no_sync(drift: Drift) -> Explanation | None:
+    if drift.own.unreduced != "no_sync":
+        return None
+    return drift.explain(
+        "The last forward of that step ran under no_sync, so the optimizer used each rank's own gradients.",
+        "run the last micro-batch before each step outside no_sync, also in a short last group of an epoch.",
+        [drift.line(drift.own.forward)],
+    )
+
+
+@rule(
+    "forward-bypasses-ddp",
+    "silent",
+    Stage.DRIFT,
+    "The forward went to the model inside DDP: through `.module`, a method, or a `torch.compile` of it.",
+)
+def forward_bypasses_ddp(drift: Drift) -> Explanation | None:
     if drift.own.unreduced == "bypass":
-        return (
-            "forward-bypasses-ddp",
+        callers = reversed(user_frames(drift.stack(drift.own.forward)))
+        unwrapping = [frame for frame in callers if "module" in drift.job.source.statement(frame).attributes]
+        return drift.explain(
             "The forward called the model inside DDP (`.module`), not DDP itself, so no gradients were reduced.",
-            _CALL_THE_WRAPPER,
-            [forward, *(caller for caller in reversed(drift.stack(drift.own.forward)) if ".module" in caller.code)],
+            "call the DDP wrapper for every forward that is trained on, and keep `.module` for evaluation.",
+            [drift.line(drift.own.forward), *unwrapping],
         )
-    if drift.own.unreduced == "no_sync":
-        return (
-            "step-under-no-sync",
-            "Every forward of that step ran under no_sync, so the optimizer used each rank's own gradients.",
-            "run the last micro-batch before each step outside no_sync, also in a short last group of an epoch.",
-            [forward],
-        )
-    return None
-
-
-def _never_called(job: Analysis, drift: Drift) -> _Cause | None:
-    """The steps show a bypass that the rank did not notice: in compiled code, in a method, or beside another DDP."""
-    rank, own = drift.first, drift.own
-    if drift.replica.sync != "reduced" or drift.differed_before:
+    # Hooks do not see a call in compiled code or to a method, but the step then has no forward of the wrapper.
+    if drift.replica.sync != "reduced" or drift.differed_before or not drift.gradients_differ:
         return None
-    if len(drift.sides(lambda prints: prints.gradients[drift.index])) < 2:
-        return None
-    steps = rank.run.steps[: bisect_right(rank.run.steps, own.t, key=lambda step: step.t)][-_MOST_STEPS:]
-    backward = max((step.t for step in steps if step.kind == "backward"), default=None)
-    if backward is None:
-        return None
+    run, end = drift.first.run, drift.own.t
+    steps = run.steps[: bisect_right(run.steps, end, key=lambda step: step.t)][-_MOST_STEPS:]
+    backward = max((step.t for step in steps if step.kind == "backward"), default=0.0)
     began = max((step.t for step in steps if step.kind == "optimizer" and step.t < backward), default=0.0)
-    forwards = [step for step in steps if step.kind == "forward" and step.grad]
-    reduced = any(began < op.start < own.t and op.call.purpose == DDP_GRADIENTS for op in rank.run.ops)
-    if not reduced and not any(step.wrapper and step.t > began for step in forwards):
-        return (
-            "forward-bypasses-ddp",
-            "The DDP wrapper was not called in that step, so no gradients were reduced. The forward went to the model "
-            "inside it: through `.module`, one of its methods, or a torch.compile of it.",
-            "call the wrapper itself for every forward that is trained on, and give torch.compile the wrapper.",
-            [innermost(drift.stack(step.site)) for step in forwards[-1:] if step.t > began],
-        )
-    ours = [step.t for step in steps if step.kind == "optimizer" and step.site == own.site and step.t < backward]
-    bare = (innermost(drift.stack(it.site)) for it in forwards if not it.wrapper and it.t > max(ours, default=0.0))
-    lines = [line for line in bare if line and ".module" in line.code]
-    edits = job.lines_matching(drift.stack(own.site), _GRADIENT_EDITS)
-    if not lines or any(_is_conditional(job, line) for line in edits):
+    forwards = [step for step in steps if step.kind == "forward" and step.grad and step.t > began]
+    reduced = any(began < op.start < end and op.call.is_ddp_reduction for op in run.ops)
+    if not backward or reduced or any(step.wrapper for step in forwards):
         return None
-    why = "The ranks had different gradients for it, and a forward of that step went through `.module`, not DDP."
-    return "forward-bypasses-ddp", why, _CALL_THE_WRAPPER, [*lines[:2]]
+    return drift.explain(
+        "The DDP wrapper was not called in that step, so no gradients were reduced. The forward went to the model "
+        "inside it: through `.module`, one of its methods, or a torch.compile of it.",
+        "call the wrapper itself for every forward that is trained on, and give torch.compile the wrapper.",
+        [drift.line(step.site) for step in forwards[-1:]],
+    )
 
 
-def _stepped_apart(job: Analysis, drift: Drift) -> _Cause:
-    stack = drift.stack(drift.own.site)
+def _suspects(drift: Drift, wanted: Callable[[Statement], object], besides: set[str] | None = None) -> list[Frame]:
+    """Choose lines to quote. Lines under an `if` are preferred, since only some ranks may have run them."""
+    source = drift.job.source
+    lines = [it for it in source.search(drift.stack(drift.own.site), wanted) if it.place not in (besides or ())]
+    return ([line for line in lines if source.is_conditional(line)] or lines)[:2]
 
-    def suspects(pattern: str) -> list[ev.Frame | None]:
-        """Those under an `if` first, since only some ranks may have run them."""
-        lines = job.lines_matching(stack, pattern)
-        return [*([line for line in lines if _is_conditional(job, line)] or lines)[:2]]
 
-    if len(rates := drift.sides(lambda prints: prints.rates)) > 1:
-        told = "; ".join(f"{', '.join(f'{r:g}' for r in it.rates[:3])} on {who(ranks)}" for ranks, it in rates[:4])
-        return (
-            "different-learning-rates",
-            f"The learning rates differ: {told}.",
-            "step the scheduler on every rank. If it follows a metric, all_reduce the metric first.",
-            suspects(r"(?i)(sched|plateau|lr)\w*\.step\(|\['lr'\] .?= "),
-        )
-    if len(counts := drift.sides(lambda prints: prints.backwards)) > 1:
-        told = "; ".join(f"{count(it.backwards, 'backward')} on {who(ranks)}" for ranks, it in counts[:4])
-        return (
-            "skipped-step",
-            f"That step came after {told}, so some ranks skipped a step that the others took.",
-            "all_reduce the decision to skip, so that all ranks step or none does.",
-            [],
-        )
-    if drift.differed_before:
-        lines = suspects(_EDITS)
-        first = next(iter(lines), None)
-        return (
-            "edited-in-place",
-            "Something outside the optimizer's step changed it" + (f", perhaps at {first.place}." if first else "."),
-            "make the same change on every rank, from the same values, or broadcast the result.",
-            lines,
-        )
-    if len(drift.sides(lambda prints: prints.gradients[drift.index])) > 1:
-        return (
-            "different-gradients",
-            "It was equal before that step, but the ranks gave the optimizer different gradients for it.",
-            "clip, scale or add to gradients in the same way on every rank, and only after they have been reduced.",
-            suspects(_GRADIENT_EDITS),
-        )
-    return (
-        "different-optimizers",
+@rule("different-learning-rates", "silent", Stage.DRIFT, "The ranks' optimizers have different learning rates.")
+def different_learning_rates(drift: Drift) -> Explanation | None:
+    if len(sides := drift.sides(lambda sums: sums.rates)) < 2:
+        return None
+    rates = "; ".join(f"{', '.join(f'{rate:g}' for rate in it.rates[:3])} on {who(ranks)}" for ranks, it in sides[:4])
+    # A `.step()` that is not an optimizer's is a scheduler's.
+    sites = {step.site for step in drift.first.run.steps[:_MOST_STEPS] if step.kind == "optimizer"}
+    optimizer_lines = {frame.place for site in sites for frame in drift.stack(site)}
+    return drift.explain(
+        f"The learning rates differ: {rates}.",
+        "step the scheduler on every rank. If it follows a metric, all_reduce the metric first.",
+        _suspects(drift, lambda it: "step" in it.calls or it.assigns("lr"), optimizer_lines),
+    )
+
+
+@rule("skipped-step", "silent", Stage.DRIFT, "Some ranks skipped an optimizer step.")
+def skipped_step(drift: Drift) -> Explanation | None:
+    if len(sides := drift.sides(lambda sums: sums.backwards)) < 2:
+        return None
+    counts = "; ".join(f"{count(it.backwards, 'backward')} on {who(ranks)}" for ranks, it in sides[:4])
+    return drift.explain(
+        f"That step came after {counts}, so some ranks skipped a step that the others took.",
+        "all_reduce the decision to skip, so that all ranks step or none does.",
+    )
+
+
+def _edits_gradients(statement: Statement) -> bool:
+    clips = any(name.startswith("clip_grad") for name in statement.calls)
+    return clips or statement.assigns("grad") or ("grad" in statement.attributes and statement.modifies)
+
+
+def _edits_weights(statement: Statement) -> bool:
+    renormalises = bool(statement.calls & {"Embedding", "EmbeddingBag"} and statement.passes("max_norm"))
+    replaces = bool(statement.calls & {"load_state_dict", "reset_parameters"}) or statement.assigns(
+        "weight", "bias", "data"
+    )
+    return renormalises or replaces or (statement.modifies and not _edits_gradients(statement))
+
+
+@rule("edited-in-place", "silent", Stage.DRIFT, "Something outside the optimizer changed a parameter on some ranks.")
+def edited_in_place(drift: Drift) -> Explanation | None:
+    if not drift.differed_before:
+        return None
+    lines = _suspects(drift, _edits_weights)
+    return drift.explain(
+        f"Something outside the optimizer's step changed it{f', perhaps at {lines[0].place}' if lines else ''}.",
+        "make the same change on every rank, from the same values, or broadcast the result.",
+        lines,
+    )
+
+
+@rule("different-gradients", "silent", Stage.DRIFT, "Some ranks changed the gradients after they were reduced.")
+def different_gradients(drift: Drift) -> Explanation | None:
+    if not drift.gradients_differ:
+        return None
+    return drift.explain(
+        "It was equal before that step, but the ranks gave the optimizer different gradients for it.",
+        "clip, scale or add to gradients in the same way on every rank, and only after they have been reduced.",
+        _suspects(drift, _edits_gradients),
+    )
+
+
+@rule("different-optimizers", "silent", Stage.DRIFT, "The ranks' optimizers have different settings or states.")
+def different_optimizers(drift: Drift) -> Explanation:
+    return drift.explain(
         "It and its gradient were equal before that step, so the optimizers' settings or states differ.",
         "give every rank's optimizer the same settings, and load its state on all of them.",
-        suspects(r"opt\w*\.load_state_dict\("),
+        _suspects(drift, lambda it: "load_state_dict" in it.calls),
     )
-
-
-def _is_conditional(job: Analysis, line: ev.Frame) -> bool:
-    nodes = syntax.enclosing(job.recording.sources.get(line.file, ""), line.line)
-    return any(isinstance(node, ast.If) and "__name__" not in ast.unparse(node.test) for node in nodes)

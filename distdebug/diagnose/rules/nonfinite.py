@@ -1,36 +1,41 @@
 """A NaN or Inf reached the weights."""
 
-import re
-from collections.abc import Iterator
+import ast
 
 from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.describe import innermost
-from distdebug.diagnose.findings import Finding, silent
+from distdebug.diagnose.findings import Explanation, quoting
+from distdebug.diagnose.registry import Stage, rule
 from distdebug.recording import events as ev
 from distdebug.text.words import ordinal, who
 
 _EXACTLY = 'silent_checks="every-step" checks every output, and names the module.'
 
 
-def find(job: Analysis) -> Iterator[Finding]:
+@rule(
+    "non-finite",
+    "silent",
+    Stage.NON_FINITE,
+    "A NaN or Inf reached the weights. Names the rank, the step, and the input, module, loss or gradient in which it "
+    "first appeared.",
+)
+def non_finite(job: Analysis) -> Explanation | None:
     seen = job.recording.checks.nonfinite
     if not seen:
-        return
+        return None
     first = min((event.step, event.moment) for event in seen.values())
     ranks = sorted(rank for rank, event in seen.items() if (event.step, event.moment) == first)
     # A collective in the forward spreads it within the step, and then the rank with the bad input is the source.
     ranks = [rank for rank in ranks if seen[rank].where == "input"] or ranks
     event, sites = seen[ranks[0]], job.ranks[ranks[0]].sites
     backward, forward = innermost(sites[event.site]), innermost(sites.get(event.forward or 0, ()))
-    variable = re.search(r"(\w+)\)?\.backward\(|backward\((\w+)", backward.code) if backward else None
-    loss = job.assignment_before(backward, variable[1] or variable[2]) if variable else []
-    place, why, hint = _birth(event)
+    loss = _loss_line(job, backward) if backward else []
+    place, why, hint = _origin(event)
     if len(ranks) == len(job.ranks) > 1 and event.step > 1 and event.where in ("module", "loss"):
         hint = f"it came on all ranks at once, as when training diverges, so lower the learning rate. Or {hint}"
     spread = ", and the reduction of gradients passes it to every rank" if len(ranks) < len(job.ranks) else ""
     harm = "" if event.where == "weights" else f"After the optimizer's step `{event.parameter}` was not finite{spread}."
-    yield silent(
-        "non-finite",
+    return quoting(
         ranks,
         f"{event.value} first appeared on {who(ranks)}, in the {ordinal(event.step)} step, {place}.",
         f"{why} {harm}".strip(),
@@ -39,7 +44,16 @@ def find(job: Analysis) -> Iterator[Finding]:
     )
 
 
-def _birth(event: ev.NonFinite) -> tuple[str, str, str]:
+def _loss_line(job: Analysis, backward: ev.Frame) -> list[ev.Frame]:
+    """Return the line that computed the loss, as in `loss.backward()` or `accelerator.backward(loss)`."""
+    nodes = job.source.statement(backward).nodes
+    calls = (node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "backward")
+    names = [node for call in calls for node in ast.walk(call) if isinstance(node, ast.Name)]
+    return job.source.last_assignment(backward, max(names, key=lambda it: it.col_offset).id) if names else []
+
+
+def _origin(event: ev.NonFinite) -> tuple[str, str, str]:
+    """Say where the value first appeared, what was still finite then, and what to try."""
     name = f"`{event.name}`" if event.name else "the model"
     match event.where:
         case "input":

@@ -3,11 +3,11 @@
 import statistics
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 
 from distdebug.diagnose import describe
 from distdebug.diagnose.analysis import Analysis
-from distdebug.diagnose.findings import Finding, locate
+from distdebug.diagnose.findings import Explanation, locate
+from distdebug.diagnose.registry import Stage, rule
 from distdebug.recording import events as ev
 from distdebug.recording import wait_times
 from distdebug.recording.ranks import Rank
@@ -29,13 +29,8 @@ _HINTS = {
 }
 
 
-def find(job: Analysis) -> Iterator[Finding]:
-    yield from _straggler(job)
-    yield from _starved(job)
-
-
 def _times(rank: Rank, since: float) -> tuple[dict[str, float], dict[str, ev.Stack]]:
-    """Seconds in each phase of this run, waiting left out, and the line that took most of each."""
+    """Return the seconds in each phase of this run, without waits, and the line that took most of each."""
     seconds: dict[str, dict[ev.Stack, float]] = defaultdict(lambda: defaultdict(float))
     waits = wait_times.merged(rank.run.ops, range(len(rank.run.ops)), 0)
     for each in (*rank.phases.training, *rank.phases.spans):
@@ -54,37 +49,37 @@ def _duration(rank: Rank) -> float:
     return steps[-1].t - (steps[0].since or steps[0].t) if steps else 0.0
 
 
-def _straggler(job: Analysis) -> Iterator[Finding]:
+@rule(
+    "straggler", "slow", Stage.SLOW, "The others keep waiting for one rank. Names the phase in which it loses the time."
+)
+def straggler(job: Analysis) -> Explanation | None:
     delays: dict[int, list[float]] = {}
     for slot in job.slots():
         ops = sorted(slot.values(), key=lambda op: op.start)
         # Between the ends of a transfer, waiting is how a pipeline works.
         if len(ops) > 1 and ops[0].call.op not in ("send", "recv") and ops[0].end is not None:
-            stood_still = ops[-2].waited_since or (ops[-2].start if ops[-2].call.purpose.startswith("DDP") else None)
+            stood_still = ops[-2].waited_since or (ops[-2].start if ops[-2].call.issuer is ev.Issuer.DDP else None)
             if stood_still and ops[-1].start - stood_still > _NOTICEABLE:
                 delays.setdefault(ops[-1].rank, []).append(ops[-1].start - stood_still)
     if not delays:
-        return
+        return None
     slowest = job.ranks[max(delays, key=lambda rank: sum(delays[rank]))]
     lost, run = sum(delays[slowest.number]), max(job.recording.run.t, job.recording.trimmed)
     duration = slowest.run.ops[-1].start - slowest.run.ops[0].start
     usually = lost > 0.7 * sum(map(sum, delays.values()))
     repeated = len(delays[slowest.number]) if max(delays[slowest.number]) < lost / 2 else 1
     if not usually or repeated < _FEWEST_TIMES or lost < max(_LEAST_SECONDS, _LEAST_SHARE * duration):
-        return
+        return None
     own, stacks = _times(slowest, run)
     others = [_times(rank, run)[0] for rank in job.ranks if rank is not slowest and rank.run.ops]
     usual = {phase: statistics.median(times[phase] for times in others) for phase in own}
     enough = [phase for phase in usual if own[phase] - usual[phase] > lost / 2]
     # A span around the whole step is as slow as the phase inside it, and says less.
     phase = min(enough, key=lambda phase: (phase.startswith(_SPAN), own[phase]), default=_OTHER)
-    telling = sorted(usual, key=lambda name: usual[name] - own[name])[:_MOST_ROWS]
-    rows = [[name, f"{own[name]:.1f} s", f"{usual[name]:.1f} s"] for name in usual if name in telling]
+    shown = sorted(usual, key=lambda name: usual[name] - own[name])[:_MOST_ROWS]
+    rows = [[name, f"{own[name]:.1f} s", f"{usual[name]:.1f} s"] for name in usual if name in shown]
     stack = stacks.get(phase, ())
-    yield Finding(
-        "slow",
-        "straggler",
-        "info",
+    return Explanation(
         [slowest.number],
         f"the other ranks waited {lost:.1f} s of {duration:.1f} s for rank {slowest.number}, "
         f"which spends longer in {phase}{describe.at(stack)}.",
@@ -94,8 +89,9 @@ def _straggler(job: Analysis) -> Iterator[Finding]:
     )
 
 
-def _starved(job: Analysis) -> Iterator[Finding]:
-    starved = {}
+@rule("starved", "slow", Stage.SLOW, "Ranks spend most of their time waiting for their DataLoader.")
+def starved(job: Analysis) -> Explanation | None:
+    shares = {}
     for rank in job.ranks:
         kinds = Counter(step.kind for step in rank.run.steps)
         batches = [step.t - step.since for step in rank.run.steps if step.kind == "batch"]
@@ -103,19 +99,17 @@ def _starved(job: Analysis) -> Iterator[Finding]:
         trains = min(kinds["batch"], kinds["forward"]) >= _FEWEST_TIMES
         # One slow batch is the workers starting.
         if trains and max(batches) < loading / 2 and loading >= max(_LEAST_SECONDS, 2 * _LEAST_SHARE * _duration(rank)):
-            starved[rank.number] = loading / _duration(rank)
-    if starved:
-        first = job.ranks[min(starved)]
-        longest = max((step for step in first.run.steps if step.kind == "batch"), key=lambda step: step.t - step.since)
-        stack, ranks = first.sites[longest.site], sorted(starved)
-        yield Finding(
-            "slow",
-            "starved",
-            "info",
-            ranks,
-            f"{who(ranks)} spent {statistics.mean(starved.values()):.0%} of the time waiting for the "
-            f"DataLoader{describe.at(stack)}.",
-            "",
-            "raise num_workers, pass persistent_workers=True, or do the slow part of __getitem__ once, beforehand.",
-            locate([(ranks, stack)]),
-        )
+            shares[rank.number] = loading / _duration(rank)
+    if not shares:
+        return None
+    ranks, first = sorted(shares), job.ranks[min(shares)]
+    longest = max((step for step in first.run.steps if step.kind == "batch"), key=lambda step: step.t - step.since)
+    stack = first.sites[longest.site]
+    return Explanation(
+        ranks,
+        f"{who(ranks)} spent {statistics.mean(shares.values()):.0%} of the time waiting for the "
+        f"DataLoader{describe.at(stack)}.",
+        "",
+        "raise num_workers, pass persistent_workers=True, or do the slow part of __getitem__ once, beforehand.",
+        locate([(ranks, stack)]),
+    )

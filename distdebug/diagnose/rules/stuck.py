@@ -1,121 +1,184 @@
-"""Ranks have waited past `hang_timeout` for one that is not in torch.distributed."""
+"""Ranks waited too long for one that is not in torch.distributed, or an interrupt could not free one."""
 
 from collections.abc import Iterator
 
-from distdebug.diagnose import describe, waits
+from distdebug.diagnose import describe, errors, waits
 from distdebug.diagnose.analysis import Analysis
-from distdebug.diagnose.findings import Finding, locate
+from distdebug.diagnose.findings import Explanation, locate
+from distdebug.diagnose.registry import Stage, rule
 from distdebug.recording import events as ev
 from distdebug.recording.ranks import Rank
 from distdebug.text.words import capital, group_ranks, paragraphs, who
 
-STATES = {"busy": "using CPU", "idle": "not using CPU", "stopped": "stopped by a signal", "unknown": "silent"}
-
-# By a piece of the file of one of the library frames that the rank is in.
+_DATALOADER = "utils/data/dataloader.py"
+_QUEUE = ("waits on a queue", "make the other end always answer, in a `finally`, and give get() a timeout.")
+# What a rank is doing and what to try, by part of the file name of a library frame that it is in.
 _BLOCKERS = {
-    "utils/data/dataloader.py": (
-        "waits for a DataLoader",
-        "look at what the dataset or its worker is waiting for.",
-    ),
-    "queue.py": (
-        "waits on a queue",
-        "make the other end always answer, in a `finally`, and give get() a timeout.",
-    ),
-    "queues.py": (
-        "waits on a queue",
-        "make the other end always answer, in a `finally`, and give get() a timeout.",
-    ),
+    _DATALOADER: ("waits for a DataLoader", "look at what the dataset or its worker is waiting for."),
+    "queue.py": _QUEUE,
+    "queues.py": _QUEUE,
     "concurrent/futures/": ("waits for a future", "look at what its thread or process is waiting for."),
-    "filelock/": (
-        "waits for a file lock",
-        "release the lock before any collective: its holder may be waiting in one.",
-    ),
-    "threading.py": ("waits for another thread", "job.stacks() shows what that thread is doing."),
+    "filelock/": ("waits for a file lock", "release the lock before any collective: its holder may be waiting in one."),
+    "threading.py": ("waits for another thread", "look at that thread, with job.stacks() or `py-spy dump --pid PID`."),
     "subprocess.py": ("waits for a subprocess", "give it a timeout, and read its output while it runs."),
     "socket.py": ("waits on the network", "give the request a timeout."),
 }
-_WITHOUT_LAUNCHER = {
-    "is still computing": "check that its loop ends. If it is only slow, the job may have been ended too soon.",
-    "waits for another thread": "look at what that thread is doing; `py-spy dump --pid PID` shows it while it runs.",
-}
 
 
-def find(job: Analysis) -> Iterator[Finding]:
-    timed_out = job.timed_out
-    if timed_out is None:
-        return
-    for stall in waits.stalls(job.recording):
-        if timed_out.t - stall.silent_since < timed_out.seconds:
-            continue
-        seen = {number: sighting(job.ranks[number]) for number in stall.awaited}
-        sides = group_ranks(seen, lambda s: s and (describe.innermost(s.stack), s.state))
-        first, culprits = job.ranks[sides[0][0][0]], sorted(seen)
-        doing, hint = _diagnosis(first)
-        ended = job.recording.manifest.observed and job.recording.closed
-        if job.recording.manifest.observed:
-            hint = _WITHOUT_LAUNCHER.get(doing, hint)
-        waiting = {n: job.ranks[n].waits_for[0] for n in stall.waiting if n not in seen}
-        queued = group_ranks(waiting, lambda op: (id(op.slot), describe.innermost(op.stack)))
-        rows = [describe.row(ranks, s.stack if s else (), STATES[s.state] if s else "") for ranks, s in sides]
-        rows += [describe.op_row(ranks, op) for ranks, op in queued]
-        stack = sides[0][1].stack if sides[0][1] else ()
-        workers = first.run.sample.worker_stacks if first.run.sample and "DataLoader" in doing else ()
-        died = [event.error for event in first.run.raised if event.where == "thread"][-1:]
-        yield Finding(
-            "stuck",
-            "stuck",
-            "error",
-            culprits,
-            f"{who(stall.waiting)} waited {timed_out.seconds:g} s for {who(culprits)}; "
-            f"rank {first.number} {doing}{describe.at(stack)}.",
-            paragraphs(
-                describe.table(rows),
-                (stack and f"{capital(who([first.number]))}:\n{describe.traceback(stack)}") or "",
-                *(f"Its DataLoader worker:\n{describe.traceback(worker)}" for worker in workers[:1]),
-                *(f"Earlier, one of its background threads failed:\n{describe.exception(error)}" for error in died),
-                "The recording ends during this wait, so it does not show if it would have lasted." if ended else "",
-            ),
-            f"fix the error at {describe.place(died[0].stack)}; then {hint}" if died else hint,
-            locate(
-                [(ranks, s.stack) for ranks, s in sides if s],
-                [
-                    (culprits, at)
-                    for each in (*workers[:1], *(e.stack for e in died))
-                    if (at := describe.innermost(each))
-                ]
-                + [(ranks, at) for ranks, op in queued if (at := describe.innermost(op.stack))],
-            ),
-        )
+@rule(
+    "stuck",
+    "stuck",
+    Stage.STALL,
+    "`hang_timeout` ran out. Shows the rank's stack, its workers' stacks, and any of its threads that had failed.",
+    order=40,
+)
+def stuck(job: Analysis) -> Iterator[Explanation]:
+    timeout = job.timed_out
+    for stall in waits.stalls(job.recording) if timeout else ():
+        if timeout and timeout.t - stall.silent_since >= timeout.seconds:
+            yield _explain_stall(job, stall, timeout.seconds)
 
 
-def sighting(rank: Rank) -> ev.StackSample | None:
-    """A rank that holds the GIL cannot say where it is, until a signal ends it."""
-    seen = rank.run.sample
+def _explain_stall(job: Analysis, stall: waits.Stall, seconds: float) -> Explanation:
+    samples = {rank: _sample(job.ranks[rank]) for rank in stall.awaited}
+    sides = group_ranks(samples, lambda it: it and (describe.innermost(it.stack), it.state))
+    first, sample = job.ranks[sides[0][0][0]], sides[0][1]
+    stack, observed = sample.stack if sample else (), job.recording.manifest.observed
+    doing, hint = _diagnosis(first, sample, observed)
+    waiting = {rank: job.ranks[rank].waits_for[0] for rank in stall.waiting if rank not in samples}
+    queued = group_ranks(waiting, lambda op: (id(op.slot), describe.innermost(op.stack)))
+    rows = [describe.row(ranks, it.stack if it else (), describe.STATES[it.state] if it else "") for ranks, it in sides]
+    workers = first.run.sample.worker_stacks[:1] if first.run.sample and _blocker(stack) == _DATALOADER else ()
+    died = [event.error for event in first.run.raised if event.where == "thread"][-1:]
+    causes = [(stall.awaited, it) for it in (*workers, *(error.stack for error in died))]
+    causes += [(ranks, op.stack) for ranks, op in queued]
+    return Explanation(
+        stall.awaited,
+        f"{who(stall.waiting)} waited {seconds:g} s for {who(stall.awaited)}; "
+        f"rank {first.number} {doing}{describe.at(stack)}.",
+        paragraphs(
+            describe.table([*rows, *(describe.op_row(ranks, op) for ranks, op in queued)]),
+            f"Rank {first.number}:\n{describe.traceback(stack)}" if stack else "",
+            *(f"Its DataLoader worker:\n{describe.traceback(worker)}" for worker in workers),
+            *(f"Earlier, one of its background threads failed:\n{describe.exception(error)}" for error in died),
+            "The recording ends during this wait, so it does not show if it would have lasted."
+            * (observed and job.recording.closed),
+        ),
+        f"fix the error at {describe.place(died[0].stack)}; then {hint}" if died else hint,
+        locate(
+            [(ranks, it.stack) for ranks, it in sides if it],
+            [(ranks, frame) for ranks, it in causes if (frame := describe.innermost(it))],
+        ),
+    )
+
+
+def _sample(rank: Rank) -> ev.StackSample | None:
+    """Return where a rank was. One that holds the GIL cannot say, until a signal ends it."""
+    sample = rank.run.sample
     if rank.stopped and rank.stopped.stack:
-        return ev.StackSample(rank.number, rank.stopped.stack, seen.state if seen else "unknown")
-    return seen
+        return ev.StackSample(rank.number, rank.stopped.stack, sample.state if sample else "unknown")
+    return sample
 
 
-def _diagnosis(rank: Rank) -> tuple[str, str]:
-    seen = sighting(rank)
-    if seen and seen.state == "stopped":
+def _blocker(stack: ev.Stack) -> str | None:
+    below = stack[max((depth + 1 for depth, frame in enumerate(stack) if frame.user), default=0) :]
+    return next((part for part in _BLOCKERS if any(part in frame.file for frame in below)), None)
+
+
+def _diagnosis(rank: Rank, sample: ev.StackSample | None, observed: bool) -> tuple[str, str]:
+    state = sample.state if sample else "unknown"
+    if state == "stopped":
         return "is stopped by a signal", "send it SIGCONT, or detach the debugger that stopped it."
     if rank.waits_for:
-        return (
-            "waits in torch.distributed too",
-            "job.collectives() shows the order in which each rank issued its ops.",
+        return "waits in torch.distributed too", "job.collectives() shows the order in which each rank issued its ops."
+    if state == "busy":
+        return "is still computing", (
+            "check that its loop ends. If it is only slow, the job may have been ended too soon."
+            if observed
+            else "if it is meant to take this long, raise hang_timeout; if not, check that its loop ends."
         )
-    stack: ev.Stack = seen.stack if seen else ()
-    below = stack[max((i + 1 for i, frame in enumerate(stack) if frame.user), default=0) :]
-    for piece, diagnosis in _BLOCKERS.items():
-        if any(piece in frame.file for frame in below) and not (seen and seen.state == "busy"):
-            return diagnosis
-    if seen and seen.state == "busy":
-        return (
-            "is still computing",
-            "if it is meant to take this long, raise hang_timeout; if not, check that its loop ends.",
-        )
+    if sample and (blocker := _blocker(sample.stack)):
+        return _BLOCKERS[blocker]
     return (
         "is blocked or sleeping",
         "find what should wake it, such as a lock's holder or a file's writer. That may be one of the waiting ranks.",
     )
+
+
+def _first_error(job: Analysis) -> tuple[list[int], ev.Error] | None:
+    """By this stage, any exception only says that a peer was lost."""
+    raised = {rank.number: rank.error for rank in job.ranks if errors.lost_peer(rank.error) and rank.error}
+    return next(iter(group_ranks(raised, lambda error: describe.innermost(error.stack))), None)
+
+
+def _is_in_view(job: Analysis) -> bool:
+    """Whether every rank is recorded, and none was ended from outside."""
+    return not job.recording.unrecorded and not any(rank.stopped for rank in job.ranks)
+
+
+@rule("timed-out", "stuck", Stage.STALL, "The process group's own timeout ran out.", order=60)
+def timed_out(job: Analysis) -> Explanation | None:
+    if not (found := _first_error(job)):
+        return None
+    ranks, error = found
+    ops = [op for rank in ranks for op in waits.stopped_in(job.ranks[rank])]
+    failed_at = min(outcome.t for rank in ranks if (outcome := job.ranks[rank].run.outcome))
+    arrived = {rank for op in ops for rank, theirs in op.slot.items() if theirs.start <= failed_at}
+    late = sorted({rank for op in ops for rank in (*job.missing(op), *op.slot)} - arrived)
+    # After a timeout, it is torchrun that ends the late rank.
+    gave_up = any(errors.timed_out(rank.error) for rank in job.ranks)
+    waits_for_unrecorded = job.recording.unrecorded and any(waits.stopped_in(job.ranks[rank]) for rank in late)
+    if not late or not (_is_in_view(job) or (gave_up and not waits_for_unrecorded)):
+        return None
+    stacks = group_ranks({rank: it.stack for rank in late if (it := _sample(job.ranks[rank]))}, describe.innermost)[:3]
+    return Explanation(
+        late,
+        f"{who(ranks)} gave up waiting for {who(late)}.",
+        paragraphs(
+            "\n".join(f"{capital(who(some, 'was', 'were'))} at {_quoted(stack)}" for some, stack in stacks),
+            f"{capital(who(ranks))} raised:\n{describe.exception(error)}",
+        ),
+        f"find what held up {who(late)}. If it is meant to take so long, give init_process_group a longer `timeout`.",
+        locate([*stacks, (ranks, error.stack)]),
+    )
+
+
+def _quoted(stack: ev.Stack) -> str:
+    frame = describe.innermost(stack)
+    return f"{frame.place}: {frame.code}" if frame and frame.code else f"{describe.place(stack)}."
+
+
+@rule("lost-peer", "crash", Stage.STALL, "Ranks lost a connection, and the recording does not show why.", order=70)
+def lost_peer(job: Analysis) -> Explanation | None:
+    if not (found := _first_error(job)) or not _is_in_view(job):
+        return None
+    ranks, error = found
+    return Explanation(
+        ranks,
+        f"{who(ranks)} lost contact with the other ranks.",
+        describe.exception(error),
+        "look in the other ranks' logs for what closed the connection.",
+        locate([(ranks, error.stack)]),
+    )
+
+
+@rule(
+    "cannot-interrupt",
+    "stuck",
+    Stage.RECOVERY,
+    "A rank is in native code that does not return, catches `KeyboardInterrupt`, or is stopped by a signal.",
+)
+def cannot_interrupt(job: Analysis) -> Iterator[Explanation]:
+    events = {rank.number: rank.run.interrupt_failed for rank in job.ranks if rank.run.interrupt_failed}
+    for ranks, event in group_ranks(events, lambda event: (describe.innermost(event.stack), event.suspended)):
+        why = "The code there is native and does not return, or it catches KeyboardInterrupt."
+        hint = "job.interrupt() again once the call has returned"
+        if event.suspended:
+            why, hint = "Its process is stopped by a signal.", "send it SIGCONT and job.interrupt() again"
+        yield Explanation(
+            ranks,
+            f"{who(ranks)} could not be interrupted{describe.at(event.stack)}.",
+            paragraphs(describe.traceback(event.stack), why),
+            f"{hint}, or job.restart() for fresh ranks.",
+            locate([(ranks, event.stack)]),
+        )

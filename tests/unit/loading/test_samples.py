@@ -38,7 +38,7 @@ def test_a_sample_says_what_its_own_release_said(path):
 @every_sample
 def test_a_sample_is_not_taken_for_damaged_and_every_view_shows_it(path):
     job = distdebug.load(path)
-    assert not [note for note in job.report().notes if "damaged" in note or "newer" in note]
+    assert not [note for note in job.report().notes if "damaged" in note or "later release" in note]
     for view in (job, job.collectives(), job.stacks(), job.timeline(), job.fsdp(), job.placement()):
         assert str(view)
 
@@ -48,7 +48,18 @@ def test_every_field_of_a_sample_is_still_read(path):
     lines = records_in(path)
     decoder = msgspec.json.Decoder(reduce(or_, EVENT_TYPES))
     assert lines
-    assert [json.loads(msgspec.json.encode(decoder.decode(line))) for line in lines] == list(map(json.loads, lines))
+    for line in lines:
+        assert holds(decoder.decode(line), json.loads(line)), line
+
+
+def holds(value, written):
+    """Whether a decoded value has every field that was written, whatever the defaults are."""
+    if isinstance(written, dict) and isinstance(value, msgspec.Struct):
+        return all(holds(getattr(value, name), part) for name, part in written.items() if name != "event")
+    if isinstance(written, list):
+        parts = msgspec.structs.astuple(value) if isinstance(value, msgspec.Struct) else value
+        return len(parts) == len(written) and all(map(holds, parts, written))
+    return json.loads(msgspec.json.encode(value)) == written
 
 
 def test_the_samples_hold_every_kind_of_event_of_format_1():

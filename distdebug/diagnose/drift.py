@@ -1,0 +1,128 @@
+"""The first parameter whose replicas differ by accident. The rules of `Stage.DRIFT` say why they do."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from distdebug.diagnose.analysis import Analysis
+from distdebug.diagnose.describe import innermost
+from distdebug.diagnose.findings import Explanation, quoting
+from distdebug.recording import events as ev
+from distdebug.recording.checks import OptimizerHistory
+from distdebug.recording.ranks import Rank
+from distdebug.text.words import capital, count, group_ranks, minority, ordinal, who
+
+_SCRATCH_OPTIMIZERS = 3
+"""A line that makes so many optimizers, for parameters outside DDP, serves an inner loop such as meta-learning's."""
+
+Sides = list[tuple[list[int], ev.StepChecksums]]
+
+
+@dataclass
+class Drift:
+    """The first checked step at which one parameter differed between the ranks."""
+
+    job: Analysis
+    history: OptimizerHistory
+    index: int
+    step: int
+    checksums: dict[int, ev.StepChecksums]
+    first: Rank
+
+    @property
+    def optimizer(self) -> ev.OptimizerParameters:
+        return self.history.parameters[self.first.number]
+
+    @property
+    def replica(self) -> ev.Replica:
+        return self.optimizer.replicas[self.index]
+
+    @property
+    def own(self) -> ev.StepChecksums:
+        """The first rank's checksums."""
+        return self.checksums[self.first.number]
+
+    def sides(self, key: Callable[[ev.StepChecksums], Hashable]) -> Sides:
+        """Group the ranks by something in their checksums, smallest group first."""
+        return sorted(group_ranks(self.checksums, key), key=lambda side: len(side[0]))
+
+    @property
+    def differed_before(self) -> bool:
+        return len(self.sides(lambda sums: sums.before[self.index])) > 1
+
+    @property
+    def gradients_differ(self) -> bool:
+        return len(self.sides(lambda sums: sums.gradients[self.index])) > 1
+
+    @property
+    def versions(self) -> Sides:
+        """The ranks, grouped by their value of the parameter."""
+        before = self.differed_before
+        return self.sides(lambda sums: (sums.before if before else sums.after)[self.index])
+
+    def stack(self, site: int | None) -> ev.Stack:
+        return self.first.sites.get(site or 0, ())
+
+    def line(self, site: int | None) -> ev.Frame | None:
+        return innermost(self.stack(site))
+
+    def explain(self, why: str, hint: str, lines: Iterable[ev.Frame | None] = ()) -> Explanation:
+        """Say which parameter differs, on which ranks and since when, and then why."""
+        versions = self.versions
+        odd = minority(ranks for ranks, _ in versions)
+        between = (
+            f"between {who(odd)}" if len(odd) == len(self.checksums) else f"on {who(odd)} from {who(versions[-1][0])}"
+        )
+        equal = max((step for step in self.history.steps if step < self.step), default=0)
+        when = f"{'before' if self.differed_before else 'after'} the {ordinal(self.step)} step"
+        when += f" (it was equal after the {ordinal(equal)})" if equal and self.differed_before else ""
+        if others := sum(self.step in steps for steps in self.history.differing.values()) - 1:
+            why += f" {capital(count(others, 'more parameter'))} differed by then."
+        summary = f"the replicas have drifted apart: `{self.replica.name}` differs {between} {when}."
+        return quoting(odd, summary, why, hint, [*lines, self.line(self.own.site)])
+
+
+def find_drift(job: Analysis) -> list[Drift]:
+    drifts = (drift for history in job.recording.checks.optimizers.values() for drift in _first_drift(job, history))
+    return sorted(drifts, key=lambda drift: drift.own.t)[:1]
+
+
+def _first_drift(job: Analysis, history: OptimizerHistory) -> Iterator[Drift]:
+    deliberate: set[str] = set()
+    is_data_parallel = cache(lambda rank: bool(job.topology.data_parallel_groups(rank)))
+    for step, index in sorted((min(steps), index) for index, steps in history.differing.items()):
+        groups = {rank: history.parameters[rank].replicas[index].group for rank in history.steps[step]}
+        for ranks, _ in group_ranks(groups):
+            drift = Drift(job, history, index, step, {n: history.steps[step][n] for n in ranks}, job.ranks[ranks[0]])
+            if drift.replica.sync in deliberate or len(drift.versions) < 2:
+                continue
+            began_apart = drift.replica.sync == "outside" and drift.differed_before and step == 1
+            if began_apart and is_data_parallel(ranks[0]):
+                continue  # each rank has its own, such as an expert or a head for its task
+            if not _is_deliberate(drift):
+                yield drift
+                return
+            deliberate.add(drift.replica.sync)
+
+
+def _is_deliberate(drift: Drift) -> bool:
+    rank, topology, checks = drift.first.number, drift.job.topology, drift.job.recording.checks
+    sizes = [each.size for each in drift.optimizer.replicas]
+    if topology.guess_averages_weights(rank, sizes, drift.own.t):
+        return True
+    if drift.replica.sync != "outside":
+        return False
+    optimizers = filter(None, (history.parameters.get(rank) for history in checks.optimizers.values()))
+    scratch = {drift.line(each.site) for each in optimizers if each.nth + 1 >= _SCRATCH_OPTIMIZERS}
+    if drift.line(drift.optimizer.site) in scratch:
+        return True
+    if any(each.sync == "by hand" for each in drift.optimizer.replicas):  # so this one's gradient was left out
+        return bool(topology.guess_model_parallel_groups(rank))
+    if topology.guess_exchanges_by_hand(rank):
+        return True
+    if topology.data_parallel_groups(rank):
+        return False
+    # With nothing wrapped, only a sampler that splits the data shows that one model was meant.
+    splits_data = checks.epochs and not (checks.inputs and all(map(checks.has_same_inputs, checks.inputs)))
+    is_sweep = len(drift.sides(lambda sums: sums.rates)) > 1
+    return not splits_data or is_sweep or topology.guess_sends_state_dicts(rank, sizes, drift.own.t)

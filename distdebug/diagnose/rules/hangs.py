@@ -1,0 +1,98 @@
+"""The three kinds of hang that can be proved, for when no other rule knows why the ranks went different ways."""
+
+from distdebug.diagnose import branches, describe
+from distdebug.diagnose.divergence import FALLBACK, Divergence, Side
+from distdebug.diagnose.findings import Explanation
+from distdebug.diagnose.registry import Stage, rule
+from distdebug.recording.ops import Op
+from distdebug.recording.signatures import TRANSFERS
+from distdebug.text.words import who
+
+
+@rule("different-op", "desync", Stage.DIVERGENCE, "Ops that pair up are not the same op.", order=FALLBACK)
+def different_op(divergence: Divergence) -> Explanation | None:
+    if divergence.kind != "mismatch":
+        return None
+    odd, rest = divergence.odd, divergence.rest
+    return divergence.explain(
+        f"{who(odd.ranks)} {_called(odd)} where {who(rest.ranks)} {_called(rest)}."
+        if odd.call.op != rest.call.op
+        else f"{who(odd.ranks)} and {who(rest.ranks)} are in two different calls of {odd.call.op}.",
+        f"Collectives pair up by their order in {describe.group_name(divergence.ops[0].group)}, not by name or line.",
+        "make every rank issue the same collectives in the same order.",
+    )
+
+
+def _called(side: Side) -> str:
+    return f"called {side.call.op}" if side.op else "finished"
+
+
+@rule("rank-finished", "desync", Stage.DIVERGENCE, "Ranks wait for one that has nothing more to run.", order=FALLBACK)
+def rank_finished(divergence: Divergence) -> Explanation | None:
+    if divergence.kind != "abandoned":
+        return None
+    (op,), gone = divergence.ops, next(side.ranks for side in divergence.sides if side.op is None)
+    them = "it" if len(gone) == 1 else "them"
+    return divergence.explain(
+        f"{who(gone)} finished, but {who(op.slot, 'waits', 'wait')} for {them} in {op.call.op}.",
+        "",
+        "give every send one recv, with the same tag."
+        if op.call.op in TRANSFERS
+        else f"look for a return or a branch that lets {who(gone)} pass by {describe.place(op.stack)}.",
+    )
+
+
+@rule("ranks-left-out", "desync", Stage.DIVERGENCE, "A cell for some ranks needs the others.", order=10)
+def ranks_left_out(divergence: Divergence) -> Explanation | None:
+    for idle, active in divergence.pairs:
+        if idle.first.number not in divergence.job.recording.run.ranks and active.op:
+            return divergence.explain(
+                f"{who(active.ranks, 'needs', 'need')} {who(idle.ranks)}, which did not run this cell.",
+                f"{active.call.op} completes only when the other ranks of its group call it too.",
+                "run the cell on all ranks, with a plain `%%ranks`.",
+                culprits=active.ranks,
+            )
+    return None
+
+
+@rule(
+    "wait-cycle",
+    "deadlock",
+    Stage.DIVERGENCE,
+    "Ranks wait for each other across groups, or in send and recv.",
+    order=FALLBACK,
+)
+def wait_cycle(divergence: Divergence) -> Explanation | None:
+    if divergence.kind != "cycle":
+        return None
+    ops = [divergence.job.hung[rank] for rank in divergence.ranks]
+    why, hint = _advice(ops)
+    # Between the ends of a transfer, the branches only give the ranks their roles.
+    branches_taken, guards = ("", []) if any(op.call.op in TRANSFERS for op in ops) else branches.guards(divergence)
+    return divergence.explain(f"{who(divergence.ranks)} wait for each other.", why + branches_taken, hint, guards)
+
+
+def _advice(ops: list[Op]) -> tuple[str, str]:
+    kinds = {op.call.op for op in ops}
+    tags = sorted({op.call.tag for op in ops})
+    if kinds == {"send", "recv"} and len(tags) > 1:
+        return (
+            f"A send pairs only with a recv of the same tag, and these use tags {', '.join(map(str, tags))}.",
+            "use one tag at both ends, and receive in the order of sending.",
+        )
+    if kinds in ({"send"}, {"recv"}):
+        first, then = ("send", "recv") if kinds == {"send"} else ("recv", "send")
+        return (
+            f"{first} returns only when its peer calls {then}, and every rank is in {first}.",
+            f"start with dist.i{first} and wait for it after the {then}, or use dist.batch_isend_irecv.",
+        )
+    if kinds & {"send", "recv"}:
+        return (
+            "One rank is in a transfer whose other end is in a different call.",
+            "check that both ranks loop as often, so that every send has its recv before the next collective.",
+        )
+    names = dict.fromkeys(describe.group_name(op.group) for op in ops)
+    return (
+        f"They are in collectives of different groups: {' and '.join(names)}.",
+        "use the groups in the same order on every rank, and pass the same `group` to calls that should pair.",
+    )

@@ -1,0 +1,1 @@
+"""One file for each communication backend. `c10d/backend.py` says what a backend provides."""

@@ -1,0 +1,1 @@
+"""Probes for torch.distributed itself: groups, collectives and waits, whatever the backend."""

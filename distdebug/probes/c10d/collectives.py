@@ -1,0 +1,169 @@
+"""Sees every collective, send and recv, whoever issues it.
+
+Patching torch.distributed's functions would miss DDP and DTensor, which call from C++. A Python kernel on
+each `c10d::` operator sees them all.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch._C import DispatchKey
+
+from distdebug.probes.base import Context, Probe
+from distdebug.probes.c10d.arguments import LAYOUTS, Arguments, Layout, read_arguments
+from distdebug.probes.c10d.callers import Callers, Issuance
+from distdebug.probes.c10d.groups import Groups, LiveGroup
+from distdebug.probes.c10d.pending import PendingOp, PendingOps
+from distdebug.probes.c10d.shared_signatures import Term, digest
+from distdebug.probes.patches import uncompiled
+from distdebug.probes.pauses import Pauses
+from distdebug.probes.recorder import CallSite
+from distdebug.probes.tensors import is_capturing, storage_id, tensors_in
+from distdebug.recording import events as ev
+from distdebug.recording import signatures
+from distdebug.recording.issuers import purpose
+
+BELOW_PROBE = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+_MOST_CACHED_CALLS = 10_000  # shapes may differ at every step
+
+
+class _Plan(NamedTuple):
+    """What is the same each time a call is repeated."""
+
+    call: ev.Call
+    channel: str
+    terms: list[Term]
+
+
+class Collectives(Probe):
+    name = "collectives"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._pending = context.get(PendingOps)
+        self._groups = context.get(Groups)
+        self._pauses = context.get(Pauses)
+        self._callers = context.get(Callers)
+        self._plans: dict[tuple[CallSite, str, Arguments, str], _Plan] = {}
+        self.refuse: Callable[[LiveGroup, ev.Call], None] | None = None
+        """Lets a simulated backend raise where the real one would."""
+
+    def install(self) -> None:
+        library = torch.library.Library("c10d", "IMPL")
+        self.patches.callback(library._destroy)
+        for name, layout in LAYOUTS.items():
+            kernel = self._kernel(getattr(torch.ops.c10d, name).default, layout)
+            library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+    def on_backward_end(self) -> None:
+        self._pending.poll(devices=False)
+
+    def on_run_end(self) -> None:
+        self._pending.poll(devices=False)
+
+    def _kernel(self, operator: Any, layout: Layout) -> Callable[..., Any]:
+        names = [argument.name for argument in operator._schema.arguments]
+        at = names.index("process_group")
+
+        def kernel(keyset: Any, *args: Any) -> Any:
+            if self.recorder.thread.inspecting:
+                raise RuntimeError("job.eval cannot issue collectives, which would pair with the job's own")
+            op = None
+            try:
+                group = self._groups.live.get(id(dist.ProcessGroup.unbox(args[at])))
+                if group is not None and self.recorder.in_rank and not keyset.has(DispatchKey.Meta):
+                    if group.replacement is not None:
+                        args = (*args[:at], group.replacement.boxed(), *args[at + 1 :])
+                    if not self.off:
+                        op = self._begin(
+                            group, read_arguments(layout, args, names, group.event.members), args[layout.data]
+                        )
+            except Exception as error:
+                self.turn_off(error)
+            if op is None or group is None:
+                return operator.redispatch(keyset & BELOW_PROBE, *args)
+            # Issuing can block: NCCL connects on first use, and monitored_barrier runs to its timeout.
+            self._pending.block([op], "soft" if op.on_host else "blocked")
+            try:
+                if self.refuse is not None:
+                    self.refuse(group, op.call)
+                result = operator.redispatch(keyset & BELOW_PROBE, *args)
+            except BaseException:
+                self._pending.unblock(failed=True)
+                raise
+            try:
+                self._pending.unblock(failed=False)
+                self._follow(op, group, result, args[0])
+            except Exception as error:
+                self.turn_off(error)
+            return result
+
+        return uncompiled(kernel)
+
+    def _begin(self, group: LiveGroup, arguments: Arguments, tensors: Any) -> PendingOp:
+        backend = group.backend_for(arguments.device)
+        if arguments.tag and not backend.uses_tags:
+            arguments = arguments._replace(tag=0)
+        self._pending.poll(devices=not backend.on_host and not is_capturing())
+        frames = self.recorder.frames(sys._getframe(1))
+        site = self.recorder.site(frames)
+        if self.recorder.saw_breakpoint:
+            self._groups.suspend_timeouts(True)
+        issuance = self._callers.of(site, frames)
+        call, channel, terms = self._plan(site, group.event, arguments, issuance, self._callers.unit(issuance, frames))
+        if self._pauses.wanted("collective"):
+            why = purpose(call)
+            self._pauses.reach(
+                "collective", f"about to issue {call.op} #{group.counts[channel] + 1}{why and f' ({why})'}"
+            )
+        if call.op == "recv":
+            if call.peer is None:
+                group.any_source_tags.add(call.tag)
+            if call.tag in group.any_source_tags:  # which send it pairs with is anyone's guess
+                terms = []
+        group.counts[channel] += 1
+        self.context.call(Probe.on_op, call, tensors)
+        error = sys.exc_info()[1]
+        handling = self.recorder.error(error, callers=True) if error and call.is_direct else None
+        op = self._pending.begin(call, group.counts[channel], terms, issuance.loop_key(frames), handling)
+        op.on_host = backend.on_host
+        return op
+
+    def _plan(self, site: CallSite, group: ev.Group, arguments: Arguments, issuance: Issuance, unit: str) -> _Plan:
+        key = (site, group.id, arguments, unit)
+        plan = self._plans.get(key)
+        if plan is None:
+            _, issuer, role, via = issuance.caller
+            if unit and role is ev.Role.NONE and issuer in (ev.Issuer.USER, ev.Issuer.FSDP):
+                issuer, role = ev.Issuer.FSDP, ev.Role.PARAMETERS if arguments.op == "all_gather" else ev.Role.GRADIENTS
+            fields = {**arguments._asdict(), "issuer": issuer, "role": role, "via": via, "unit": unit}
+            call = ev.Call(self.recorder.new_id(), site.id, group.id, **fields)
+            self.recorder.write(call)
+            channel = signatures.channel(call, self.recorder.rank)
+            terms = signatures.signature(call, self.recorder.rank, group).items()
+            if len(self._plans) >= _MOST_CACHED_CALLS:
+                self._plans.clear()
+            plan = self._plans[key] = _Plan(call, channel, [(digest((channel, k)), digest(v)) for k, v in terms])
+        return plan
+
+    def _follow(self, op: PendingOp, group: LiveGroup, result: Any, outputs: Any) -> None:
+        boxed = result[-1] if isinstance(result, tuple) else result
+        work = None if boxed is None else dist.Work.unbox(boxed)
+        if work is not None:
+            op.handles.append(work)
+            op.outputs = tuple(map(storage_id, tensors_in(outputs)))
+            if op.call.op == "recv" and op.call.peer is None:
+                op.find_source = partial(self._source, op.call, group, work)
+                return
+        group.backend_for(op.call.device).follow(op, work)
+        if op.is_complete is None:
+            self._pending.complete(op)
+
+    def _source(self, call: ev.Call, group: LiveGroup, work: Any) -> int:
+        source = group.event.members[work._source_rank()]
+        group.counts[signatures.transfer_channel(call, source, self.recorder.rank)] += 1
+        return source

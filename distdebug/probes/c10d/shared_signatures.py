@@ -1,0 +1,51 @@
+"""Shared memory in which each rank posts the signature of its next op, and sees whether a peer disagrees.
+
+Nobody waits for anybody: a handshake would deadlock legal programs that use async ops. Whoever comes first
+issues its op, which cannot complete alone, and a later rank that disagrees does not.
+
+It is a hash table with a column for each rank. A cell holds 48 bits of a term's key and 16 of its value.
+A collision can hide a mismatch, which the diagnosis still finds; inventing one takes a 62-bit match.
+"""
+
+import mmap
+import os
+from hashlib import blake2b
+
+from distdebug.probes.base import Context
+
+_ROWS = 1 << 14
+_VALUE_MASK = (1 << 16) - 1
+
+Term = tuple[int, int]
+"""The digests of a term's name and of this rank's value for it."""
+
+
+def digest(value: object) -> int:
+    """Unlike `hash`, this is the same in every process."""
+    return int.from_bytes(blake2b(repr(value).encode(), digest_size=7).digest(), "little")
+
+
+class SharedSignatures:
+    def __init__(self, context: Context) -> None:
+        """A rank that distdebug did not launch has a table of its own, and so never sees a conflict."""
+        fd = context.settings.signatures_fd
+        self._rank, self._nproc = (0, 1) if fd is None else (context.recorder.rank, context.settings.nproc)
+        length = _ROWS * self._nproc * 8
+        if fd is not None:
+            os.ftruncate(fd, length)
+        self._cells = memoryview(mmap.mmap(-1 if fd is None else fd, length)).cast("Q")
+
+    def post(self, terms: list[Term], seq: int) -> list[tuple[int, int]]:
+        posted = []
+        for name, value in terms:
+            key = hash((name, seq)) & (2**64 - 1)  # hashes of ints are not salted
+            row, cell = key % _ROWS * self._nproc, key & ~_VALUE_MASK | value & _VALUE_MASK
+            self._cells[row + self._rank] = cell
+            posted.append((row, cell))
+        return posted
+
+    def conflict(self, posted: list[tuple[int, int]]) -> bool:
+        """Call this after a system call, whose fence makes one of two racing ranks see the other."""
+        return any(
+            0 < other ^ cell <= _VALUE_MASK for row, cell in posted for other in self._cells[row : row + self._nproc]
+        )

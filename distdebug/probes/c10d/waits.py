@@ -1,0 +1,161 @@
+"""Notices when the rank stops for an op, and says how sure it is that nothing else can run."""
+
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from distdebug.probes.base import Context, Observation, Probe
+from distdebug.probes.c10d.collectives import BELOW_PROBE
+from distdebug.probes.c10d.pending import Block, PendingOp, PendingOps
+from distdebug.probes.frames import other_threads, outwards
+from distdebug.probes.patches import uncompiled
+from distdebug.probes.tensors import storage_id
+from distdebug.recording import events as ev
+
+# DDP waits in C++, below a frame in one of these files.
+_NATIVE_WAITS = ("torch/autograd/graph.py", "torch/nn/parallel/distributed.py", "torch/distributed/utils.py")
+_ASLEEP_CPU = 0.002
+
+
+class Waits(Probe):
+    name = "waits"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._pending = context.get(PendingOps)
+        self._main = threading.main_thread().ident or 0
+        self._position: object = None
+        self._still_since = 0.0
+        self._cpu = 0.0
+        self._reported: tuple[tuple[int, ...], ev.WaitKind] | None = None
+
+    def install(self) -> None:
+        self.observe(dist.Work, "wait", self._wait)
+        self.observe(dist.Work, "get_future", self._get_future)
+        self.observe(torch._C.Future, "wait", self._wait)
+        # Functional collectives are waited for by an operator, which is observed through this attribute.
+        self._operator = torch.ops._c10d_functional.wait_tensor.default
+        self._redispatch = lambda keyset, tensor: self._operator.redispatch(keyset & BELOW_PROBE, tensor)
+        self.observe(self, "_redispatch", self._wait_tensor)
+        library = torch.library.Library("_c10d_functional", "IMPL")
+        self.patches.callback(library._destroy)
+        library.impl("wait_tensor", uncompiled(self._redispatch), "BackendSelect", with_keyset=True)
+
+    def _wait(self, handle: Any, timeout: timedelta | None = None) -> Observation:
+        return self._blocking(self._pending.find(handle), "soft" if timeout else "blocked")
+
+    def _wait_tensor(self, _keyset: Any, tensor: Any) -> Observation:
+        storage = storage_id(tensor)
+        return self._blocking([op for op in list(self._pending.ops.values()) if storage in op.outputs], "blocked")
+
+    def _blocking(self, ops: list[PendingOp], kind: ev.WaitKind) -> Observation:
+        if not ops:
+            return
+        self._pending.block(ops, kind)
+        _, error = yield None
+        since = self._pending.unblock(failed=error is not None)
+        for op in ops:
+            if op.on_host or op.call.op == "barrier":
+                self._pending.complete(op, since)
+
+    def _get_future(self, work: Any) -> Observation:
+        future, _ = yield None
+        for op in self._pending.find(work):
+            op.handles.append(future)
+
+    def on_tick(self) -> None:
+        """Record a wait once it has lasted from one tick to the next."""
+        if self.recorder.interrupted.is_set():
+            return
+        frames = other_threads()
+        block = self._lasting_block(frames) if self._main in frames else None
+        if block is None:
+            if self._reported:
+                self.recorder.write(ev.Resumed())
+            self._reported = None
+            return
+        kind = "soft" if block.kind == "blocked" and self._others_may_issue(frames) else block.kind
+        state = (tuple(op.id for op in block.ops), kind)
+        if state != self._reported:
+            self.recorder.write(ev.Waiting(*state, block.since))
+            self._reported = state
+
+    def _lasting_block(self, frames: dict[int, FrameType]) -> Block | None:
+        pending, top = self._pending, frames[self._main]
+        blocks = dict(pending.blocks)
+        position = (id(top), top.f_lasti, blocks.get(self._main), max(list(pending.ops), default=0))
+        cpu = self._main_cpu_time()
+        still, asleep = position == self._position, cpu - self._cpu < _ASLEEP_CPU
+        self._position, self._cpu = position, cpu
+        if not still:
+            self._still_since = time.time()
+        # A GPU is asked only about a rank that stands still, which is not capturing a graph.
+        pending.poll(devices=still)
+        if held := [block for block in blocks.values() if block.kind == "held"]:
+            return held[0]
+        if not still:
+            return None
+        ops = list(pending.ops.values())
+        # The host runs ahead of NCCL, so the op to blame is the oldest, whatever the stack says.
+        if queued := [op for op in ops if not op.on_host and op.is_complete]:
+            return Block(queued[:1], "device", self._still_since)
+        if self._main in blocks:
+            return blocks[self._main]
+        if not asleep:
+            return None
+        native = [op for op in ops if op.call.issuer in (ev.Issuer.DDP, ev.Issuer.JOIN)]
+        if native and top.f_code.co_filename.endswith(_NATIVE_WAITS):
+            return Block(native, "blocked", self._still_since)
+        return next((block._replace(kind="soft") for block in blocks.values()), None)
+
+    def _others_may_issue(self, frames: dict[int, FrameType]) -> bool:
+        """Whether another of the program's threads has issued ops, or runs code that could."""
+        for thread in threading.enumerate():
+            ident = thread.ident or 0
+            if ident == self._main or ident not in frames or isinstance(thread, threading._DummyThread):
+                continue
+            running = [(frame.f_code, frame.f_globals) for frame in outwards(frames[ident])]
+            if isinstance(thread, threading.Timer):  # its function is not on the stack yet
+                if not hasattr(thread.function, "__code__") or _is_distributed(thread.function):
+                    return True
+                running.append((thread.function.__code__, thread.function.__globals__))
+            if ident in self._pending.issuing_threads or any(self._reaches_c10d(*it, set()) for it in running):
+                return True
+        return False
+
+    def _reaches_c10d(self, code: CodeType, names: dict[str, Any], visited: set[CodeType]) -> bool:
+        """Whether code of the user's refers to torch.distributed, itself or through the user's other functions."""
+        if code in visited or not self.recorder.files.is_users(code.co_filename):
+            return False
+        visited.add(code)
+        values = list(_named_values(code, names))
+        inner = [(each, names) for each in code.co_consts if isinstance(each, CodeType)]
+        inner += [(each.__code__, each.__globals__) for each in values if isinstance(each, FunctionType)]
+        imports_it = any(name.startswith("torch.distributed") for name in code.co_names)
+        return imports_it or any(map(_is_distributed, values)) or any(self._reaches_c10d(*it, visited) for it in inner)
+
+    def _main_cpu_time(self) -> float:
+        if hasattr(time, "pthread_getcpuclockid"):
+            return time.clock_gettime(time.pthread_getcpuclockid(self._main))
+        return time.process_time() - time.thread_time()
+
+
+def _named_values(code: CodeType, names: dict[str, Any]) -> Iterator[Any]:
+    """Yield what a function's names may stand for: globals, and members of the modules and classes among those."""
+    owners = [names, *(vars(each) for each in list(names.values()) if isinstance(each, type))]
+    owners += [vars(module) for name in code.co_names if isinstance(module := names.get(name), ModuleType)]
+    return (owner[name] for owner in owners for name in code.co_names if name in owner)
+
+
+def _is_distributed(value: Any) -> bool:
+    if isinstance(value, (ModuleType, FunctionType)):
+        return (value.__name__ if isinstance(value, ModuleType) else value.__module__ or "").startswith(
+            "torch.distributed"
+        )
+    return isinstance(value, dist.ProcessGroup)

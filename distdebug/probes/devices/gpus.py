@@ -1,0 +1,78 @@
+"""Records which GPU is the rank's own, which GPUs it has used, and how much memory it holds on them."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from distdebug.probes import inventory, origins
+from distdebug.probes.base import Context, Observation, Probe
+from distdebug.recording import events as ev
+
+
+class Gpus(Probe):
+    name = "GPUs"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._loads: dict[int, origins.Origin] = {}
+        self._reported: list[int] = []
+        self.chosen: int | None = None
+        """The main thread's current device, once the program has set one."""
+        self.first_uses: Mapping[int, origins.Origin] = {}
+        """Where each GPU was first used. Only the simulator knows this."""
+
+    def install(self) -> None:
+        self.observe(torch, "load", self._load)
+        self.observe(torch.cuda, "set_device", self._set_device)
+        self.observe(torch.accelerator, "set_device_index", self._set_device)
+
+    @property
+    def own(self) -> str:
+        """The rank's own GPU: the one that it chose, unless that is the default, or else that of its local rank."""
+        if not torch.cuda.is_initialized():
+            return ""
+        return f"cuda:{self.chosen or self.context.settings.local_rank % torch.cuda.device_count()}"
+
+    def _set_device(self, *_args: Any, **_kwargs: Any) -> Observation:
+        _, error = yield None
+        if error is None and threading.current_thread() is threading.main_thread() and torch.cuda.is_available():
+            self.chosen = torch.cuda.current_device()
+
+    def _load(self, *args: Any, **kwargs: Any) -> Observation:
+        loaded, _ = yield None
+        if torch.cuda.is_initialized() and len(args) < 2 and kwargs.get("map_location") is None:
+            origin = origins.here("loaded", self.recorder.files)
+            for _, found in inventory.leaves(loaded, "", (torch.Tensor, torch.nn.Module)):
+                for tensor in found.parameters() if isinstance(found, torch.nn.Module) else [found]:
+                    if tensor.is_cuda:
+                        origins.mark(origins.storage(tensor), origin)
+                        self._loads.setdefault(tensor.device.index, origin)
+
+    def on_sample(self) -> None:
+        """Record the allocator's own counters, which can be read without asking the GPU."""
+        for index in _used():
+            uuid = str(torch.cuda.get_device_properties(index).uuid)
+            held = torch.cuda.memory_allocated(index), torch.cuda.memory_reserved(index)
+            self.recorder.write(ev.GpuMemory(f"cuda:{index}", uuid, *held))
+
+    def on_run_end(self) -> None:
+        self.on_sample()
+        if (used := list(_used())) != self._reported:
+            self._reported = used
+            uses = tuple(map(self._use_of, used))
+            self.recorder.write(ev.UsedGpus(uses, self.own, torch.cuda.device_count(), self.chosen is not None))
+
+    def _use_of(self, index: int) -> ev.GpuUse:
+        origin = self._loads.get(index) or self.first_uses.get(index)
+        stack, unpickled = (self.recorder.stack(origin.positions), origin.how == "unpickled") if origin else ((), False)
+        return ev.GpuUse(
+            f"cuda:{index}", torch.cuda.max_memory_allocated(index), stack, index in self._loads, unpickled
+        )
+
+
+def _used() -> Iterator[int]:
+    """Yield the GPUs on which this process has a context."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return filter(torch._C._cuda_hasPrimaryContext, range(count)) if count else iter(())

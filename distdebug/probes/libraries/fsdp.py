@@ -1,0 +1,249 @@
+"""What FSDP2, FSDP1 and fairscale share: each unit's state machine is observed in the running library.
+
+A handle is the library's object that holds a unit's training state. If the unit has parameters, it is the object
+that manages them.
+"""
+
+import ast
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from distdebug.probes.base import Context, Forward, Observation, Probe, Replication
+from distdebug.probes.c10d.callers import Callers, FindUnit
+from distdebug.probes.c10d.shared_signatures import SharedSignatures, digest
+from distdebug.probes.devices.placement import Placement
+from distdebug.probes.expressions import Expression
+from distdebug.probes.frames import entries, user_variables
+from distdebug.probes.patches import uncompiled
+from distdebug.probes.pauses import Pauses
+from distdebug.probes.tensors import in_backward
+from distdebug.probes.training.parameters import Parameters
+from distdebug.recording import events as ev
+
+# These set a unit's state, start its gather, and set the state back. That is no transition.
+_PREFETCHERS = ("_prefetch_handle", "use_training_state")
+_SHARD_ERRORS = re.compile(r"and DTensor|size|shape|2-D|matrix|dimension|storage|has no attribute|is a view")
+
+
+class Shard(NamedTuple):
+    name: str
+    """The parameter's path within its unit."""
+    full_shape: tuple[int, ...]
+    local: Any
+    has_gradient: bool
+    parameter: Any = None
+    """What the module holds while the unit is sharded, if that stands for this parameter alone."""
+
+
+@dataclass(eq=False)
+class _Unit:
+    event: ev.Unit
+    unsharded: bool = False
+    prefetching: bool = False
+    recomputed: bool = False
+
+
+class _StateAttribute:
+    """Sees every assignment to an attribute, on objects that exist already too. Reading it costs nothing more."""
+
+    def __init__(self, name: str, around: Callable[[Any, Any, Any], None]) -> None:
+        self._name = name
+        self._around = around
+
+    @uncompiled
+    def __set__(self, handle: Any, state: Any) -> None:
+        before = vars(handle).get(self._name)
+        vars(handle)[self._name] = state
+        if before is not None and before is not state:
+            self._around(handle, before, state)
+
+
+class FsdpProbe(Probe):
+    """A subclass describes one library, and calls `watch` from its `install`."""
+
+    unit_frames: ClassVar[dict[str, FindUnit]] = {}
+    """The library's frames that issue a unit's collectives. See `Callers.unit_frames`."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._pauses = context.get(Pauses)
+        self._units: Any = WeakIdKeyDictionary()
+        self._owners: Any = WeakIdKeyDictionary()
+        self._announced: Any = WeakIdKeyDictionary()
+        self._run = self._transitions = 0
+        self._fields: dict[type, str] = {}
+
+    def handles(self, module: Any) -> list[Any]:
+        """Return a unit's handles. Empty unless the module is one of this library's units."""
+        raise NotImplementedError
+
+    def module_of(self, handle: Any) -> Any:
+        """Return a handle's unit, or None if another handle speaks for that unit."""
+        raise NotImplementedError
+
+    def is_unsharded(self, handle: Any) -> bool:
+        raise NotImplementedError
+
+    def shards_of(self, handle: Any) -> Iterator[Shard]:
+        raise NotImplementedError
+
+    def reset(self, unit: Any) -> None:
+        """Bring a unit back to IDLE after an interrupt, if the library can."""
+
+    def watch(self, states: dict[type, str], owner: type, gather: str, free: str) -> None:
+        """Watch the attribute that holds the state in each class of handle, and the methods that gather and free."""
+        self._fields = states
+        for kind, attribute in states.items():
+            self.patches.replace(kind, attribute, _StateAttribute(attribute, self.guarded(self._state_changed)))
+        self.observe(owner, gather, self._gather_or_free)
+        self.observe(owner, free, self._gather_or_free)
+        self.context.get(Callers).unit_frames.update(self.unit_frames)
+
+    def on_run_start(self, run: int) -> None:
+        self._run, self._transitions = run, 0
+
+    def _unit(self, handle: Any) -> _Unit | None:
+        if (unit := self._units.get(handle)) or (module := self.module_of(handle)) is None:
+            return unit
+        shards = list(self.shards_of(handle))
+        local = sum(shard.local.numel() * shard.local.element_size() for shard in shards)
+        full = sum(math.prod(shard.full_shape) * shard.local.element_size() for shard in shards)
+        event = ev.Unit(self.recorder.new_id(), *self.context.models.place_of(module), self.name, local, full)
+        self.recorder.write(event)
+        unit = self._units[handle] = _Unit(event)
+        self._owners.update(dict.fromkeys(module.modules(), unit))  # inner units come later, and take theirs over
+        return unit
+
+    def _state_changed(self, handle: Any, before: Any, state: Any) -> None:
+        if (unit := self._unit(handle)) is None:
+            return
+        if sys._getframe(3).f_code.co_name in _PREFETCHERS:
+            unit.prefetching = not unit.prefetching
+            if unit.prefetching and not unit.unsharded:
+                self.recorder.write(ev.UnitAction(unit.event.id, "prefetch"))
+            return
+        if self._pauses.is_due:  # for the transition before this one, so the user must still see the old state
+            attribute = next(name for kind, name in self._fields.items() if isinstance(handle, kind))
+            vars(handle)[attribute] = before
+            self._pauses.stop_if_due()
+            vars(handle)[attribute] = state
+        unit.recomputed = False
+        recomputing = state.name.startswith("FORWARD") and before.name != "IDLE" and in_backward()
+        self.recorder.write(ev.Transition(unit.event.id, before.name, state.name, recomputing))
+        self._transitions += 1
+        if self._pauses.wanted("fsdp"):
+            shared = self.context.get(SharedSignatures)
+            term = digest((self.name, self._run)), digest((unit.event.path, state.name))
+            diverges = shared.conflict(shared.post([term], self._transitions))
+            self._pauses.pass_transition(unit.event, state.name, diverges=diverges)
+            # Nothing follows from IDLE, and the gather that follows a divergence would never end.
+            if state.name == "IDLE" or diverges:
+                self._pauses.stop_if_due()
+
+    def _gather_or_free(self, handle: Any, *_args: Any, **_kwargs: Any) -> Observation:
+        _, error = yield None
+        if error is None and (unit := self._unit(handle)) and self.is_unsharded(handle) != unit.unsharded:
+            unit.unsharded = not unit.unsharded
+            self.recorder.write(ev.UnitAction(unit.event.id, "gather" if unit.unsharded else "free"))
+            if unit.unsharded and not unit.prefetching:
+                self._pauses.pass_gather(unit.event)
+                self._pauses.stop_if_due()
+
+    def on_recompute(self, module: Any) -> None:
+        unit = self._owners.get(module)
+        if unit is not None and not unit.recomputed:
+            unit.recomputed = True
+            self.recorder.write(ev.UnitAction(unit.event.id, "recompute"))
+
+    def state_assertion(self, module: Any, *args: Any, **kwargs: Any) -> Observation:
+        """Observe a method that asserts a unit's state. Autograd may replace its exception with a bare SystemError."""
+        _, error = yield None
+        if isinstance(error, (ValueError, AssertionError)):
+            expected = [*args, *kwargs.values()][0]
+            names = tuple(each.name for each in (expected if isinstance(expected, list) else [expected]))
+            self.record_refusal(next(iter(self.handles(module)), module), names, module.training_state.name)
+
+    def record_refusal(self, handle: Any, expected: tuple[str, ...], actual: str) -> None:
+        if unit := self._unit(handle):
+            self.recorder.write(ev.StateRefused(unit.event.id, expected, actual))
+
+    def on_forward(self, forward: Forward) -> None:
+        if forward.model.wrapper.kind == "FSDP":
+            self._announce(forward.module)
+
+    def _announce(self, model: Any) -> None:
+        """Record all of a model's units at its first call, so that the map is whole before any has run."""
+        if model not in self._announced:
+            self._announced[model] = True
+            for handle in (handle for module in model.modules() for handle in self.handles(module)):
+                self._unit(handle)
+
+    def shards(self) -> Iterator[tuple[ev.Unit, bool, Shard]]:
+        """Yield every parameter under its full path, with its unit and whether that is unsharded now."""
+        for handle, unit in list(self._units.items()):
+            prefix = "" if unit.event.path == ev.ROOT_UNIT else f"{unit.event.path}."
+            for shard in self.shards_of(handle):
+                yield unit.event, unit.unsharded, shard._replace(name=prefix + shard.name)
+
+    def replication(self) -> dict[int, Replication | None]:
+        modules = (module for _, model in self.context.get(Parameters).models() for module in model.modules())
+        return {id(each): self.copies_of(each) for unit in modules if self.handles(unit) for each in unit.parameters()}
+
+    def copies_of(self, parameter: Any) -> Replication | None:
+        """Say which ranks hold copies of this rank's shard of a parameter, if any do."""
+        return None
+
+    def on_recovery(self) -> list[str]:
+        notes = []
+        for root, model in self.context.models.called():
+            units = [module for module in root.modules() if self.handles(module)]
+            for unit in units:
+                self.reset(unit)
+            holders = [each for unit in units for each in (unit, *self.handles(unit))]
+            if any(
+                vars(it)[name].name != "IDLE"
+                for it in holders
+                for kind, name in self._fields.items()
+                if isinstance(it, kind)
+            ):
+                notes.append(
+                    f"`{model.name}` was stopped in the middle of an FSDP step and cannot be repaired: "
+                    "run the code that builds and shards it, and its optimizer, again."
+                )
+        return notes
+
+    def on_error(self, exception: BaseException, error: ev.Error) -> None:
+        """Look for a parameter of a sharded unit among what the failing expression reads."""
+        if isinstance(exception, (NameError, KeyError)) or not _SHARD_ERRORS.search(error.message):
+            return
+        trace, models = entries(exception), self.context.models
+        users = [entry.tb_frame for entry in trace if self.recorder.files.is_users_frame(entry.tb_frame)]
+        for _, model in self.context.get(Placement).models(user_variables(exception, self.recorder.files)):
+            models.register(model, users)  # it may not have had a forward yet
+            self._announce(model)
+        sharded = {shard.name: (unit, shard) for unit, unsharded, shard in self.shards() if not unsharded}
+        start = max((index for index, entry in enumerate(trace) if entry.tb_frame in users[-1:]), default=len(trace))
+        for expression in map(Expression, trace[start:] if sharded else ()):
+            for node in expression.nodes:
+                value = expression.value(node)
+                names = [name for name, (_, it) in sharded.items() if value is not None and it.parameter is value]
+                if isinstance(node, ast.Attribute) and isinstance(
+                    owner := expression.value(node.value), torch.nn.Module
+                ):
+                    path = models.place_of(owner)[1]
+                    names.append(node.attr if path == ev.ROOT_UNIT else f"{path}.{node.attr}")
+                for unit, shard in (sharded[name] for name in names if name in sharded):
+                    error.sharded_use = ev.ShardedUse(shard.name, unit.path, shard.full_shape, tuple(shard.local.shape))
+                    return
+
+
+def has_gradient(parameter: Any) -> bool:
+    """For a flat parameter, whose gradient FSDP1 and fairscale set aside during a step."""
+    return parameter.grad is not None or getattr(parameter, "_saved_grad_shard", None) is not None

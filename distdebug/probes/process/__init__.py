@@ -1,0 +1,1 @@
+"""Probes for the rank's process: how it ends, and what it imports."""

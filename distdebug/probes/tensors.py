@@ -1,0 +1,76 @@
+"""Reading the job's tensors without leaving a trace."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_HALVES = (torch.float16, torch.bfloat16)
+_FLOATS = (*_HALVES, torch.float32, torch.float64)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide what runs inside from autograd, and from the user's and the simulator's modes."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+def plain(tensor: Any) -> Any:
+    """Return the local elements of a tensor, or None if there are none that can be read."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    odd = tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    if odd or torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch.nn.parameter.is_lazy(tensor):
+        return None
+    return tensor if tensor.numel() and tensor.untyped_storage().nbytes() else None
+
+
+def checksum(tensor: Any) -> Any:
+    """Return the wrapping sum of a tensor's bits, which is exact and the same in any order of addition."""
+    tensor = plain(tensor)
+    if tensor is None or tensor.is_complex():
+        return None
+    integers = _INTEGERS[tensor.element_size()]
+    return tensor.detach().view(integers).sum(dtype=integers)
+
+
+def total(tensor: Any) -> Any:
+    """Return a scalar that is finite if all of a tensor's elements are."""
+    tensor = plain(tensor)
+    if tensor is None or tensor.dtype not in _FLOATS:
+        return None
+    return tensor.sum(dtype=torch.float32 if tensor.dtype in _HALVES else None)
+
+
+def is_capturing() -> bool:
+    """Whether this thread is capturing a CUDA graph, which querying an event would break."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def tensors_in(value: Any) -> list[Any]:
+    """Flatten an operator's argument: a tensor, a list of them, or a list of such lists."""
+    if not isinstance(value, list):
+        return [value]
+    return [tensor for inner in value for tensor in inner] if value and isinstance(value[0], list) else value
+
+
+def storage_id(tensor: Any) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
+
+
+@cache
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def tensor_text(tensor: Any) -> str:
+    return f"{dtype_name(tensor.dtype)}[{','.join(map(str, tensor.shape))}]"

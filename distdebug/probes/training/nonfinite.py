@@ -1,0 +1,189 @@
+"""Finds where a NaN or Inf began. It is recorded only if it reaches the weights, since a program may handle it."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import torch
+from msgspec.structs import replace
+from torch.utils.weak import TensorWeakRef
+
+from distdebug.probes import inventory
+from distdebug.probes.base import Context, Forward, Probe
+from distdebug.probes.tensors import in_backward, is_capturing, plain, tensors_in, total, unobserved
+from distdebug.probes.training.parameters import Parameters
+from distdebug.probes.training.readings import Readings
+from distdebug.probes.training.replicas import Replicas
+from distdebug.probes.wrappers import plain_path, unwrapped
+from distdebug.recording import events as ev
+from distdebug.text.words import unit_name
+
+_MOST_OUTPUTS = 4096
+_GRADIENT_SAMPLE = 4096
+"""How many elements of each reduction are read. A NaN seldom stays in one: it fills rows, and all the layers before."""
+Reading = Callable[[], Any]
+
+
+class NonFinite(Probe):
+    name = "NaN"
+    is_silent_check = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._parameters = context.get(Parameters)
+        self._readings = context.get(Readings)
+        self._every_step = context.settings.silent_checks == "every-step"
+        self._inputs: deque[tuple[str, Reading]] = deque(maxlen=64)
+        self._outputs: deque[tuple[int, Reading]] = deque(maxlen=_MOST_OUTPUTS)
+        self.on_run_start(0)
+
+    def on_run_start(self, run: int) -> None:
+        self._suspect: ev.NonFinite | None = None
+        """The first NaN or Inf since the weights were last known to be finite."""
+        self._found = self._harmless = self._reducing = False
+        self._forward: int | None = None
+        self._backward = (0, 0)
+        """The latest backward's site and optimizer step."""
+        self._moment = (0, 0)
+
+    def on_forward(self, forward: Forward) -> None:
+        if forward.step.grad and not self._found and not is_capturing():
+            self._forward = forward.step.site
+            items = inventory.of_inputs(forward.module, forward.args, forward.kwargs)
+            self._inputs += ((it.path, TensorWeakRef(it.tensor)) for it in items if type(it.tensor) is torch.Tensor)
+
+    def on_output(self, module: Any, output: Any, outermost: bool) -> None:
+        """A weak reference costs next to nothing, and autograd keeps most outputs alive until the backward."""
+        if self._found or not torch.is_grad_enabled():
+            return
+        if not (outermost or self._every_step):
+            if type(output) is torch.Tensor:
+                self._outputs.append((id(module), TensorWeakRef(output)))
+        elif not is_capturing():
+            with unobserved():
+                sums = [total(tensor) for _, tensor in inventory.leaves(output, "", (torch.Tensor,), most=8)]
+            self._outputs += ((id(module), lambda each=each: each) for each in sums if each is not None)
+
+    def on_backward(self, losses: Any, site: int) -> None:
+        if is_capturing():
+            return
+        if self._harmless:
+            self._suspect, self._harmless = None, False
+        step = self.context.get(Replicas).steps + 1
+        self._moment = (self._moment[0] + 1 if self._backward[1] == step else 0, 0)
+        self._backward, self._reducing = (site, step), True
+        if not self._found:
+            with unobserved():
+                sums = [total(loss) for _, loss in inventory.leaves(losses, "", (torch.Tensor,))]
+            self._watch(sums, self._search_forward)
+        self._inputs.clear()
+        self._outputs.clear()
+
+    def on_op(self, call: ev.Call, tensors: Any) -> None:
+        """Look at gradients on their way into a reduction, before other ranks' values are mixed in."""
+        if not (self._reducing and call.reduce) or is_capturing():
+            return
+        for tensor in (tensor for tensor in map(plain, tensors_in(tensors)) if tensor is not None):
+            self._moment = (self._moment[0], self._moment[1] + 1)
+            is_metric = call.is_direct and tensor.numel() <= 8
+            if not (self._found or self._suspect or is_metric) and tensor.is_contiguous():
+                stride = 1 if self._every_step else tensor.numel() // _GRADIENT_SAMPLE | 1
+                with unobserved():
+                    sample = total(tensor.as_strided((tensor.numel() // stride,), (stride,)))
+                self._watch([sample], lambda suspect: self._search_gradients(suspect, call.unit), "gradient")
+
+    def _watch(
+        self,
+        sums: list[Any],
+        search: Callable[[ev.NonFinite], ev.NonFinite],
+        where: Literal["unknown", "gradient"] = "unknown",
+    ) -> None:
+        facts, forward, in_time = (*self._backward, self._moment), self._forward, True
+
+        def receive(numbers: list[float]) -> None:
+            if self._suspect is None and (value := _kind(numbers)):
+                suspect = ev.NonFinite(*facts, value, where, forward=forward)
+                self._suspect = search(suspect) if in_time else suspect
+
+        # A GPU answers after the evidence is gone, unless it is waited for.
+        if self._every_step:
+            with unobserved():
+                receive([each.item() for each in sums if each is not None])
+        else:
+            self._readings.ask(sums, receive)
+        in_time = False
+
+    def _search_forward(self, suspect: ev.NonFinite) -> ev.NonFinite:
+        with unobserved():
+            weights = [
+                each for each in self._parameters.optimized() if (it := total(each)) is not None and _is_harm(it.item())
+            ]
+        if found := _first(zip(self._parameters.names(weights), weights, strict=True)):
+            return replace(suspect, where="weights", name=found[0], value=found[1])
+        if found := _first((name, read()) for name, read in self._inputs):
+            return replace(suspect, where="input", name=found[0], value=found[1])
+        outputs = [(module, read()) for module, read in self._outputs]
+        if not outputs:
+            return suspect
+        if not any(_first([output]) for output in outputs if output[0] == outputs[-1][0]):
+            return replace(suspect, where="loss")
+        # Masks make -inf on purpose, so a NaN counts first.
+        module, value = _first(outputs, only="NaN") or _first(outputs) or (0, suspect.value)
+        index = next(index for index, output in enumerate(outputs) if output[0] == module)
+        exact = index == 0 or outputs[index - 1][1] is not None
+        return replace(suspect, where="module", name=self._name_of(module), value=value, exact=exact)
+
+    def _search_gradients(self, suspect: ev.NonFinite, unit: str) -> ev.NonFinite:
+        # The backward runs from the last layer to the first.
+        gradients = [(path, each.grad) for _, path, each in self._parameters.named() if each.is_leaf and not unit]
+        return replace(suspect, name=unit_name(unit) or (_first(reversed(gradients)) or ("",))[0])
+
+    def _name_of(self, module: int) -> str:
+        for name, model in self._parameters.models():
+            for path, part in (*unwrapped(model).named_modules(), ("", model)):
+                if id(part) == module:
+                    return plain_path(path) or name
+        return ""
+
+    def on_optimizer_end(self, optimizer: Any) -> None:
+        if in_backward() or is_capturing():
+            return
+        self._reducing = False
+        suspect = self._suspect
+        if suspect is None or self._found:
+            return
+        weights = self._parameters.optimized()
+        names = self._parameters.names(weights)
+
+        def receive(numbers: list[float]) -> None:
+            harmed = [name for name, number in zip(names, numbers, strict=True) if _is_harm(number)]
+            self._harmless = not harmed
+            if harmed and not self._found:
+                self._found = True
+                self.recorder.write(replace(suspect, parameter=harmed[0], t=ev.Event().t))
+
+        with unobserved():
+            sums = list(map(total, weights))
+        self._readings.ask(sums, receive)
+
+
+def _is_harm(summed: float) -> bool:
+    """A weight may hold -inf on purpose, as a CRF's forbidden transitions do. A real one soon turns into NaN."""
+    return math.isnan(summed) or summed == math.inf
+
+
+def _kind(numbers: list[float]) -> Literal["NaN", "Inf"] | None:
+    return "NaN" if any(map(math.isnan, numbers)) else "Inf" if any(map(math.isinf, numbers)) else None
+
+
+def _first(named: Iterable[tuple[Any, Any]], only: str = "") -> tuple[Any, Literal["NaN", "Inf"]] | None:
+    """Return the name of the first tensor that is not finite, and what is in it."""
+    with unobserved():
+        for name, tensor in named:
+            tensor = plain(tensor)
+            if tensor is not None and tensor.is_floating_point() and not tensor.isfinite().all():
+                value: Literal["NaN", "Inf"] = "NaN" if tensor.isnan().any() else "Inf"
+                if only in ("", value):
+                    return name, value
+    return None

@@ -1,0 +1,194 @@
+"""Takes checksums of an optimizer's parameters around its steps, and notices one that steps the wrong parameters."""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from distdebug.probes.base import Context, Forward, Probe, Replication
+from distdebug.probes.frames import outwards
+from distdebug.probes.tensors import checksum, in_backward, is_capturing, plain, tensors_in, unobserved
+from distdebug.probes.training.parameters import Parameters, of_optimizer
+from distdebug.probes.training.readings import Readings
+from distdebug.recording import events as ev
+
+_MOST_EXTRA_CHECKS = 8
+"""How many steps of a run are checked out of turn because their gradients were not reduced."""
+
+_LARGEST_BARE_TENSOR = 16
+"""An optimized tensor that is no nn.Parameter is a weight if it is a few scalars, and else an input or a latent."""
+
+_MOST_ORPHANS = 8
+
+
+@dataclass
+class _Optimizer:
+    id: int
+    made: int
+    nth: int
+    steps: int = 0
+    contents: object = None
+    """What `event_id` and `positions` were worked out from."""
+    event_id: int = 0
+    positions: list[int] = field(default_factory=list)
+    stale: bool = False
+
+
+class _Before(NamedTuple):
+    """The checksums from the start of a step."""
+
+    parameters: list[Any]
+    sums: list[Any]
+    unreduced: tuple[ev.Unreduced, int | None]
+
+
+def _is_due(step: int) -> bool:
+    """Steps are chosen by count alone, so that all ranks check the same ones without communicating."""
+    return step <= 10 or step % (4 if step <= 64 else 16) == 0
+
+
+class Replicas(Probe):
+    name = "replicas"
+    is_silent_check = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._parameters = context.get(Parameters)
+        self._every_step = context.settings.silent_checks == "every-step"
+        self.on_run_start(0)
+
+    def on_run_start(self, run: int) -> None:
+        self.steps = 0
+        """The most steps that any optimizer has taken in this run."""
+        self._optimizers: Any = WeakIdKeyDictionary()
+        self._lines: Counter[object] = Counter()
+        self._by_hand: dict[int, Replication] = {}
+        self._backwards = self._extra_checks = 0
+        self._joined = self._has_gradients = False
+        self._stepping: int | None = None
+        self._before: _Before | None = None
+
+    def on_forward(self, forward: Forward) -> None:
+        # After join() the ranks have taken different numbers of steps, which cannot be lined up.
+        self._joined |= forward.step.join
+        if self._stepping is not None and not _in_optimizer():  # its step raised
+            self._stepping = self._before = None
+
+    def on_backward(self, losses: Any, site: int) -> None:
+        self._backwards += 1
+        self._has_gradients = True
+
+    def on_op(self, call: ev.Call, tensors: Any) -> None:
+        """Notice gradients that the program reduces itself, which it does from its first steps on."""
+        if self.steps > 2 or not (self._has_gradients and call.is_direct and call.op == "all_reduce"):
+            return
+        by_hand = Replication("by hand", call.group)
+        for tensor in (tensor for tensor in map(plain, tensors_in(tensors)) if tensor is not None):
+            for parameters in map(of_optimizer, list(self._parameters.optimizers)):
+                # All of an optimizer's gradients may have been flattened into one buffer.
+                flat = tensor.dim() == 1 and len(parameters) > 1 and not in_backward()
+                whole = flat and sum(each.numel() for each in parameters) == tensor.numel()
+                self._by_hand |= {id(each): by_hand for each in parameters if whole or _is_gradient(tensor, each)}
+
+    def on_optimizer_start(self, optimizer: Any) -> None:
+        # ZeRO steps an inner optimizer, and then shares the result. One that runs in a backward is in mid-step too.
+        if self._stepping is not None or is_capturing() or in_backward():
+            return
+        self._stepping, state = id(optimizer), self._state_of(optimizer)
+        state.steps += 1
+        self.steps = max(self.steps, state.steps)
+        unreduced = next(filter(None, self.context.call(Probe.skipped_reduction, optimizer)), None)
+        if not (self._every_step or _is_due(state.steps)):
+            if unreduced is None or self._extra_checks >= _MOST_EXTRA_CHECKS:
+                return
+            self._extra_checks += 1
+        parameters = of_optimizer(optimizer)
+        self._check_stale(state, parameters)
+        if self._joined:
+            return
+        contents = (tuple(map(id, parameters)), len(self._by_hand))
+        if contents != state.contents:
+            replicas = self._replicas(parameters)
+            state.contents, state.event_id, state.positions = contents, self.recorder.new_id(), list(replicas)
+            self.recorder.write(ev.OptimizerParameters(state.event_id, state.made, state.nth, tuple(replicas.values())))
+        if watched := [parameters[position] for position in state.positions]:
+            with unobserved():
+                sums = [*map(checksum, watched), *(checksum(each.grad) for each in watched)]
+            self._before = _Before(watched, sums, unreduced or ("", None))
+
+    def on_optimizer_end(self, optimizer: Any) -> None:
+        if self._stepping != id(optimizer):
+            return
+        start, self._before, self._stepping, self._has_gradients = self._before, None, None, False
+        if start is None:
+            return
+        with unobserved():
+            sums = [*start.sums, *map(checksum, start.parameters)]
+        state, site, count = self._state_of(optimizer), self.recorder.here(), len(start.parameters)
+        # A rate that is a tensor may be on a GPU.
+        rates = tuple(float(r) for group in optimizer.param_groups if isinstance(r := group.get("lr"), (int, float)))
+        event = ev.StepChecksums(
+            state.event_id, state.steps, site, (), (), (), rates, self._backwards, *start.unreduced
+        )
+
+        def record(numbers: list[int]) -> None:
+            event.before, event.gradients, event.after = (
+                tuple(numbers[part * count : (part + 1) * count]) for part in range(3)
+            )
+            self.recorder.write(event)
+
+        self.context.get(Readings).ask(sums, record)
+
+    def _replicas(self, parameters: list[Any]) -> dict[int, ev.Replica]:
+        """Describe, by their positions, the parameters that should be equal on some ranks."""
+        claims = self.context.call(Probe.replication)
+        found = {}
+        for index, (parameter, name) in enumerate(zip(parameters, self._parameters.names(parameters), strict=True)):
+            claimed = [each[id(parameter)] for each in claims if id(parameter) in each]
+            if None in claimed or (not claimed and hasattr(parameter, "_local_tensor")):  # a shard with no copies
+                continue
+            how = self._by_hand.get(id(parameter)) or next(filter(None, claimed), None)
+            if how or isinstance(parameter, torch.nn.Parameter) or parameter.numel() <= _LARGEST_BARE_TENSOR:
+                found[index] = ev.Replica(name, parameter.numel(), *(how or Replication("outside")))
+        return found
+
+    def _state_of(self, optimizer: Any) -> _Optimizer:
+        if optimizer not in self._optimizers:
+            origin = self._parameters.optimizers.get(optimizer)  # none if it was unpickled
+            made = self.recorder.site_at(origin.positions) if origin else self.recorder.here()
+            line = origin and origin.positions[-1:]
+            self._optimizers[optimizer] = _Optimizer(self.recorder.new_id(), made, self._lines[line])
+            self._lines[line] += 1
+        return self._optimizers[optimizer]
+
+    def _check_stale(self, state: _Optimizer, parameters: list[Any]) -> None:
+        idle = [parameter for parameter in parameters if parameter.is_leaf and parameter.grad is None]
+        orphans = self._orphans(idle, len(parameters)) if idle else []
+        if bool(orphans) != state.stale:
+            state.stale = bool(orphans)
+            model, paths = orphans[0][0] if orphans else "", tuple(path for _, path, _ in orphans[:_MOST_ORPHANS])
+            site, whole = self.recorder.here(), len(idle) == len(parameters)
+            self.recorder.write(ev.StaleOptimizer(state.id, state.made, site, state.steps, model, paths, whole))
+
+    def _orphans(self, idle: list[Any], total: int) -> list[tuple[str, str, Any]]:
+        """Return the models' parameters that get gradients in place of an optimizer's `idle` ones."""
+        named = list(self._parameters.named())
+        in_models, held = {id(each) for _, _, each in named}, set(map(id, self._parameters.optimized()))
+        stale = [parameter for parameter in idle if id(parameter) not in in_models]
+        orphans = [(m, path, p) for m, path, p in named if id(p) not in held and p.is_leaf and p.grad is not None]
+        # A head that has not been called yet, beside a teacher that nobody trains, has not replaced anything.
+        alike = sorted(each.dim() for each in stale) == sorted(each.dim() for _, _, each in orphans)
+        replaced = not set(self._parameters.replaced).isdisjoint(map(id, stale))
+        return orphans if len(stale) == total or alike or replaced else []
+
+
+def _is_gradient(tensor: Any, parameter: Any) -> bool:
+    gradient = plain(parameter.grad)
+    return gradient is not None and (gradient.data_ptr(), gradient.numel()) == (tensor.data_ptr(), tensor.numel())
+
+
+def _in_optimizer() -> bool:
+    return any(frame.f_code.co_filename.endswith("optim/optimizer.py") for frame in outwards(sys._getframe(1)))
