@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: env lab test test-unit test-slow test-gpu lint benchmarks stress
+.PHONY: docs env lab test test-unit test-slow test-gpu lint benchmarks stress
 
 env: $(READY)
 
@@ -25,6 +25,9 @@ test-slow: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
+
+docs: $(READY)
+	$(BIN)/python docs/generate.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -58,7 +58,7 @@ def _card(finding: Finding) -> Data:
     ]
     return {
         "severity": finding.severity,
-        "title": str(finding).partition(":")[0],
+        "title": findings.title(finding),
         "summary": code_spans(finding.summary),
         "evidence": evidence,
         "hint": finding.hint and code_spans(finding.hint),

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 import distdebug
+from distdebug.diagnose.registry import RULES
 
 ROOT = Path(__file__).parents[2]
 PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
@@ -27,32 +29,14 @@ EXAMPLES = dict(zip(_SECTIONS[::2], _SECTIONS[1::2], strict=True))
 TAKE_SECONDS = {"stuck", "timed-out", "straggler", "starved", "no-gpu"}
 
 
-def rules_in_the_source():
-    """Texts that are passed or assigned as a `rule`, and hyphenated ones that lead a returned tuple."""
-    trees = [ast.parse(path.read_text()) for path in (ROOT / "distdebug/diagnose").rglob("*.py")]
-    nodes = [node for tree in trees for node in ast.walk(tree)]
-    fields = {node.name: [arg.arg for arg in node.args.args] for node in nodes if isinstance(node, ast.FunctionDef)}
-    for node in nodes:
-        if isinstance(node, ast.ClassDef):
-            fields[node.name] = [ast.unparse(line.target) for line in node.body if isinstance(line, ast.AnnAssign)]
-    given = []
-    for node in nodes:
-        if isinstance(node, ast.Call):
-            given += [keyword.value for keyword in node.keywords if keyword.arg == "rule"]
-            names = fields.get(ast.unparse(node.func), ())
-            given += [value for name, value in zip(names, node.args, strict=False) if name == "rule"]
-        elif isinstance(node, ast.Assign) and re.match(r"\(?rule\b", ast.unparse(node.targets[0])):
-            given += node.value.elts[:1] if isinstance(node.value, ast.Tuple) else [node.value]
-        elif isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple):
-            given += [first for first in node.value.elts[:1] if re.match(r"'\w+(-\w+)+'", ast.unparse(first))]
-    given += [branch for node in given if isinstance(node, ast.IfExp) for branch in (node.body, node.orelse)]
-    return {node.value for node in given if isinstance(node, ast.Constant)}
+def test_the_table_of_findings_is_up_to_date():
+    assert runpy.run_path(ROOT / "docs/generate.py")["filled"]() == PAGES["docs/findings.md"], "run `make docs`"
 
 
-def test_the_manual_and_the_source_have_the_same_rules():
-    first_cells = re.findall(r"^\| (`.*?) \|", PAGES["docs/findings.md"], flags=re.MULTILINE)
-    assert set(re.findall(r"`([\w-]+)`", " ".join(first_cells))) == rules_in_the_source()
-    assert set(EXAMPLES) == rules_in_the_source()
+def test_every_rule_is_in_the_manual_and_has_an_example():
+    ids = {rule.id for rule in RULES}
+    assert set(re.findall(r"^\| `([\w-]+)` \|", PAGES["docs/findings.md"], flags=re.MULTILINE)) == ids
+    assert set(EXAMPLES) == ids
     assert all(python_in(text) or text.strip().startswith("Arises") for text in EXAMPLES.values())
 
 
