@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from distdebug.diagnose import describe
+from distdebug.diagnose import describe, findings
 from distdebug.diagnose.errors import lost_peer
 from distdebug.diagnose.findings import Finding
 from distdebug.diagnose.registry import declaration
