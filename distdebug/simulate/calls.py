@@ -22,6 +22,8 @@ class Calls(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name == "__get__":
             return _attribute(function, args[0])
+        if name == "__set__" and function.__self__ is _Base.grad:
+            _check_gradient(*args)
         # A method such as Tensor.unflatten calls its C++ namesake, which would be handed back here for ever.
         if isinstance(function, types.FunctionType) and not _overrides_cpp(function):
             # What a Python function calls has to pass through here too, including backward's hooks.
@@ -49,6 +51,15 @@ def _attribute(getter: Any, tensor: Any) -> Any:
     return value
 
 
+def _check_gradient(tensor: Any, gradient: Any) -> None:
+    in_backward = torch._C._current_graph_task_id() != -1  # where a gradient may not have its device yet
+    if isinstance(gradient, torch.Tensor) and gradient.device != tensor.device and not in_backward:
+        raise RuntimeError(
+            f"attempting to assign a gradient with device '{gradient.device}' to a tensor with device "
+            f"'{tensor.device}'. Please ensure that the gradient and the tensor are on the same device"
+        )
+
+
 def _with_named_index(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Turn a bare device index into a CUDA device, because C++ would look for an accelerator and find none."""
     if args and type(args[0]) is int:
@@ -66,21 +77,52 @@ def _call(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     device = None if asked is None else GPUS.parse(asked)
     inputs = tensors_in(args[:1])
     ambient = device_of(inputs[0]) if inputs else CPU
-    if kwargs.get("pin_memory"):
-        kwargs["pin_memory"] = False
+    if kwargs.pop("pin_memory", False):
+        return _pinned(_call(function, name, args, kwargs))
     if device is not None:
         kwargs["device"] = REAL_CPU
     if name in _FROM_DATA or name in ("new_tensor", "new"):
         if device is None and asked is None:
             device = ambient if args and isinstance(args[0], torch.Tensor) else CPU
         return _from_data(function, args, kwargs, device)
-    if device is None and constructs and asked is None and not inputs:
-        device = CPU
+    if asked is None and constructs and all(tensor.dim() == 0 for tensor in inputs):
+        device = CPU  # a 0-dim input is just a number, as in `torch.arange(lengths.max())`
+    if any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args) and torch.is_grad_enabled():
+        args = _with_gradients_sent_home(name, args)
+    if kwargs.get("generator") is not None:
+        operands = tensors_in(args, kwargs.get("out"))
+        _check_generator(kwargs["generator"], GPUS.parse(operands[0].device) if operands and asked is None else device)
     target = None if device is None else (device, GPUS.here("made"))
     # Indexing turns a Python list or number into a CPU tensor, and `x[0] = cpu_tensor` is a copy.
     # ctc_loss moves its lengths in C++, where that changes nothing.
     with GPUS.calling(target, CPU if name in ("__getitem__", "__setitem__") else ambient, checking=name != "ctc_loss"):
         return function(*args, **kwargs)
+
+
+def _check_generator(generator: Any, device: int | None) -> None:
+    """Refuse a generator of another device type. An operator could not: it is given only the C++ generator."""
+    if device is None:  # it is not simulated, as meta is not
+        return
+    expected, found = as_device(device).type, generator.device.type
+    if expected != found:
+        raise RuntimeError(f"Expected a '{expected}' device type for generator but found '{found}'")
+
+
+def _with_gradients_sent_home(name: str, args: Any) -> Any:
+    """In a call that legally mixes devices, move each gradient to its input's device, as autograd does."""
+    if len({device_of(arg) for arg in args if isinstance(arg, torch.Tensor)}) == 1 or name == "__set__":
+        return args
+
+    def hooked(tensor: Any) -> Any:
+        alias, device = tensor.view_as(tensor), device_of(tensor)
+        alias.register_hook(lambda gradient: gradient if gradient is None else _move_back(gradient, device))
+        return alias
+
+    source = args[-1] if name in ("copy_", "__setitem__") else None
+    return [
+        hooked(arg) if isinstance(arg, torch.Tensor) and arg.requires_grad and (arg is source or not arg.dim()) else arg
+        for arg in args
+    ]
 
 
 def _from_data(function: Any, args: Any, kwargs: dict[str, Any], device: int | None) -> Any:
@@ -154,12 +196,11 @@ def _numpy(tensor: Any, *, force: bool = False) -> Any:
     return _Base.numpy(_move(tensor, CPU) if force else tensor, force=force)
 
 
-def _pin_memory(tensor: Any, device: Any = None) -> Any:
+def _pinned(tensor: Any) -> Any:
     if device_of(tensor) != CPU:
         raise RuntimeError(f"cannot pin '{_type(tensor)}' only dense CPU tensors can be pinned")
-    pinned = _Base.clone(tensor)
-    origins.storage(pinned)._distdebug_pinned = True
-    return pinned
+    origins.storage(tensor)._distdebug_pinned = True
+    return tensor
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
@@ -171,6 +212,6 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "type_as": lambda tensor, other: _to(tensor, other),
     "numpy": _numpy,
     "get_device": device_of,
-    "pin_memory": _pin_memory,
+    "pin_memory": lambda tensor, device=None: _pinned(_Base.clone(tensor)),
     "is_pinned": lambda tensor, device=None: hasattr(origins.storage(tensor), "_distdebug_pinned"),
 }

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from distdebug.probes.patches import Patches
-from distdebug.simulate.gpus import CPU, GPUS, as_device, device_of
+from distdebug.simulate.gpus import CPU, GPUS, device_of
 
 _NAME = "Simulated GPU"
 _CAPABILITY = (8, 0)
@@ -118,9 +118,9 @@ class Generator(torch._C.Generator, metaclass=_AnyGenerator):
         if index is None or index == CPU:
             return torch._C.Generator(device)
         generator = super().__new__(cls)
-        generator._index = index
+        generator._device = torch.device(device)
         return generator
 
     @property
     def device(self) -> Any:
-        return as_device(self._index)
+        return self._device

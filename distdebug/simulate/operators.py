@@ -1,6 +1,7 @@
 """CUDA's rules for operators: which devices may meet in one, and where its result lands."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,9 +24,29 @@ _ACROSS_DEVICES = {
     aten.tensor_split,
 }
 _WHOLE_TENSOR_COLLECTIVES = {torch.ops.c10d._allgather_base_.default, torch.ops.c10d._reduce_scatter_base_.default}
-_INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
-# Elementwise operators take a 0-dim CPU tensor as a number. These do not.
-_NO_CPU_SCALARS = {aten.cat, aten.stack, aten.embedding, aten.index_select, aten.gather, aten.nll_loss_forward}
+
+# The next two tables go by an operator's name without its in-place underscore. tests/support/placement_rules.py
+# checks them against torch's CUDA build.
+
+# Arguments that may be on any device, because torch moves them or reads them on the host.
+_ANYWHERE = {
+    **dict.fromkeys(("fill", "index_fill"), ("value",)),
+    **dict.fromkeys(("index_put", "_index_put_impl"), ("indices",)),
+    **dict.fromkeys(("slice_scatter", "select_scatter"), ("src",)),
+    **dict.fromkeys(("linspace", "logspace"), ("start", "end")),
+    "bernoulli": ("p",),
+    "resize_as": ("the_template",),
+}
+# A pointwise operator takes a 0-dim CPU tensor as a number, and others refuse it. These differ: they take one for
+# exactly the arguments listed.
+_CPU_SCALARS = {
+    **dict.fromkeys(("addcdiv", "clamp", "clamp_max", "clamp_min", "equal", "logaddexp", "nextafter"), ()),
+    **dict.fromkeys(("allclose", "dist", "floor_divide", "rsub"), ("self", "other")),
+    "addcmul": ("tensor2",),
+    "binary_cross_entropy_with_logits": ("self", "weight", "pos_weight"),
+    "lerp": ("weight",),
+    "masked_fill": ("value",),
+}
 
 
 class DeviceMismatch(RuntimeError):
@@ -60,13 +81,51 @@ class Operators(TorchDispatchMode):
             return _plain(op, args, kwargs)
 
 
+@cache
+def _name(op: Any) -> str:
+    name = op.overloadpacket.__name__
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+@cache
+def _is_pointwise(op: Any) -> bool:
+    """Look for the tag on any overload of the functional operator, since many in-place ones lack it."""
+    packet = getattr(aten, _name(op), op.overloadpacket)
+    return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads())
+
+
+def _arguments(op: Any, args: Any, names: Sequence[str]) -> list[Any]:
+    return tensors_in([arg for schema, arg in zip(op._schema.arguments, args, strict=False) if schema.name in names])
+
+
+def _is_among(tensor: Any, tensors: Sequence[Any]) -> bool:
+    return any(tensor is other for other in tensors)
+
+
+def _operands(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Return the tensors that decide where the operator runs."""
+    operands, name = tensors_in(args, list(kwargs.values())), _name(op)
+    if name == "index":
+        return [args[0], *(index for index in operands[1:] if device_of(index) != CPU)]
+    if name not in _ANYWHERE:
+        return operands
+    moved = _arguments(op, args, _ANYWHERE[name])
+    moved += [values for values in _arguments(op, args, ("values",)) if values.dim() == 0]
+    return [tensor for tensor in operands if not _is_among(tensor, moved)]
+
+
+def _cpu_scalars(op: Any, args: Any, operands: Sequence[Any]) -> Sequence[Any]:
+    """Return the operands for which the operator would take a 0-dim CPU tensor."""
+    if _name(op) in _CPU_SCALARS:
+        return _arguments(op, args, _CPU_SCALARS[_name(op)])
+    return operands if _is_pointwise(op) else ()
+
+
 def _plain(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     state = GPUS.thread
-    operands = tensors_in(args, list(kwargs.values()))
-    if op.overloadpacket in _INDEXING:  # indices may stay on the CPU
-        operands = [args[0], *(i for i in tensors_in(args[1]) if device_of(i) != CPU), *tensors_in(args[2:])]
+    operands = _operands(op, args, kwargs)
     written = (tensors_in(kwargs.get("out")) or operands[:1]) if op._schema.is_mutable else []
-    leader = _leader(op, operands, written)
+    leader = _leader(op, operands, written, _cpu_scalars(op, args, operands))
     state.in_gpu_operator = leader is not None
     try:
         result = op(*args, **kwargs)
@@ -88,7 +147,7 @@ def _plain(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _leader(op: Any, operands: Sequence[Any], written: Sequence[Any]) -> Any:
+def _leader(op: Any, operands: Sequence[Any], written: Sequence[Any], scalars: Sequence[Any]) -> Any:
     """Return the first operand on a GPU. Raises if another one is where CUDA would not accept it."""
     devices = [device_of(tensor) for tensor in operands]
     first = next((index for index, device in enumerate(devices) if device != CPU), None)
@@ -97,7 +156,7 @@ def _leader(op: Any, operands: Sequence[Any], written: Sequence[Any]) -> Any:
     GPUS.initialize()
     if GPUS.thread.checking and op.namespace == "aten":
         for tensor, device in zip(operands, devices, strict=True):
-            if device != devices[first] and not (device == CPU and _may_stay_on_cpu(op, tensor, written)):
+            if device != devices[first] and not _may_be_elsewhere(op, tensor, written, scalars):
                 error = DeviceMismatch(
                     "Expected all tensors to be on the same device, but found at least two devices, "
                     f"{as_device(devices[first])} and {as_device(device)}! (in {op.overloadpacket.__name__})"
@@ -108,12 +167,13 @@ def _leader(op: Any, operands: Sequence[Any], written: Sequence[Any]) -> Any:
     return operands[first]
 
 
-def _may_stay_on_cpu(op: Any, tensor: Any, written: Sequence[Any]) -> bool:
+def _may_be_elsewhere(op: Any, tensor: Any, written: Sequence[Any], scalars: Sequence[Any]) -> bool:
     storage = origins.storage(tensor)
     if storage is None or storage.device != REAL_CPU:
         return True
-    is_number = tensor.dim() == 0 and op.overloadpacket not in _NO_CPU_SCALARS
-    return is_number and not any(tensor is target for target in written)
+    if device_of(tensor) != CPU and _name(op) not in ("masked_fill", "where"):  # which take a number from any device
+        return False
+    return tensor.dim() == 0 and _is_among(tensor, scalars) and not _is_among(tensor, written)
 
 
 def _across_devices(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -135,7 +195,7 @@ def _across_devices(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _for_each(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a `_foreach` operator, in which only the tensors at the same index have to share a device."""
     lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], torch.Tensor)]
-    leaders = [_leader(op, row, ()) for row in zip(*lists, strict=False)]
+    leaders = [_leader(op, row, row[:1] if op._schema.is_mutable else (), row) for row in zip(*lists, strict=False)]
     result = op(*args, **kwargs)
     for tensor, leader in zip(tensors_in(result), leaders, strict=False):
         if leader is not None:

@@ -3,24 +3,23 @@ from pathlib import Path
 
 import pytest
 from helpers import PRELUDE, check, ok
-from placement_rules import ONE_GPU, TWO_GPUS
+from placement_rules import NOT_SIMULATED, RULES
 
 import distdebug
 
 
-@pytest.fixture(scope="module", params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
-def gpus(request, tmp_path_factory):
-    count = 2 if request.param == "simulated" else None
-    with distdebug.start(2, simulate_gpus=count, backend="gloo", out=tmp_path_factory.mktemp("run")) as job:
-        ok(job.run("import torch, placement_rules"))
+@pytest.fixture(scope="module")
+def gpus(tmp_path_factory):
+    with distdebug.start(1, simulate_gpus=2, out=tmp_path_factory.mktemp("run")) as job:
+        ok(job.run("import placement_rules"))
         yield job
 
 
-@pytest.mark.parametrize(("expression", "expected"), [*ONE_GPU.items(), *TWO_GPUS.items()])
-def test_placement_rule(gpus, expression, expected):
-    if gpus.eval("torch.cuda.device_count()", 0)[0] < 1 + (expression in TWO_GPUS):
-        pytest.skip("too few GPUs")
-    assert re.match(expected, gpus.run(f"placement_rules.outcome({expression!r})", ranks=0).results[0], re.DOTALL)
+@pytest.mark.parametrize("expression", RULES)
+def test_placement_rule(gpus, expression, request):
+    if expression in NOT_SIMULATED:
+        request.applymarker(pytest.mark.xfail(strict=True, reason="a known difference from CUDA"))
+    assert re.match(RULES[expression], gpus.run(f"placement_rules.outcome({expression!r})").results[0], re.DOTALL)
 
 
 def test_every_view_says_simulated(cells):
