@@ -36,8 +36,9 @@ def _is_uneventful(recording: Recording) -> bool:
     """Most cells issue no op and take no step. They should not have to wait for every rule to find that out."""
     if not recording.run.cell or recording.interrupted or recording.closed:
         return False
-    signs = ((r.exited, r.error, r.run.ops, r.run.steps, r.run.wait, r.run.paused, r.run.gpus) for r in recording.ranks)
-    return not any(map(any, signs))
+    runs = (rank.run for rank in recording.ranks)
+    busy = any(run.ops or run.steps or run.wait or run.paused or run.gpus or run.others for run in runs)
+    return not busy and not any(rank.exited or rank.error for rank in recording.ranks)
 
 
 def _status(job: Analysis, findings: list[Finding], now: float) -> Status:

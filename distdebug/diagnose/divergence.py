@@ -67,7 +67,7 @@ class Side:
         """The forwards of DDP and FSDP models if there are any, since other models issue no ops."""
         steps = [step for step in self.steps if step.kind == "forward"]
         wrapped = [step for step in steps if step.wrapper]
-        return wrapped if wrapped or self.first.run.models else steps
+        return wrapped if wrapped or self.first.run.last(ev.Model) is not None else steps
 
     def count(self, kind: ev.StepKind) -> int:
         return sum(step.kind == kind for step in self.steps)

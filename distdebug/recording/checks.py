@@ -5,6 +5,15 @@ from dataclasses import dataclass, field
 
 from distdebug.recording import events as ev
 
+CHECK_EVENTS = (
+    ev.OptimizerParameters,
+    ev.StepChecksums,
+    ev.StaleOptimizer,
+    ev.InputChecksum,
+    ev.Shuffled,
+    ev.NonFinite,
+)
+
 _MOST_STEPS = 256
 """How many steps of each optimizer are kept, for the ranks that are behind."""
 _MOST_DIFFERING = 4

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 from distdebug.recording import events as ev
 from distdebug.recording import signatures
-from distdebug.recording.checks import Checks
+from distdebug.recording.checks import CHECK_EVENTS, Checks
 from distdebug.recording.folder import Manifest
 from distdebug.recording.ops import Channel, Op
 from distdebug.recording.provenance import Provenance
@@ -156,7 +156,7 @@ class Recording:
         run = rank.run
         if hasattr(event, "site") and event.site not in rank.sites:
             raise LookupError("its site's record was lost")
-        if hasattr(event, "unit") and event.unit not in rank.fsdp.units:
+        if isinstance(event, ev.StateRefused) and event.unit not in rank.fsdp.units:
             raise LookupError("its unit's record was lost")
         match event:
             case ev.Step():
@@ -175,12 +175,6 @@ class Recording:
                 rank.gpu_memory.append(event)
             case ev.Resumed():
                 run.wait = None
-            case ev.Model():
-                run.models.append(event)
-            case ev.UnusedParameters():
-                run.unused = event
-            case ev.StateRefused():
-                run.refused = event
             case ev.Moved():
                 rank.moves.append(event)
             case ev.UsedGpus():
@@ -190,8 +184,6 @@ class Recording:
             case ev.Unpaused():
                 run.paused, rank.placed_before = None, rank.placed
                 run.unpaused = run.last_progress = event.t
-            case ev.Raised():
-                run.raised.append(event)
             case ev.StackSample():
                 run.sample = event
             case ev.Stopped():
@@ -203,8 +195,10 @@ class Recording:
             case ev.Finished() | ev.Failed() if event.run == self.run.run:
                 run.outcome = event
                 rank.phases.end_all(event.t)
-            case _:
+            case _ if isinstance(event, CHECK_EVENTS):
                 self.checks.add(rank.number, rank.sites, event)
+            case _:
+                run.others.setdefault(type(event), []).append(event)
 
     def _channel(self, name: str) -> Channel:
         return self.channels.get(name) or self.channels.setdefault(name, Channel())

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from distdebug.recording import events as ev
 from distdebug.recording.fsdp import FsdpHistory
 from distdebug.recording.ops import Channel, Op
 from distdebug.recording.phases import Phases
+
+Kind = TypeVar("Kind", bound=ev.Event)
 
 
 @dataclass
@@ -23,21 +26,25 @@ class RunState:
 
     ops: list[Op] = field(default_factory=list)
     steps: list[ev.Step] = field(default_factory=list)
-    models: list[ev.Model] = field(default_factory=list)
-    raised: list[ev.Raised] = field(default_factory=list)
-    unused: ev.UnusedParameters | None = None
+    others: dict[type, list[Any]] = field(default_factory=dict)
+    """The events that need no field of their own, by their type."""
     wait: Wait | None = None
     outcome: ev.Finished | ev.Failed | None = None
     sample: ev.StackSample | None = None
     interrupt_failed: ev.InterruptFailed | None = None
     paused: ev.Paused | None = None
     unpaused: float = 0.0
-    refused: ev.StateRefused | None = None
     first_change: int = 0
     """Where this run begins in the rank's FSDP history."""
     gpus: ev.UsedGpus | None = None
     """Set if the run used a GPU that earlier runs had not."""
     last_progress: float = 0.0
+
+    def events(self, kind: type[Kind]) -> list[Kind]:
+        return self.others.get(kind, [])
+
+    def last(self, kind: type[Kind]) -> Kind | None:
+        return next(reversed(self.events(kind)), None)
 
     @property
     def current_sample(self) -> ev.StackSample | None:

@@ -22,7 +22,7 @@ _MOST_SAMPLES = 32_000
 _MOST_OLD_SPANS = 400
 _MOST_CALLS = 10_000
 """As many calls as a rank's probe caches, so that no later op refers to a forgotten one."""
-_MOST_ERRORS = 100
+_MOST_OF_A_KIND = 100
 
 
 def trim(recording: Recording) -> None:
@@ -82,7 +82,7 @@ def _trim_rank(rank: Rank, cut: float) -> None:
     old = bisect_left(run.steps, cut, key=lambda step: step.t)
     going_on = {step.name for step in run.steps[old:] if step.kind in ("batch", "exhausted")}
     run.steps = [step for step in run.steps[:old] if step.kind == "loader" and step.name in going_on] + run.steps[old:]
-    run.raised = run.raised[-_MOST_ERRORS:]
+    run.others = {kind: events[-_MOST_OF_A_KIND:] for kind, events in run.others.items()}
     changes = bisect_left(rank.fsdp.changes, cut, key=lambda change: change.t)
     rank.fsdp.changes, run.first_change = rank.fsdp.changes[changes:], max(run.first_change - changes, 0)
     phases.training = [each for each in phases.training if each.end is None or each.end > cut]

@@ -18,7 +18,7 @@ _SHARE_FAILURE = "let it raise, or all_reduce a 'failed' flag so that every rank
 
 def _caught(side: Side) -> list[ev.Error]:
     """Return the exceptions before a side's op. What that op raised, such as the loss of a peer, is only a result."""
-    raised = (event for event in side.first.run.raised if side.op is None or event.t <= side.op.start)
+    raised = (event for event in side.first.run.events(ev.Raised) if side.op is None or event.t <= side.op.start)
     errors = [event.error for event in raised if event.where != "thread"]
     return errors or ([side.op.handling] if side.op and side.op.handling else [])
 

@@ -21,9 +21,9 @@ def different_models(job: Analysis) -> Explanation | None:
     # Names may differ harmlessly, so this only explains a job that has stopped in DDP's constructor.
     stopped = [rank for rank in job.ranks if rank.number in job.hung or rank.error]
     first = next((rank for rank in stopped if rank.run.ops and rank.run.ops[-1].call.role is ev.Role.SETUP), None)
-    if first is None or not first.run.models:
+    if first is None or (latest := first.run.last(ev.Model)) is None:
         return None
-    built = {rank.number: [m for m in rank.run.models if m.group == first.run.models[-1].group] for rank in job.ranks}
+    built = {rank.number: [m for m in rank.run.events(ev.Model) if m.group == latest.group] for rank in job.ranks}
     index = len(built[first.number]) - 1
     models = {rank: each[index] for rank, each in built.items() if index < len(each)}
     sides = sorted(group_ranks(models, lambda model: tuple(model.tensors.values())), key=lambda side: len(side[0]))
@@ -84,7 +84,7 @@ def ready_twice(failure: Failure) -> Explanation | None:
 
 def _unused(side: Side, other: Side) -> tuple[str, ...] | None:
     """Return what `side`'s last backward left without a gradient, if `other` is waiting to reduce gradients."""
-    unused = side.first.run.unused
+    unused = side.first.run.last(ev.UnusedParameters)
     is_last = unused and side.forwards and unused.t >= side.forwards[-1].t
     return unused.parameters if unused and is_last and other.call.is_ddp_reduction else None
 

@@ -65,7 +65,7 @@ def sharded_parameter(failure: Failure) -> Explanation | None:
     panel="fsdp",
 )
 def wrong_state(failure: Failure) -> Explanation | None:
-    error, history, refused = failure.error, failure.first.fsdp, failure.first.run.refused
+    error, history, refused = failure.error, failure.first.fsdp, failure.first.run.last(ev.StateRefused)
     if refused is None or not (error.type == "SystemError" or "state" in error.message):
         return None
     unit = history.units[refused.unit]

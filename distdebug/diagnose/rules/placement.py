@@ -123,7 +123,7 @@ def input_on_wrong_device(failure: Failure) -> Explanation | None:
         return None
     rank = failure.first
     ddp_moves_inputs = rank.placed and any(layout.moves_inputs for layout in rank.placed.layouts)
-    wrapped = describe.innermost(rank.sites[rank.run.models[-1].site]) if rank.run.models else None
+    wrapped = describe.innermost(rank.sites[model.site]) if (model := rank.run.last(ev.Model)) else None
     if wrapped and ddp_moves_inputs and describe.innermost(odd.origin) in (None, *failure.error.stack):
         why = f"DDP moves the inputs to the `device_ids` that it was given at {wrapped.place}."
         return _explain(failure, why, "give DDP device_ids=[local_rank].", (wrapped,))

@@ -49,7 +49,7 @@ def _explain_stall(job: Analysis, stall: waits.Stall, seconds: float) -> Explana
     queued = group_ranks(waiting, lambda op: (id(op.slot), describe.innermost(op.stack)))
     rows = [describe.row(ranks, it.stack if it else (), describe.STATES[it.state] if it else "") for ranks, it in sides]
     workers = first.run.sample.worker_stacks[:1] if first.run.sample and _blocker(stack) == _DATALOADER else ()
-    died = [event.error for event in first.run.raised if event.where == "thread"][-1:]
+    died = [event.error for event in first.run.events(ev.Raised) if event.where == "thread"][-1:]
     causes = [(stall.awaited, it) for it in (*workers, *(error.stack for error in died))]
     causes += [(ranks, op.stack) for ranks, op in queued]
     return Explanation(

@@ -55,3 +55,13 @@ def test_what_cannot_be_opened_says_why(sample, manifest, message):
         (sample / "distdebug.json").write_text(json.dumps(manifest))
     with pytest.raises(distdebug.UsageError, match=message):
         distdebug.load(sample)
+
+
+def test_events_of_a_later_release_are_not_called_damaged(sample):
+    before = distdebug.load(sample).report()
+    with (sample / "rank0.jsonl").open("a") as file:
+        file.write('{"event":"MeshMade","t":1,"shape":[2,2]}\n{"event":"Resumed","t":1,"new_field":3}\n' * 2)
+    after = distdebug.load(sample).report()
+    (note,) = after.notes
+    assert "later release" in note and "2 records (MeshMade)" in note and "damaged" not in note
+    assert after.status == before.status

@@ -1,0 +1,64 @@
+"""A library is a library however it was installed, and the user's own project is not one."""
+
+import json
+
+import pytest
+
+from distdebug.recording import sources
+from distdebug.recording.sources import SourceFiles
+
+
+@pytest.fixture
+def install(workspace, monkeypatch):
+    """Makes a project in the workspace, and installs it as `pip install -e` would."""
+    site = workspace / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+
+    def editable(folder):
+        project = workspace / folder
+        project.mkdir(parents=True, exist_ok=True)
+        (info := site / f"{project.name}-1.0.dist-info").mkdir()
+        (info / "direct_url.json").write_text(json.dumps({"url": project.as_uri(), "dir_info": {"editable": True}}))
+        sources._editable_projects.cache_clear()
+        return project
+
+    yield editable
+    sources._editable_projects.cache_clear()
+
+
+def test_an_editable_library_is_not_the_users_code(install, workspace):
+    library = install("clones/my lib")
+    frame = SourceFiles(str(workspace / "job")).frame(f"{library}/src/lib/sync.py", 3, "sync")
+    assert (frame.user, frame.file) == (False, "lib/sync.py")
+
+
+def test_the_project_that_holds_the_job_is_the_users_although_it_is_editable(install, workspace):
+    project = install("project")
+    assert SourceFiles(str(project / "notebooks")).is_users(f"{project}/net/model.py")
+    elsewhere = SourceFiles(str(workspace / "job"))
+    elsewhere.claim(f"{project}/train.py")
+    assert elsewhere.is_users(f"{project}/net/model.py")
+
+
+def test_a_package_in_the_jobs_repository_is_the_users_but_a_submodule_is_not(install, workspace):
+    own, vendored = install("repo/packages/net"), install("repo/third_party/lib")
+    (workspace / "repo/.git").mkdir()
+    (vendored / ".git").touch()
+    files = SourceFiles(str(workspace / "repo/scripts"))
+    assert (files.is_users(f"{own}/model.py"), files.is_users(f"{vendored}/sync.py")) == (True, False)
+
+
+def test_another_machines_clone_of_torch_is_known_by_its_frames():
+    positions = [("/src/train.py", 1, "main"), ("/src/pytorch/torch/distributed/c10d_logger.py", 2, "wrapper")]
+    positions.append(("/src/pytorch/torch/distributed/distributed_c10d.py", 3, "barrier"))
+    stack = SourceFiles("/src", local=False).stack(positions)
+    assert [(frame.file, frame.user) for frame in stack] == [
+        ("train.py", True),
+        ("torch/distributed/c10d_logger.py", False),
+        ("torch/distributed/distributed_c10d.py", False),
+    ]
+
+
+def test_a_folder_of_the_users_may_be_called_torch():
+    assert SourceFiles("/home/me").is_users("/home/me/torch/train.py")
