@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from gpu import GPUS, PATIENCE, hung, verdict
 from helpers import ok
 
@@ -30,7 +31,7 @@ def test_asking_for_nccl_lets_ranks_share_a_gpu_and_the_report_says_so(cells):
     assert re.search(r"shar\w+ .*GPU", str(report)), report
 
 
-@pytest.mark.xfail(strict=True, reason="NCCL 2.30's wording is not recognised")
+@pytest.mark.xfail(GPUS > 0 and torch.cuda.nccl.version() >= (2, 30), strict=True, reason="its new wording is unknown")
 def test_ranks_that_land_on_one_gpu_by_mistake_are_explained(script):
     body = """
         os.environ.pop("NCCL_HOSTID", None)  # which is set if the machine has just one GPU
