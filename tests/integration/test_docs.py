@@ -8,25 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import FSDP, PRELUDE, ok
+from helpers import FSDP, PRELUDE, ROOT, ok
 from IPython.core.interactiveshell import InteractiveShell
+from manual import EXAMPLES, FENCE, PAGES, TAKE_SECONDS, example, python_in
 from traitlets.config import Config
 
 import distdebug
 from distdebug.diagnose.registry import RULES
-
-ROOT = Path(__file__).parents[2]
-PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
-FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-
-
-def python_in(text):
-    return [code for language, code in FENCE.findall(text) if language == "python"]
-
-
-INTRODUCTION, *_SECTIONS = re.split(r"^### `([\w-]+)`$", PAGES["docs/examples.md"], flags=re.MULTILINE)
-EXAMPLES = dict(zip(_SECTIONS[::2], _SECTIONS[1::2], strict=True))
-TAKE_SECONDS = {"stuck", "timed-out", "straggler", "starved", "no-gpu"}
 
 
 def test_the_table_of_findings_is_up_to_date():
@@ -49,9 +37,8 @@ def test_every_rule_is_in_the_manual_and_has_an_example():
     ],
 )
 def test_an_example_gives_its_rule(script, rule):
-    (prelude,), (code,) = python_in(INTRODUCTION), python_in(EXAMPLES[rule])
-    options = re.match(r"# (\w+=.*)", code)
-    report = script(code, 3, prelude=prelude, **eval(f"dict({options[1] if options else ''})")).wait()
+    source, options = example(rule)
+    report = script(source, 3, prelude="", **options).wait()
     assert report.findings and report.findings[0].rule == rule, report
 
 

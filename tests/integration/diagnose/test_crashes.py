@@ -213,3 +213,9 @@ def test_ddps_ready_twice_names_the_parameter(script):
         model(torch.ones(2)).sum().backward()  # here
     """).wait()
     check(report, "failed", "ready-twice", [0, 1], "shared.weight")
+
+
+@pytest.mark.parametrize("others", ["dist.barrier()", "pass"])
+def test_the_users_own_connection_error_is_not_taken_for_a_lost_rank(script, others):
+    body = f"if rank == 1:\n    raise RuntimeError('Connection reset by peer')  # here\n{others}"
+    check(script(body, 3).wait(), "failed", "exception", [1], "Connection reset by peer")
