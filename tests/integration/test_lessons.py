@@ -206,7 +206,7 @@ def test_the_quick_start_and_the_guide_list_every_lesson():
 
 def test_lab_copies_the_lessons_of_an_installed_package_and_keeps_edits(workspace, monkeypatch, capsys):
     shutil.copytree(ROOT / "notebooks", "site/distdebug/notebooks")
-    monkeypatch.setattr(distdebug, "__file__", str(workspace / "site/distdebug/__init__.py"))
+    monkeypatch.setitem(copy_notebooks.__globals__, "__file__", str(workspace / "site/distdebug/cli/lab.py"))
     edited, deleted, linked, *_ = copy_notebooks(Path("my/lessons"))
     assert sorted(path.name for path in Path("my/lessons").iterdir()) == [path.name for path in PATHS]
 
@@ -225,6 +225,6 @@ def test_lab_says_why_it_cannot_copy(workspace, monkeypatch):
     Path("file").touch()
     with pytest.raises(distdebug.UsageError, match="Cannot copy the lessons to file/lessons: Not a directory"):
         copy_notebooks(Path("file/lessons"))
-    monkeypatch.setattr(distdebug, "__file__", str(workspace / "site/distdebug/__init__.py"))
+    monkeypatch.setitem(copy_notebooks.__globals__, "__file__", str(workspace / "site/distdebug/cli/lab.py"))
     with pytest.raises(distdebug.UsageError, match="has no lessons"):
         copy_notebooks(Path("lessons"))
