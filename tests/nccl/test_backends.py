@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from gpu import GPUS, PATIENCE, hung, verdict
 from helpers import ok
 
@@ -31,7 +30,6 @@ def test_asking_for_nccl_lets_ranks_share_a_gpu_and_the_report_says_so(cells):
     assert re.search(r"shar\w+ .*GPU", str(report)), report
 
 
-@pytest.mark.xfail(GPUS > 0 and torch.cuda.nccl.version() >= (2, 30), strict=True, reason="its new wording is unknown")
 def test_ranks_that_land_on_one_gpu_by_mistake_are_explained(script):
     body = """
         os.environ.pop("NCCL_HOSTID", None)  # which is set if the machine has just one GPU
