@@ -129,9 +129,9 @@ class Options:
         None,
         str,
         ("gloo", "nccl", "cpu:gloo,cuda:nccl"),
-        "The backend of the group that functions and cells find ready. By default NCCL if each rank has a GPU.",
+        "The backend of the group that functions and cells find ready. By default NCCL if each rank has a GPU. "
+        "With nccl, ranks share GPUs if there are too few, also in a script.",
         "NAME",
-        for_scripts=False,
     )
     simulate_gpus: int = _option(
         0,
@@ -154,7 +154,12 @@ class Options:
         recorded=False,
     )
     hang_timeout: float | None = _option(
-        None, float, seconds, "Seconds that ranks may wait for a silent peer before the job counts as hung.", "SECONDS"
+        None,
+        float,
+        seconds,
+        "Seconds that ranks may wait for a silent peer before the job counts as hung. "
+        "Under NCCL the default is the group's own timeout.",
+        "SECONDS",
     )
     start_method: str = _option(
         "forkserver", str, ("forkserver", "spawn"), "forkserver is fast; spawn gives each rank a new Python.", "METHOD"

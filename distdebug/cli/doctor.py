@@ -30,7 +30,7 @@ class Check(NamedTuple):
 def doctor() -> None:
     """Check that this machine can do each thing, and say what to do where it cannot."""
     failed = False
-    for check in (*_packages(), *_resources(), *_trial()):
+    for check in (*_packages(), *_resources(), *_trial(), *_nccl_trial()):
         click.echo(f"{check.mark:5} {check.subject:14} {check.text}")
         failed |= check.mark == "FAIL"
     sys.exit(int(failed))
@@ -53,7 +53,9 @@ def _packages() -> Iterator[Check]:
 
 def _resources() -> Iterator[Check]:
     if gpus := nvml.visible_count():
-        yield Check("ok", "GPUs", f"{count(gpus, 'GPU')}: NCCL for up to {count(gpus, 'rank')}, gloo for more")
+        yield Check(
+            "ok", "GPUs", f"{count(gpus, 'GPU')}: NCCL for up to {count(gpus, 'rank')}, or more with backend=nccl"
+        )
     else:
         yield Check("note", "GPUs", "none found: ranks run on the CPU, with gloo")
     if os.access(DEFAULT_PARENT if DEFAULT_PARENT.exists() else Path(), os.W_OK):
@@ -90,3 +92,16 @@ def _trial() -> Iterator[Check]:
             "py-spy cannot read the ranks, so stacks lack native frames and workers: pip install py-spy; "
             "in Docker, pass --cap-add=SYS_PTRACE; on Linux, set kernel.yama.ptrace_scope to 1 or 0",
         )
+
+
+def _nccl_trial() -> Iterator[Check]:
+    if not (gpus := nvml.visible_count()):
+        return
+    with tempfile.TemporaryDirectory() as folder, api.start(2, backend="nccl", out=folder) as job:
+        report = job.wait(timeout=120)
+        report = job.run(_TRIAL.replace("ones(1)", "ones(1).cuda()"), timeout=60) if report.status == "ok" else report
+        if report.results == {0: 2, 1: 2}:
+            yield Check("ok", "NCCL", f"two ranks ran an NCCL all_reduce on {'two GPUs' if gpus > 1 else 'one GPU'}")
+        else:
+            advice = "check that torch is a CUDA build, and run again with NCCL_DEBUG=WARN"
+            yield Check("FAIL", "NCCL", f"two ranks could not all_reduce: {advice}\n{report}\n{job.logs(0)}")

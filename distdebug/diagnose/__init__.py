@@ -52,8 +52,9 @@ def _status(job: Analysis, findings: list[Finding], now: float) -> Status:
         return _status_without_errors(job, now)
     if not (recording.closed or job.timed_out or job.settled) and now - job.onset < GRACE:
         return "running"
+    raised = any(rank.error for rank in job.ranks)
     killed = any(rank.stopped or rank.vanished for rank in job.ranks)
-    failed = errors[0].family in ("crash", "device") or (any(rank.error for rank in job.ranks) and not killed)
+    failed = errors[0].family == "crash" or (raised and (errors[0].family == "device" or not killed))
     return "failed" if failed else "hung"
 
 

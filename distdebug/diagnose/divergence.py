@@ -147,6 +147,8 @@ class Divergence:
         if side.op:
             why = purpose(side.call)
             return f"went on to {side.call.op}{why and f' ({why})'}{describe.at(side.stack)}"
+        if destroying := _destroying(side.first):
+            return f"went on to destroy_process_group{describe.at(destroying.stack)}"
         return "did not run this cell" if side.first.number not in run.ranks else "finished" + " the cell" * run.cell
 
     def explain(
@@ -229,21 +231,25 @@ def _arguments(op: Op) -> Hashable:
 
 
 def finished_without(job: Analysis, op: Op) -> list[int]:
-    """Return the ranks that ended well without issuing their part of an op."""
-    ranks = [job.ranks[number] for number in sorted(job.missing(op)) if number < len(job.ranks)]
-    return [rank.number for rank in ranks if job.recording.has_ended(rank) and not rank.error]
+    """Return the ranks that ended well, or are destroying their groups, without having issued their part of an op."""
+    ranks = [job.ranks[number] for number in sorted(job.missing(op) - op.slot.keys()) if number < len(job.ranks)]
+    return [rank.number for rank in ranks if _destroying(rank) or (job.recording.has_ended(rank) and not rank.error)]
+
+
+def _destroying(rank: Rank) -> Op | None:
+    return next((op for op in rank.waits_for if op.call.op == "destroy_process_group"), None)
 
 
 def _abandoned(job: Analysis) -> Divergence | None:
     for op in sorted(job.hung.values(), key=lambda op: op.start):
-        if gone := finished_without(job, op):
+        if op.call.op != "destroy_process_group" and (gone := finished_without(job, op)):
             return replace(Divergence.of(job, {**op.slot, **dict.fromkeys(gone)}, lambda _: True), kind="abandoned")
     return None
 
 
 def _cycle(job: Analysis) -> Divergence | None:
     awaited = waits.by_slot(job.hung.values(), lambda op: job.missing(op) & job.hung.keys())
-    edges = {rank: awaited[op] for rank, op in job.hung.items()}
+    edges = {rank: awaited[op] - {rank} if rank in awaited[op] else awaited[op] for rank, op in job.hung.items()}
     reachable = waits.by_slot(job.hung.values(), lambda op: waits.reachable(edges, op.rank))
     # The smallest set of ranks that wait for nobody outside it. The others only wait for these.
     core = min((reachable[op] for rank, op in sorted(job.hung.items()) if rank in reachable[op]), key=len, default=None)

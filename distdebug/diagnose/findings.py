@@ -62,7 +62,7 @@ class Explanation:
     family: Family | None = None
     """Overrides the declared family."""
     order: int | None = None
-    """Overrides the declared order, so that a weak answer yields to any rule before this number."""
+    """Overrides the declared order. A high number makes an answer count only if no rule before it has one."""
 
 
 def quoting(ranks: list[int], summary: str, why: str, hint: str, lines: Iterable[Frame | None]) -> Explanation:

@@ -34,16 +34,17 @@ class Stage(Enum):
     STALL = auto()
     """For waits that cannot be proved to be endless. Only the first rule that answers counts."""
     FINISHED = auto()
-    """Once, for a job that ended with no fault, so these rules may read the whole run."""
+    """Once, for a job that ended with no fault, so these rules may take the time to read every op."""
     NON_FINITE = auto()
     """Also after a fault, since a NaN may explain a later crash."""
     OPTIMIZER = auto()
-    """This and the next two run again and again while a job trains, so their rules must be quick."""
+    """For a misused optimizer. This and the next two stages run on every refresh, so they must be quick."""
     DRIFT = auto()
     """Given the first `Drift` between replicas. Only the first rule that answers counts."""
     DATA = auto()
+    """For anything else that is wrong with a job that is still training, such as its data."""
     SLOW = auto()
-    """Once, for a job that ended or was stopped with no error."""
+    """For lost time. Once, for a job that ended or was stopped with no error."""
 
     @property
     def first_answer_only(self) -> bool:

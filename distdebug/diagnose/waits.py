@@ -1,5 +1,6 @@
 """Who waits for whom, and which of those waits can never end."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,7 +13,7 @@ from distdebug.recording.ops import Op
 from distdebug.recording.ranks import Rank
 
 Answer = TypeVar("Answer")
-_ONE_SIDED = ("send", "recv", "gather", "scatter")
+_ONE_SIDED = ("send", "recv", "gather", "scatter", "destroy_process_group")
 
 _LONG_WAIT = 3.0
 """A wait of so many seconds, in a job that was then ended from outside, is worth a finding."""
@@ -46,14 +47,24 @@ def _missing(op: Op, recording: Recording) -> set[int]:
     call, members = op.call, set(op.group.members)
     if call.op == "recv" and call.peer is None:
         return set() if _has_sender(op, recording) else members - {op.rank}
+    if call.op == "destroy_process_group":  # it waits at most for the members that still use the group
+        others = (each for rank in members for each in recording.ranks[rank].waits_for if each.group.id == op.group.id)
+        return {each.rank for each in others if each.call.op != call.op and op.rank in _missing(each, recording)}
+    queued = {rank for rank in op.slot if _is_queued(recording.ranks[rank], op)}
     if call.op in signatures.TRANSFERS:
         peer = call.peer
         if peer is None or peer not in members or op.channel.counts[peer] >= op.seq:
-            return set()
+            return queued - {op.rank}
         return set() if call.op == "send" and _takes_any(recording, peer, call) else {peer}
     if call.op in ("gather", "scatter") and call.root != op.rank:
         members &= {call.root}
-    return members - op.slot.keys()
+    return members - (op.slot.keys() - queued)
+
+
+def _is_queued(rank: Rank, op: Op) -> bool:
+    """Whether a rank has issued its part of an op, but behind another that its GPU is stuck in."""
+    wait = rank.run.wait
+    return wait is not None and wait.queued.get(op.channel, math.inf) <= op.seq and bool(rank.waits_for)
 
 
 def _has_sender(op: Op, recording: Recording) -> bool:
@@ -75,6 +86,7 @@ def hung_ranks(recording: Recording, frozen: Set[int] = frozenset(), *, timed_ou
     """
     waiting = {rank.number: ops for rank in recording.ranks if (ops := stopped_in(rank))}
     ended = {rank.number for rank in recording.ranks if recording.has_ended(rank) or rank.number in frozen}
+    leaving = ended | {rank for rank, ops in waiting.items() if ops[-1].call.op == "destroy_process_group"}
     needs = by_slot((op for ops in waiting.values() for op in ops), lambda op: missing(op, recording))
     broken = {op for op, clash in by_slot(needs, lambda op: op.slot.mismatched).items() if clash or op.held}
 
@@ -83,12 +95,12 @@ def hung_ranks(recording: Recording, frozen: Set[int] = frozenset(), *, timed_ou
         if wait is None or number in ended or timed_out or op in broken or frozen:
             return True
         # A host that runs ahead of its GPU may yet issue more, but a rank that has ended will not.
-        return wait.kind == "blocked" or (wait.kind == "device" and bool(needs[op] & ended))
+        return wait.kind == "blocked" or (wait.kind == "device" and bool(needs[op] & leaving))
 
     def cannot_complete(op: Op) -> bool:
         if op.call.op == "recv" and op.call.peer is None:
             return bool(needs[op]) and not needs[op] & able
-        return op in broken or not needs[op] <= able
+        return op in broken or not needs[op] - {op.rank} <= able
 
     stuck = {number: [op for op in ops if is_sure(number, op)] for number, ops in waiting.items()}
     able = {rank.number for rank in recording.ranks} - ended - stuck.keys()

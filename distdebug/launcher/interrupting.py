@@ -11,6 +11,8 @@ from distdebug.text.words import group_ranks, who
 from distdebug.views.session import Session
 
 _UNWIND_SECONDS = 1.5
+_ABORT_SECONDS = 10
+"""How much longer ranks get that first have to abort NCCL's communicators."""
 _REBUILD_SECONDS = 30
 
 
@@ -23,13 +25,14 @@ def recover(session: Session, workers: WorkerGroup, epoch: int, stack_taker: Cal
 
     with session.changed:
         session.append(ev.Interrupted(midway=session.verdict.status in ("running", "paused")))
+        on_nccl = any(group.timeout for rank in session.recording.ranks for group in rank.groups.values())
         messages = _open_receives(session.recording)
     everyone = range(session.nproc)
     alive = [rank for rank in everyone if workers.ranks[rank].poll() is None]
     if messages:
         workers.ask(p.Signal(), alive, 0.3)  # so that no code goes on with the empty message
         gather({i: workers.ranks[sender].ask(message) for i, (sender, message) in enumerate(messages)}, 0.3)
-    replies = workers.ask(p.Unwind(_UNWIND_SECONDS), alive, _UNWIND_SECONDS + 0.3)
+    replies = workers.ask(p.Unwind(_UNWIND_SECONDS), alive, _UNWIND_SECONDS + 0.3 + _ABORT_SECONDS * on_nccl)
     free = {rank: reply for rank, reply in replies.items() if isinstance(reply, p.Holdings)}
     if len(free) < len(everyone):
         give_up_on([rank for rank in alive if rank not in free and workers.ranks[rank].poll(0.05) is None])

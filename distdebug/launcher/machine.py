@@ -22,8 +22,17 @@ def check_supports(options: Options) -> None:
     nproc, simulated = options.nproc, options.simulate_gpus
     if simulated and not torch_can_simulate():
         raise UsageError(f"Simulated GPUs need torch 2.13 or later, and this is {metadata.version('torch')}.")
-    if "nccl" in (options.backend or "") and (n := simulated or nvml.visible_count()) < nproc:
-        raise UsageError(f"NCCL needs a GPU for each of {nproc} ranks and there are {n}: use gloo, or simulate_gpus.")
+    # Real GPUs can be shared, but not simulated ones.
+    if "nccl" in (options.backend or "") and (simulated < nproc if simulated else not nvml.visible_count()):
+        raise UsageError(
+            f"NCCL needs a GPU for each of {nproc} ranks and there are {simulated}: use gloo, or simulate_gpus."
+        )
+
+
+def shared_gpus(options: Options) -> int:
+    """Return the number of GPUs if more ranks than that are to use NCCL, and otherwise 0."""
+    gpus = nvml.visible_count() if "nccl" in (options.backend or "") and not options.simulate_gpus else 0
+    return gpus if gpus < options.nproc else 0
 
 
 def torch_can_simulate() -> bool:

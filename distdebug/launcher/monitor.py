@@ -146,17 +146,27 @@ class Monitor:
                 if self._session.verdict.status != "running":
                     continue
                 run, found = self._recording.run.run, self._stalls()
-            now, limit = time.time(), self._hang_timeout
-            expired = limit is not None and any(now - stall.silent_since >= limit for stall in found)
+                now = time.time()
+                expired = self._expired(found, now)
             awaited = {rank for stall in found if expired or now - stall.since >= _LOOK_AFTER for rank in stall.awaited}
             if awaited and (expired or now - looked >= _LOOK_AFTER):
                 looked = now
                 with self._session.guard("stack sampler"):
-                    self._record_stacks(awaited, run, thorough=expired)
-            if expired and limit is not None:
+                    self._record_stacks(awaited, run, thorough=bool(expired))
+            if expired:
                 with self._session.read():  # the rank may have moved while its stack was taken
-                    if any(now - stall.silent_since >= limit for stall in self._stalls()):
+                    if limit := self._expired(self._stalls(), now):
                         self._append(ev.TimedOut(limit), run)
+
+    def _expired(self, found: list[Stall], now: float) -> float | None:
+        """Return the time limit that one of the stalls has passed. By default, that is an NCCL group's own timeout."""
+        for stall in found:
+            ranks = (self._recording.ranks[number] for number in stall.waiting)
+            timeouts = (rank.groups[op.group.id].timeout for rank in ranks for op in rank.waits_for)
+            limit = self._hang_timeout or min(filter(None, timeouts), default=None)
+            if limit and now - stall.silent_since >= limit:
+                return limit
+        return None
 
     def _stalls(self) -> list[Stall]:
         """Return the stalls, except waits for a paused rank, which are never a hang."""

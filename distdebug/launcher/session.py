@@ -35,7 +35,8 @@ class LiveSession(Session):
 
     def __init__(self, options: Options, target: p.Target | None = None, name: str = "cells") -> None:
         machine.check_supports(options)
-        super().__init__(folder.create(options.out, options.nproc, printable(name), options.simulate_gpus), live=True)
+        gpus = {"simulated_gpus": options.simulate_gpus, "shared_gpus": machine.shared_gpus(options)}
+        super().__init__(folder.create(options.out, options.nproc, printable(name), **gpus), live=True)
         self.options = options
         self.target = target
         self._all_ranks = tuple(range(options.nproc))
@@ -47,7 +48,7 @@ class LiveSession(Session):
     def _start(self) -> None:
         options = self.options
         self._epoch += 1
-        self.workers = WorkerGroup(options, self.folder, self._epoch)
+        self.workers = WorkerGroup(options, self.folder, self._epoch, self.recording.manifest.shared_gpus)
         self._closed = False
         self.append(environment.configured({name: getattr(options, name) for name in RECORDED}, dict(options.env)))
         pauses = options.pause_on if self.target else frozenset()

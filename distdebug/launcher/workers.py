@@ -157,8 +157,9 @@ class Worker(Child):
 class WorkerGroup:
     """The ranks' processes and the one that hosts their store. Commands can be sent while they are still starting."""
 
-    def __init__(self, options: Options, folder: Folder, epoch: int) -> None:
+    def __init__(self, options: Options, folder: Folder, epoch: int, shared_gpus: int) -> None:
         env = _environment(options)
+        self._shared_gpus = shared_gpus
         spawner = Spawner(options.start_method, env)
         self.root = os.getcwd()
         self.activity = threading.Event()
@@ -176,12 +177,13 @@ class WorkerGroup:
                 # Bound here and handed over, so that no other job can take the port in between.
                 listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=512))
                 port = listener.getsockname()[1]
-                board = stack.enter_context(_passable(stack.enter_context(tempfile.TemporaryFile())))
+                signatures = stack.enter_context(_passable(stack.enter_context(tempfile.TemporaryFile())))
                 self._start_one(self._store, spawner, entry.run_store, stack.enter_context(_passable(listener)), port)
                 for number, rank in enumerate(self.ranks):
                     own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(number)) | {"MASTER_PORT": str(port)}
+                    own |= _sharing(number, self._shared_gpus) if self._shared_gpus else {}
                     setup = p.Setup(number, options, folder, env | own, port, epoch)
-                    self._start_one(rank, spawner, entry.run_rank, setup, rank.their_control, board)
+                    self._start_one(rank, spawner, entry.run_rank, setup, rank.their_control, signatures)
         except Exception as error:
             self.start_error = None if self._ending else error
         finally:
@@ -228,7 +230,7 @@ class WorkerGroup:
 def _environment(options: Options) -> dict[str, str]:
     """Return the variables that all ranks share. Later ones win: defaults, inherited, torchrun's, the user's."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | ({"OMP_NUM_THREADS": "1"} if options.nproc > 1 else {})
+    defaults = {"OMP_NUM_THREADS": "1"} if options.nproc > 1 else {}
     ours = {
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(options.nproc)),
         **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
@@ -240,11 +242,28 @@ def _environment(options: Options) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
         "PYTHONUNBUFFERED": "1",
+        # NCCL's watchdog and its monitor would end a rank that the user is inspecting.
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+        "TORCH_NCCL_ENABLE_MONITORING": "0",
+        "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     }
     if "inline" in os.environ.get("MPLBACKEND", ""):  # the notebook's backend needs a kernel
         ours["MPLBACKEND"] = "Agg"
     inherited = {k: v for k, v in os.environ.items() if not (options.simulate_gpus and k == "CUDA_VISIBLE_DEVICES")}
     return {**defaults, **inherited, **ours, **dict(options.env)}
+
+
+def _sharing(rank: int, gpus: int) -> dict[str, str]:
+    """NCCL accepts ranks on one GPU if it takes them for different hosts, which then talk through sockets."""
+    return {
+        "LOCAL_RANK": str(rank % gpus),
+        "LOCAL_WORLD_SIZE": str(gpus),
+        "NCCL_HOSTID": f"distdebug-rank-{rank}",
+        "NCCL_NET": "Socket",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_NVLS_ENABLE": "0",
+        "NCCL_MNNVL_ENABLE": "0",
+    }
 
 
 def _kill(processes: list[psutil.Process]) -> None:

@@ -84,7 +84,10 @@ class Recorder:
         return site.id
 
     def frames(self, frame: FrameType | None) -> list[FrameType]:
-        """List the frames of a call, innermost first. Begin above your own: the cycle would hold the user's tensors."""
+        """List a frame and its callers, innermost first.
+
+        Never pass the frame that keeps the list. That cycle would keep the user's tensors alive until a collection.
+        """
         frames = []
         while frame is not None:
             frames.append(frame)

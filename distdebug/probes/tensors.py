@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
 
@@ -28,15 +27,6 @@ def plain(tensor: Any) -> Any:
     if odd or torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch.nn.parameter.is_lazy(tensor):
         return None
     return tensor if tensor.numel() and tensor.untyped_storage().nbytes() else None
-
-
-def checksum(tensor: Any) -> Any:
-    """Return the wrapping sum of a tensor's bits, which is exact and the same in any order of addition."""
-    tensor = plain(tensor)
-    if tensor is None or tensor.is_complex():
-        return None
-    integers = _INTEGERS[tensor.element_size()]
-    return tensor.detach().view(integers).sum(dtype=integers)
 
 
 def total(tensor: Any) -> Any:

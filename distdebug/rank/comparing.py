@@ -42,8 +42,9 @@ def _digest(leaf: Any, most: int, sharded: bool) -> Digest:
         local = plain(leaf.to_dense() if leaf.is_sparse else leaf)
         if local is None or sharded:
             return Digest("" if leaf.is_nested else tensor_text(leaf), sharded=sharded)
-        flat = (torch.view_as_real(local) if local.is_complex() else local).detach().flatten()
+        local = local.detach().cpu()
+        flat = (torch.view_as_real(local) if local.is_complex() else local).flatten()
         stride = -(-len(flat) // most)
-        sample = flat[::stride].to("cpu", torch.float64).contiguous()
+        sample = flat[::stride].double().contiguous()
         data = ctypes.string_at(sample.data_ptr(), sample.nbytes)
         return Digest(tensor_text(leaf), checksum_of(flat), data, whole=stride == 1)

@@ -4,8 +4,6 @@ import ctypes
 import threading
 from typing import Any
 
-import torch
-
 from distdebug.probes.base import Context
 from distdebug.probes.devices.gpus import Gpus
 from distdebug.probes.frames import entries, main_frame, other_threads, outwards, positions, variables
@@ -44,10 +42,10 @@ def evaluate(request: Evaluate, context: Context, failure: BaseException | None)
     def answer() -> None:
         recorder.thread.inspecting = True
         try:
-            if device := context.get(Gpus).chosen:  # each thread has its own current device, which begins as cuda:0
-                torch.cuda.set_device(device)
-            value = eval(request.expression, scope(recorder, failure, request.depth))
-            answers.append(digests(value, request.digest_budget) if request.digest_budget else shipping.wrap(value))
+            with context.get(Gpus).reading():
+                value = eval(request.expression, scope(recorder, failure, request.depth))
+                budget = request.digest_budget
+                answers.append(digests(value, budget) if budget else shipping.wrap(value))
         except BaseException as error:
             described = recorder.error(error)
             answers.append(Parcel(f"{described.type}: {described.message}", failed=True))

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from distdebug.probes import suite
 from distdebug.probes.base import Context, Probe
 from distdebug.probes.c10d import recovery
+from distdebug.probes.c10d.backend import backends_in
 from distdebug.probes.c10d.groups import Groups
 from distdebug.probes.c10d.rendezvous import Rendezvous
 from distdebug.probes.devices.placement import Placement
@@ -94,6 +95,8 @@ class Runner:
             if exit.code not in (None, 0):
                 raise
             exit_stack = self._recorder.error(exit).stack
+        for backend in backends_in(self._context):
+            backend.finish()
         copy = not isinstance(target, Cell) or target.copy_result
         result = shipping.wrap(value) if copy else Parcel(shipping.safe_repr(value))
         if command.last:
@@ -106,10 +109,10 @@ class Runner:
 
     def unwind(self, seconds: float) -> bool:
         """Stop the running code, from the control thread. Returns whether it stopped in time."""
-        deadline = time.monotonic() + seconds
         if not self._recorder.interrupted.is_set():
             self.signal()
         recovery.free_waits(self._context)
+        deadline = time.monotonic() + seconds
         # The code may catch KeyboardInterrupt, or be waiting on the store instead of on a peer.
         while not self.idle.wait(min(_SIGNAL_AGAIN_AFTER, max(deadline - time.monotonic(), 0))):
             if time.monotonic() >= deadline:

@@ -145,7 +145,8 @@ class Server:
             case p.Survey():
                 return context.get(Placement).survey(inspection.scope(recorder, runner.failure))
             case p.ListShards():
-                return shards.local_shards(context, command.pattern)
+                with context.get(Gpus).reading():
+                    return shards.local_shards(context, command.pattern)
             case p.Go():
                 return context.get(Pauses).go(Order(**vars(command)))
             case p.SendNothing():

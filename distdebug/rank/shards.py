@@ -18,9 +18,9 @@ def local_shards(context: Context, pattern: str) -> list[LocalShard]:
         if pattern in shard.name:
             local = shard.local.detach()
             readable = not local.is_meta and local.untyped_storage().nbytes() > 0
-            preview = local.flatten()[:_PREVIEW].tolist() if readable else []
+            preview = local.flatten()[:_PREVIEW].cpu().tolist() if readable else []
             small = bool(pattern) and readable and local.numel() <= _LARGEST_COPY
-            copy = shipping.wrap(local.clone()) if small else None
+            copy = shipping.wrap(local.to("cpu", copy=True)) if small else None
             shapes = shard.full_shape, tuple(local.shape)
             found.append(
                 LocalShard(unit.model, shard.name, *shapes, dtype_name(local.dtype), shard.has_gradient, preview, copy)

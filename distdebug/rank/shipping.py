@@ -191,7 +191,17 @@ def wrap(value: Any) -> Parcel:
         _Returner(file).dump(value)
     except Exception:
         return Parcel(safe_repr(value))
-    return Parcel(safe_repr(value), file.getvalue(), checksum_of(value))
+    return Parcel(_repr_without_kernels(value), file.getvalue(), checksum_of(value))
+
+
+def _repr_without_kernels(value: Any) -> str:
+    """Printing a GPU tensor launches kernels, and loading a kernel can wait for an op that is stuck."""
+    torch = sys.modules["torch"]
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or not value.is_cuda:
+        return safe_repr(value)
+    text, comma, dtype = safe_repr(value.detach().cpu()).removesuffix(")").partition(", dtype=")
+    grad = f", grad_fn=<{value.grad_fn.name()}>" if value.grad_fn else ", requires_grad=True" * value.requires_grad
+    return f"{text}, device='{value.device}'{comma}{dtype}{grad})"
 
 
 def checksum_of(value: Any) -> int:

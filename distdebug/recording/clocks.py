@@ -47,3 +47,5 @@ def shift(events: Iterable[ev.Event], seconds: float) -> None:
         event.t += seconds
         if isinstance(event, (ev.Completed, ev.Waiting, ev.Step)) and event.since:
             event.since += seconds
+        if isinstance(event, ev.Completed) and event.reached:
+            event.reached += seconds

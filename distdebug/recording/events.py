@@ -202,6 +202,8 @@ class Group(Event):
     members: tuple[int, ...]
     backend: str
     default: bool = False
+    timeout: float = 0.0
+    """Seconds after which the group's watchdog would have ended the rank, had distdebug not turned it off."""
 
 
 class Issuer(str, Enum):
@@ -253,6 +255,7 @@ class Call(Event):
     site: int
     group: str
     op: str
+    """torch's name, such as "all_reduce" or "send", or one of `signatures.CREATIONS`."""
     shapes: tuple[Shape, ...] = ()
     dtype: str = ""
     device: str = "cpu"
@@ -265,6 +268,8 @@ class Call(Event):
     peer: int | None = None
     """The other end of a send or recv (None: any source), or the rank given to init_process_group."""
     tag: int = 0
+    communicator: int = 0
+    """NCCL starts a communicator for each GPU that a rank uses in a group. This counts them from 0."""
     issuer: Issuer = Issuer.USER
     role: Role = Role.NONE
     via: str = ""
@@ -298,6 +303,8 @@ class Completed(Event):
     """Who sent, for a recv from any source."""
     since: float | None = None
     """When the rank began to wait for it, if it did so in Python."""
+    reached: float | None = None
+    """When the GPU came to the op, which may be long after the host issued it."""
 
 
 WaitKind = Literal["blocked", "held", "device", "soft"]
@@ -307,12 +314,14 @@ class Waiting(Event):
     """The rank has stopped for unfinished ops.
 
     blocked: nothing can run until they finish. held: distdebug kept a mismatched op from being issued.
-    device: they are queued on a GPU, and the host may yet go on. soft: a timeout or another thread may help.
+    device: a stream waits for them, but the host may yet go on. soft: a timeout or another thread may help.
     """
 
     ops: tuple[int, ...]
     kind: WaitKind
     since: float
+    queued: tuple[int, ...] = ()
+    """The first op of each channel that was issued but has not started, because its stream is stuck."""
 
 
 class Resumed(Event):
@@ -694,6 +703,3 @@ class InterruptFailed(Event):
 
 class Closed(Event):
     pass
-
-
-EVENT_TYPES = tuple(Event.__subclasses__())

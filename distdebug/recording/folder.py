@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import psutil
@@ -39,6 +39,8 @@ class Manifest(_Versioned):
     source: Literal["launcher", "record", "dump", "attach"] = "launcher"
     attempt: str = ""
     """Under `record`, the same in the folders that different nodes wrote for one start of the job."""
+    shared_gpus: int = 0
+    """The number of GPUs, if the job has more NCCL ranks than that."""
 
     @property
     def observed(self) -> bool:
@@ -135,11 +137,9 @@ def recordings_in(parent: Path) -> list[Folder]:
     return sorted(found, key=lambda folder: folder.manifest.stat().st_mtime)
 
 
-def create(out: str | os.PathLike[str] | None, nproc: int, target: str, simulated_gpus: int) -> Folder:
+def create(out: str | os.PathLike[str] | None, nproc: int, target: str, **gpus: Any) -> Folder:
     path = DEFAULT_PARENT if out is None else Path(out).expanduser()
-    manifest = Manifest(
-        FORMAT, nproc, target, time.time(), __version__, socket.gethostname(), os.getpid(), simulated_gpus
-    )
+    manifest = Manifest(FORMAT, nproc, target, time.time(), __version__, socket.gethostname(), os.getpid(), **gpus)
     try:
         path.mkdir(parents=True, exist_ok=True)
         if out is None:

@@ -166,7 +166,8 @@ class Recording:
                 self.checks.add(rank.number, rank.sites, event)
             case ev.Waiting():
                 ops = [rank.unfinished[op] for op in event.ops if op in rank.unfinished]
-                run.wait = Wait(ops, event.kind, event.since)
+                queued = (rank.unfinished[op] for op in event.queued if op in rank.unfinished)
+                run.wait = Wait(ops, event.kind, event.since, {op.channel: op.seq for op in queued})
                 for op in ops:
                     op.waited_since, op.held = event.since, event.kind == "held"
             case ev.Ended():
@@ -218,7 +219,17 @@ class Recording:
             raise LookupError("its group's record is damaged")
         # The signatures of these depend on who issues them.
         own = rank.number if call.op in ("all_to_all", "init_process_group") else None
-        arguments = (call.op, call.shapes, call.dtype, call.sizes, call.root, call.reduce, call.unit, call.role)
+        arguments = (
+            call.op,
+            call.shapes,
+            call.dtype,
+            call.sizes,
+            call.root,
+            call.reduce,
+            call.unit,
+            call.role,
+            call.communicator,
+        )
         call_key = self.call_keys.setdefault((own, arguments, stack), self.version)
         plan = rank.plans[call.id] = (
             call,
@@ -234,8 +245,9 @@ class Recording:
         op = Op(rank.number, call, group, stack, channel, event.seq, event.t, call_key, event.key, event.handling)
         channel.add(op)
         rank.unfinished[event.id] = op
-        rank.ops.append(op)
-        rank.run.ops.append(op)
+        if call.op != "connect":  # it is part of the op that follows, unless the rank waits in it
+            rank.ops.append(op)
+            rank.run.ops.append(op)
         rank.run.last_progress = event.t
         if call.unit:
             rank.fsdp.add_call(call)
@@ -248,7 +260,7 @@ class Recording:
         op = rank.unfinished.pop(event.op, None)
         if op is None:
             return
-        op.end, op.waited_since = event.t, event.since or op.waited_since
+        op.end, op.reached, op.waited_since = event.t, event.reached, event.since or op.waited_since
         if event.source is not None:
             op.channel = self._channel(signatures.transfer_channel(op.call, event.source, rank.number))
             op.channel.any_source = True

@@ -27,6 +27,8 @@ class Op:
     end: float | None = None
     held: bool = False
     waited_since: float | None = None
+    reached: float | None = None
+    """When the GPU came to the op."""
     given_up: float | None = None
     """When an interrupt ended the wait for the op."""
 

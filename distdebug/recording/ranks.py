@@ -18,6 +18,8 @@ class Wait:
     ops: list[Op]
     kind: ev.WaitKind
     since: float
+    queued: dict[Channel, int]
+    """For each channel, the sequence number from which on the rank's ops are stuck in a queue."""
 
 
 @dataclass
@@ -41,6 +43,7 @@ class RunState:
     last_progress: float = 0.0
 
     def events(self, kind: type[Kind]) -> list[Kind]:
+        """Return this run's events of a kind that has no field of its own. A long live job keeps the last 100."""
         return self.others.get(kind, [])
 
     def last(self, kind: type[Kind]) -> Kind | None:

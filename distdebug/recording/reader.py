@@ -14,7 +14,7 @@ import msgspec
 
 from distdebug.errors import UsageError
 from distdebug.recording import clocks, exit_status, migrations, trimming
-from distdebug.recording.events import EVENT_TYPES, Event
+from distdebug.recording.events import Event
 from distdebug.recording.folder import Folder
 from distdebug.recording.model import Recording
 from distdebug.recording.writer import EventWriter
@@ -24,9 +24,9 @@ LONGEST_RECORD = 2**24
 LARGEST = 2**31
 """The most bytes of events that are read at once. In memory they take about five times as much."""
 _BLOCK = 2**18
-_DECODER: msgspec.json.Decoder[Event] = msgspec.json.Decoder(reduce(or_, EVENT_TYPES))
+_DECODER: msgspec.json.Decoder[Event] = msgspec.json.Decoder(reduce(or_, Event.__subclasses__()))
 _BAD_RECORD = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-_KNOWN = frozenset(each.__name__ for each in EVENT_TYPES)
+_KNOWN = frozenset(each.__name__ for each in Event.__subclasses__())
 
 
 class _Unknown(msgspec.Struct):

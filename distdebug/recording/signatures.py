@@ -7,14 +7,16 @@ import re
 
 from distdebug.recording.events import Call, Group
 
-CREATIONS = ("init_process_group", "new_group")
+CREATIONS = ("init_process_group", "new_group", "split_group", "connect", "destroy_process_group")
+"""The calls that set a group up or take it down. "connect" is the start of NCCL's communicator on first use."""
+
 TRANSFERS = ("send", "recv")
 
 
 def channel(call: Call, rank: int) -> str:
     """The name of the queue in which ops pair up by sequence number."""
     if call.op in CREATIONS:
-        return f"{call.group} creation"
+        return f"{call.group} {call.op}"
     if call.op == "send":
         return transfer_channel(call, rank, call.peer)
     if call.op == "recv":
@@ -42,6 +44,7 @@ def signature(call: Call, rank: int, group: Group) -> dict[str, object]:
         "op": sizes if call.op in TRANSFERS else (call.op, sizes, call.root, call.reduce),
         # Moving another dtype's data as raw bytes is deliberate.
         **({} if call.dtype == "uint8" and not call.reduce else {"dtype": call.dtype}),
+        **({} if call.op in (*TRANSFERS, "barrier") else {"communicator": call.communicator}),
         # Layers of one size gather alike, so only the unit shows that a rank skipped one.
         **({"unit": call.unit} if call.unit else {}),
     }

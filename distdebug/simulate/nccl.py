@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from distdebug.probes.c10d.groups import LiveGroup
+from distdebug.probes.c10d.backend import LiveGroup
 from distdebug.probes.patches import Patches
 from distdebug.recording import events as ev
 from distdebug.simulate.gpus import GPUS, REAL_CPU, device_of

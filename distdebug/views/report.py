@@ -80,6 +80,10 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
     if recording.unknown:
         skipped = f"{count(recording.unknown.total(), 'record')} ({listing(sorted(recording.unknown), 3)})"
         found.append(f"A later release of distdebug wrote {skipped} that this one skips: upgrade to see everything.")
+    if (gpus := recording.manifest.shared_gpus) and any(rank.run.ops for rank in recording.ranks):
+        found.append(
+            f"{len(recording.ranks)} ranks share {count(gpus, 'GPU')}: NCCL's order is real, but its speed is not."
+        )
     late = {r.number: r.exited.signal or f"code {r.exited.code}" for r in recording.ranks if r.exited and r.run.outcome}
     found += [f"After its code had ended, {who(ranks)} exited with {how}." for ranks, how in group_ranks(late)]
     found += tracks.busy_only_waiting(recording) if status in ("running", "hung") else []

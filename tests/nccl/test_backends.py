@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 
-import pytest
 from gpu import GPUS, PATIENCE, hung, verdict
 from helpers import ok
 
@@ -22,7 +21,6 @@ def test_more_ranks_than_gpus_get_gloo_and_a_hang_is_found(cells):
     assert ok(job.run("total()"))[0] == GPUS + 1
 
 
-@pytest.mark.xfail(strict=True, reason="NCCL is refused with more ranks than GPUs")
 def test_asking_for_nccl_lets_ranks_share_a_gpu_and_the_report_says_so(cells):
     job = cells(nproc=GPUS + 1, backend="nccl")
     report = job.run("dist.get_backend(), total()")
@@ -57,14 +55,12 @@ def test_ddp_is_quiet_and_its_reductions_lead_to_the_users_line(script):
     assert len(reductions) == 6 and all(op.end and op.stack[0].user for op in reductions)
 
 
-@pytest.mark.xfail(strict=True, reason="ops are not polled before their group ends")
 def test_the_last_op_before_destroy_process_group_is_seen_to_finish(script):
     job = script('dist.init_process_group("nccl"); total(); total(); dist.destroy_process_group()')
     ok(verdict(job))
     assert [bool(op.end) for op in job.collectives()] == [True] * 4
 
 
-@pytest.mark.xfail(strict=True, reason="doctor tries only gloo")
 def test_doctor_tries_an_nccl_all_reduce():
     doctor = subprocess.run([sys.executable, "-m", "distdebug", "doctor"], capture_output=True, text=True, timeout=100)
     assert doctor.returncode == 0, doctor.stdout + doctor.stderr

@@ -1,11 +1,9 @@
 """Batched and coalesced ops, which torch only notes at first, and issues together at the end of the batch."""
 
-import pytest
 from gpu import hung, verdict
 from helpers import ok
 
 
-@pytest.mark.xfail(strict=True, reason="a batch is taken for a blocking send")
 def test_a_batch_is_quiet_when_it_has_to_wait_for_nccl_to_start(script):
     body = """
         dist.init_process_group("nccl")
@@ -29,7 +27,6 @@ def test_coalesced_collectives_are_quiet(script):
     ok(verdict(job))
 
 
-@pytest.mark.xfail(strict=True, reason="the batch's Work is not followed")
 def test_a_batched_recv_from_a_finished_rank_is_a_hang(script):
     body = """
         dist.init_process_group("nccl")
@@ -38,4 +35,33 @@ def test_a_batched_recv_from_a_finished_rank_is_a_hang(script):
             batch((dist.irecv, gpu(0), 1))
             torch.cuda.synchronize()
     """
-    hung(verdict(script(body, hang_timeout=3)))
+    hung(verdict(script(body)))
+
+
+def test_a_first_batch_that_leaves_a_rank_out_is_explained_and_can_be_interrupted(cells):
+    job = cells(setup="", nproc=3)
+    report = job.run("if rank < 2: batch((dist.irecv if rank else dist.isend, gpu(0), 1 - rank))", timeout=10)
+    assert hung(report).ranks == [2], report
+    assert job.interrupt().status == "interrupted"
+    assert ok(job.run("total(), ring()", timeout=30)) == {0: (3, 2), 1: (3, 0), 2: (3, 1)}
+
+
+def test_a_ring_in_which_one_rank_sends_the_wrong_way(script):
+    body = """
+        dist.init_process_group("nccl")
+        total(); ring(); ready()
+        step, got = -1 if rank == 1 else 1, gpu(0)
+        batch((dist.isend, gpu(0), (rank + step) % world), (dist.irecv, got, (rank - 1) % world))
+        got.item()
+    """
+    assert 1 in hung(verdict(script(body, nproc=3))).ranks
+
+
+def test_a_batch_with_a_buffer_of_the_wrong_size(script):
+    job = script("""
+        dist.init_process_group("nccl")
+        total(); ring(); ready()
+        batch((dist.isend, gpu(0, 4), 1 - rank), (dist.irecv, gpu(0, 4 + rank), 1 - rank))
+        torch.cuda.synchronize()
+    """)
+    hung(verdict(job), "different-shape")

@@ -2,12 +2,10 @@
 
 import re
 
-import pytest
 from gpu import GPUS, ON_STANDIN, PATIENCE, needs_standin, passes_under_torchrun, verdict
 from helpers import ok
 
 
-@pytest.mark.xfail(strict=True, reason="the Work is kept, and holds the tensor")
 def test_a_tensor_is_freed_once_its_op_has_been_waited_for(script):
     body = """
         dist.init_process_group("nccl")
@@ -26,7 +24,6 @@ def test_a_tensor_is_freed_once_its_op_has_been_waited_for(script):
 
 
 @needs_standin
-@pytest.mark.xfail(strict=True, reason="every op polls all that are pending")
 def test_polling_does_not_grow_with_the_pending_ops(cells):
     code = """
 x, queries = gpu(0), ctypes.CDLL(None).standin_event_queries
@@ -71,7 +68,6 @@ def launches():
 """
 
 
-@pytest.mark.xfail(strict=True, reason="each parameter has kernels and copies of its own")
 def test_the_silent_checks_add_a_handful_of_kernels_and_copies_to_a_step(cells):
     def launches(silent_checks):
         with cells(STEP + (COUNT_ON_STANDIN if ON_STANDIN else COUNT_ON_GPU), silent_checks=silent_checks) as job:

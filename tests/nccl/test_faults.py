@@ -1,6 +1,5 @@
 """A kernel that faults is reported by whichever CUDA call comes next, on an innocent line."""
 
-import pytest
 from gpu import verdict
 from helpers import marked_lines
 
@@ -20,13 +19,11 @@ def blames_rank_1(report):
     return finding
 
 
-@pytest.mark.xfail(strict=True, reason="it is explained as an ordinary exception")
 def test_a_fault_that_surfaces_later_comes_with_the_way_to_find_its_line(script):
     finding = blames_rank_1(verdict(script(FAULT + "x.item(); total()")))
     assert "CUDA_LAUNCH_BLOCKING=1" in finding.hint
 
 
-@pytest.mark.xfail(strict=True, reason="it is explained as an ordinary exception")
 def test_the_same_with_an_op_pending_whose_event_the_watchdog_queries(script):
     job = script(FAULT + "dist.all_reduce(x); x.item()")
     assert "CUDA_LAUNCH_BLOCKING=1" in blames_rank_1(verdict(job)).hint

@@ -1,11 +1,9 @@
 """CUDA graphs. An event query from any thread would invalidate a capture."""
 
-import pytest
 from gpu import verdict
 from helpers import ok
 
 
-@pytest.mark.xfail(strict=True, reason="our polling thread queries events during the capture")
 def test_a_capture_survives_while_an_op_is_pending(script):
     job = script("""
         def capture(seconds):

@@ -16,7 +16,6 @@ def test_a_mismatch_in_the_default_group(script):
     hung(verdict(job), "different-shape")
 
 
-@pytest.mark.xfail(strict=True, reason="split groups are not watched")
 def test_a_mismatch_in_a_split_group(script):
     job = script("""
         dist.init_process_group("nccl", device_id=device)
@@ -28,7 +27,6 @@ def test_a_mismatch_in_a_split_group(script):
     hung(verdict(job), "different-shape")
 
 
-@pytest.mark.xfail(strict=True, reason="split groups are not watched")
 def test_a_mismatch_in_a_mesh_that_is_split_from_an_eager_communicator(script):
     body = """
         dist.init_process_group("nccl", device_id=device)
@@ -57,7 +55,6 @@ group._register_backend(device, dist.ProcessGroup.BackendType.NCCL, backend)
     ["group = dist.group.WORLD._get_backend(device)", OWN_BACKEND, OWN_GROUP],
     ids=["the default group's backend", "a backend made by hand", "a group made by hand"],
 )
-@pytest.mark.xfail(strict=True, reason="the report says plain ok")
 def test_ops_outside_the_known_groups_are_recorded_or_admitted(cells, setup):
     job = cells(setup)
     report = job.run("x = gpu(1, 7); group.allreduce([x]).wait(); x.tolist()[0]", timeout=3 * PATIENCE)

@@ -1,25 +1,21 @@
 """Under NCCL the host runs ahead of its ops. These hangs are found all the same, with no `hang_timeout`."""
 
-import pytest
-from gpu import PATIENCE, hung, verdict
+from gpu import PATIENCE, hung, needs_two_gpus, verdict
 from helpers import ok
 
 UNMATCHED = "if rank == 0: dist.all_reduce(gpu(100))"
 
 
-@pytest.mark.xfail(strict=True, reason="a cell ends when the host returns")
 def test_a_cell_is_not_over_until_its_ops_are(cells):
     hung(cells().run(UNMATCHED, timeout=PATIENCE))
 
 
-@pytest.mark.xfail(strict=True, reason="a cell ends when the host returns")
 def test_a_leftover_op_does_not_pair_with_the_next_cell(cells):
     job = cells()
     job.run(UNMATCHED, timeout=PATIENCE)
     assert ok(job.run("total(1)", timeout=PATIENCE)) == {0: 2, 1: 2}
 
 
-@pytest.mark.xfail(strict=True, reason="a host that waits for its GPU is not seen")
 def test_groups_used_in_opposite_orders_are_a_cycle(script):
     job = script("""
         dist.init_process_group("nccl")
@@ -31,7 +27,6 @@ def test_groups_used_in_opposite_orders_are_a_cycle(script):
     hung(verdict(job), "wait-cycle", ranks=[0, 1])
 
 
-@pytest.mark.xfail(strict=True, reason="a host that waits for its GPU is not seen")
 def test_two_ranks_that_recv_before_they_send_are_a_cycle(script):
     job = script("""
         dist.init_process_group("nccl")
@@ -46,7 +41,6 @@ def test_two_ranks_that_recv_before_they_send_are_a_cycle(script):
     hung(verdict(job), "wait-cycle", ranks=[0, 1])
 
 
-@pytest.mark.xfail(strict=True, reason="a host in destroy_process_group is not seen")
 def test_an_op_whose_peer_is_in_destroy_process_group(script):
     job = script("""
         dist.init_process_group("nccl")
@@ -70,7 +64,6 @@ def test_a_host_that_waits_for_a_slow_peer_is_not_hung(script):
     ok(verdict(job))
 
 
-@pytest.mark.xfail(strict=True, reason="there is no default hang_timeout")
 def test_the_timeout_of_the_group_is_the_default_hang_timeout(script):
     job = script("""
         dist.init_process_group("nccl", timeout=datetime.timedelta(seconds=4))
@@ -81,3 +74,84 @@ def test_the_timeout_of_the_group_is_the_default_hang_timeout(script):
     """)
     hung(verdict(job), "stuck", "timed-out", ranks=[1])
     assert job.eval("rank") == {0: 0, 1: 1}
+
+
+def test_ops_that_are_all_issued_but_queued_in_opposite_orders_are_a_cycle(script):
+    job = script("""
+        dist.init_process_group("nccl")
+        groups, x = [dist.new_group([0, 1]), dist.new_group([0, 1])], gpu(1)
+        total(group=groups[0]); total(group=groups[1]); ready()
+        for group in groups if rank == 0 else reversed(groups):
+            dist.all_reduce(x, group=group)
+        if x:
+            print("reduced")
+    """)
+    hung(verdict(job), "wait-cycle", ranks=[0, 1])
+
+
+def test_an_irecv_before_an_isend_on_both_ranks_is_a_cycle(script):
+    job = script("""
+        dist.init_process_group("nccl")
+        x, y = gpu(1, 2**22), gpu(2, 2**22)
+        for op in (dist.send, dist.recv) if rank == 0 else (dist.recv, dist.send):
+            op(x, 1 - rank)
+        torch.cuda.synchronize(); ready()
+        for work in [dist.irecv(x, 1 - rank), dist.isend(y, 1 - rank)]:
+            work.wait()
+        x.cpu()
+    """)
+    assert "batch_isend_irecv" in hung(verdict(job), "wait-cycle", ranks=[0, 1]).hint
+
+
+def test_async_ops_in_opposite_orders_are_no_cycle_while_the_hosts_wait_for_long_kernels(script):
+    job = script("""
+        dist.init_process_group("nccl")
+        groups, x, y = [dist.new_group([0, 1]), dist.new_group([0, 1])], gpu(1), gpu(1)
+        total(group=groups[0]); total(group=groups[1]); ready()
+        first = dist.all_reduce(x, group=groups[rank], async_op=True)
+        torch.cuda._sleep(10**9)
+        y.item()
+        dist.all_reduce(y, group=groups[1 - rank], async_op=True).wait()
+        torch.cuda._sleep(10**9)
+        first.wait()
+        assert (x.item(), y.item()) == (2, 2)
+    """)
+    ok(verdict(job))
+
+
+def test_a_host_that_only_sleeps_may_still_issue_on_another_stream(script):
+    job = script("""
+        dist.init_process_group("nccl")
+        groups, x, y = [dist.new_group([0, 1]), dist.new_group([0, 1])], gpu(1), gpu(1)
+        total(group=groups[0]); total(group=groups[1]); ready()
+        dist.all_reduce(x, group=groups[rank])
+        time.sleep(1)  # long enough for a wrong verdict
+        with torch.cuda.stream(torch.cuda.Stream()):
+            dist.all_reduce(y, group=groups[1 - rank])
+        torch.cuda.synchronize()
+    """)
+    ok(verdict(job))
+
+
+def test_an_exception_behind_a_destroy_process_group_that_waits_is_shown(script):
+    job = script("""
+        dist.init_process_group("nccl")
+        total(); ready()
+        try:
+            assert rank == 0, "bad shard"
+            total()
+        finally:
+            dist.destroy_process_group()
+    """)
+    report = verdict(job)
+    assert (report.status, report.findings[0].ranks) == ("failed", [1]) and "bad shard" in str(report), report
+
+
+@needs_two_gpus
+def test_a_rank_that_changes_its_gpu_within_a_group(script):
+    job = script("""
+        dist.init_process_group("nccl")
+        total(); ready()
+        dist.all_reduce(torch.ones(1).to("cuda:0"))
+    """)
+    assert "had used cuda:1" in hung(verdict(job), "different-gpu", ranks=[1]).summary

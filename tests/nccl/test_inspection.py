@@ -4,7 +4,6 @@ import pytest
 from gpu import PATIENCE, hung, torchrun, verdict
 
 
-@pytest.mark.xfail(strict=True, reason="the watchdog aborts the rank")
 def test_a_hung_job_outlives_the_timeout_of_its_group(script):
     body = """
         dist.init_process_group("nccl", timeout=datetime.timedelta(seconds=5))
@@ -36,7 +35,6 @@ def stuck(script):
     return launch
 
 
-@pytest.mark.xfail(strict=True, reason="the copy queues behind the stuck op")
 def test_eval_reads_a_gpu_tensor(stuck):
     values = stuck("kept = gpu(7, 2)").eval("kept")
     for rank in (0, 1):
@@ -44,13 +42,11 @@ def test_eval_reads_a_gpu_tensor(stuck):
         assert values[rank].tolist() == [7, 7]
 
 
-@pytest.mark.xfail(strict=True, reason="the copy queues behind the stuck op")
 def test_compare_reads_gpu_tensors(stuck):
     comparison = stuck("state = {'same': gpu(7, 2), 'other': gpu(rank, 2)}").compare("state", timeout=PATIENCE)
     assert [(difference.name, difference.largest) for difference in comparison] == [("other", 1)], comparison
 
 
-@pytest.mark.xfail(strict=True, reason="the copy queues behind the stuck op")
 def test_shards_reads_gpu_tensors(stuck):
     job = stuck(
         "from torch.distributed.fsdp import fully_shard\n"

@@ -1,6 +1,5 @@
 """An interrupt aborts NCCL's communicators, and the ranks go on with new ones."""
 
-import pytest
 from gpu import PATIENCE, hung
 from helpers import ok
 
@@ -31,7 +30,6 @@ def test_a_rank_that_waits_for_its_gpu(cells):
     assert gives(job, "total()") == {0: 2, 1: 2}
 
 
-@pytest.mark.xfail(strict=True, reason="communicators are aborted one by one")
 def test_an_op_queued_behind_that_of_another_group(cells):
     """Aborting one communicator waits for the other's kernel, so they have to be aborted together."""
     job = cells("other = dist.new_group([0, 1]); total(); total(group=other)")
@@ -39,7 +37,6 @@ def test_an_op_queued_behind_that_of_another_group(cells):
     assert gives(job, "total() + total(group=other)") == {0: 4, 1: 4}
 
 
-@pytest.mark.xfail(strict=True, reason="there is no communicator to abort yet")
 def test_a_first_collective_in_which_nccl_is_still_starting(cells):
     job = cells(setup="")
     hang_and_interrupt(job, LONE_OP)
@@ -58,7 +55,6 @@ def test_new_group_works_afterwards_when_torch_splits_it_from_the_default_group(
     assert gives(job, "total(group=dist.new_group([0, 1]))") == {0: 2, 1: 2}
 
 
-@pytest.mark.xfail(strict=True, reason="the step is applied in silence")
 def test_a_step_queued_behind_the_aborted_op_is_prevented_or_reported(cells):
     job = cells("""
         class Assign(torch.optim.Optimizer):  # its step is a copy, which the stand-in carries out too

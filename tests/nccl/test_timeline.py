@@ -22,7 +22,6 @@ def train_with_gpu_work(script, cycles):
     return [list(finding.ranks) for finding in report.findings if finding.rule == "straggler"]
 
 
-@pytest.mark.xfail(strict=True, reason="only host times are compared")
 def test_a_slow_gpu_is_the_straggler(script):
     assert train_with_gpu_work(script, cycles=[10**7, 3 * 10**8]) == [[1]]
 

@@ -8,7 +8,7 @@ from distdebug.diagnose.divergence import Divergence, Side
 from distdebug.diagnose.findings import Explanation
 from distdebug.diagnose.registry import Stage, rule
 from distdebug.diagnose.source import Source
-from distdebug.diagnose.stacks import fork
+from distdebug.diagnose.stacks import fork, lines
 from distdebug.recording import events as ev
 from distdebug.text import syntax
 from distdebug.text.words import capital, who
@@ -90,9 +90,19 @@ def _left_loop(divergence: Divergence) -> Iterator[tuple[Side, Side, list[tuple[
         # If the op is under an `if` within the loop, that may be why one side came to it less often.
         _, innermost = next(branches.blocks_around(source, inside, left), (None, None))
         by_branch = isinstance(innermost, ast.If) and len(inside.forwards) == len(left.forwards)
-        if not by_branch and (loops := branches.loops_left(source, inside, left)):
+        if (
+            not by_branch
+            and _visits(left, inside) < _visits(inside, inside)
+            and (loops := branches.loops_left(source, inside, left))
+        ):
             yield inside, left, loops
             return
+
+
+def _visits(side: Side, at: Side) -> int:
+    """Count a side's ops from the line that `at` is on. An extra op elsewhere leaves these equal."""
+    line = at.op and lines(at.op)
+    return sum(lines(op) == line for op in side.first.run.ops)
 
 
 def _less_often(inside: Side, left: Side) -> str:
@@ -156,11 +166,12 @@ def conditional_collective(divergence: Divergence) -> Explanation | None:
     candidates = sorted(divergence.peers_now_and_earlier(), key=lambda each: (each[2] or 0, each[0].in_wrapper))
     for side, other, order in candidates:
         if side.op and (guard := branches.guard(divergence.job.source, side, other)):
+            zeros = ", with zeros if it has nothing to add" * bool(side.call.reduce)
             reached = f"reached {side.call.op} at {describe.place(side.stack)}"
             return divergence.explain(
                 f"{who(side.ranks)} {reached}, and {who(other.ranks)} did not.",
                 f"{branches.depends_on(guard).strip()} {capital(who(other.ranks))} {divergence.doing(other)}.",
-                "have every rank make the call, with zeros if it has nothing to add, or make the test the same on all.",
+                f"have every rank make the call{zeros}, or all_reduce what the test reads so that all decide alike.",
                 [(side.ranks, guard)],
                 order=order,
             )

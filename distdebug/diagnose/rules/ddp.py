@@ -168,7 +168,8 @@ def skipped_backward(divergence: Divergence) -> Explanation | None:
                 f"{who(skipped.ranks)} skipped a backward that {who(ran.ranks)} ran.",
                 "DDP reduces gradients during backward, so every rank has to run each one."
                 + branches.depends_on(guard),
-                "call backward on `loss * 0` instead of skipping it, or all_reduce the decision to skip.",
+                "all_reduce the decision to skip, so that every rank skips that step. Or take the whole step with "
+                "`loss * 0`, if the loss is finite.",
                 [(skipped.ranks, guard)] if guard else [],
             )
     return None

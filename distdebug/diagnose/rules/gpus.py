@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from distdebug.diagnose import describe
 from distdebug.diagnose.analysis import Analysis
+from distdebug.diagnose.divergence import Divergence
 from distdebug.diagnose.failure import Failure
 from distdebug.diagnose.findings import Explanation, locate
 from distdebug.diagnose.registry import Stage, rule
@@ -20,6 +21,14 @@ _NO_CUDA = re.compile(
     r"not linked with support for cuda|without ATen_cuda|from the 'CUDA' backend|no accelerator support is found|"
     r"instantiate dummy base class|cannot be simulated\.$"
 )
+_KERNEL_FAULTS = {
+    "device-side assert": "The usual cause is an index out of range, such as a token id or a class label; the rank's "
+    "log has the failed assertion.",
+    **dict.fromkeys(
+        ("illegal memory access", "misaligned address", "illegal instruction", "unspecified launch failure"),
+        "The usual causes are a custom kernel, and a tensor that was freed or is on another GPU.",
+    ),
+}
 _SET_DEVICE = 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'
 
 
@@ -39,6 +48,33 @@ def not_simulated(failure: Failure) -> Explanation | None:
     place = describe.place(failure.error.stack)
     summary = f"{who(failure.ranks)} used a part of CUDA that simulated GPUs do not have, at {place}."
     return failure.explain(summary, "", "skip that call while simulating, or run on a real GPU.")
+
+
+@rule(
+    "kernel-fault",
+    "device",
+    Stage.EXCEPTION,
+    "A CUDA kernel hit a device-side assert or an illegal access, which surfaces at a later line.",
+    order=20,
+)
+def kernel_fault(failure: Failure) -> Explanation | None:
+    error, configured = failure.error, failure.job.recording.provenance.configured
+    if not (fault := next((text for text in _KERNEL_FAULTS if text in error.message), None)):
+        return None
+    cause = f"{_KERNEL_FAULTS[fault]} The rank cannot use its GPU again until job.restart()."
+    if configured and configured.env.get("CUDA_LAUNCH_BLOCKING") == "1":
+        return failure.explain(
+            f"on {who(failure.ranks)}, a kernel failed{describe.at(error.stack)} ({fault}).",
+            cause,
+            "check that line's indices and sizes, or run it on the CPU, which names the bad value.",
+        )
+    surfaced = f"at {describe.place(error.stack)}" if ev.user_frames(error.stack) else "when the code had ended"
+    return failure.explain(
+        f"on {who(failure.ranks)}, an earlier kernel failed ({fault}), and the error surfaced {surfaced}.",
+        f"Kernels run after the line that launches them has returned, so the place above is probably innocent. {cause}",
+        'run it again with env={"CUDA_LAUNCH_BLOCKING": "1"}, or with CUDA_LAUNCH_BLOCKING=1 before the command. The '
+        "error then comes from the line at fault.",
+    )
 
 
 @rule("cpu-tensor-to-nccl", "device", Stage.EXCEPTION, "An NCCL group was given a CPU tensor or model.", order=20)
@@ -62,7 +98,7 @@ def cpu_tensor_to_nccl(failure: Failure) -> Explanation | None:
     order=20,
 )
 def duplicate_gpu(failure: Failure) -> Explanation | None:
-    if not re.search(r"Duplicate GPU detected|Multiple ranks .*same GPU", failure.error.message, re.IGNORECASE):
+    if not re.search(r"Duplicate GPU detected|Multiple Ranks are using the same GPU", failure.error.message):
         return None
     job, topology, ops = failure.job, failure.job.topology, failure.first.run.ops
     slot, device = (ops[-1].slot, ops[-1].call.device) if ops else ({}, "one GPU")
@@ -88,6 +124,34 @@ def duplicate_gpu(failure: Failure) -> Explanation | None:
     )
 
 
+@rule(
+    "different-gpu",
+    "device",
+    Stage.DIVERGENCE,
+    "Some ranks gave an NCCL group a tensor on another GPU than before, and the others did not.",
+    order=15,
+    title="Hang",
+)
+def different_gpu(divergence: Divergence) -> Explanation | None:
+    ops = divergence.ops[0].slot.values() if divergence.kind == "mismatch" else ()
+    numbers = {op.call.communicator for op in ops}
+    if len(numbers) < 2:
+        return None
+    moved = [op for op in ops if op.call.communicator > min(numbers)]
+    op, rank, ranks = moved[0], divergence.job.ranks[moved[0].rank], sorted(op.rank for op in moved)
+    before = next((it.call.device for it in rank.ops if it.channel is op.channel and it.call.shapes), "another GPU")
+    moves = [rank.sites[move.site] for move in rank.moves if move.destination == op.call.device][-1:]
+    return divergence.explain(
+        f"rank {op.rank} gave {op.call.op} a tensor on {op.call.device}, but had used {before} in this group.",
+        "NCCL starts a new communicator for each GPU, which needs every rank. The other ranks went on with the old one."
+        + "".join(f" A model was moved there at {describe.place(stack)}." for stack in moves),
+        f"keep each rank's tensors and models on its own GPU. Begin with {_SET_DEVICE}, because `.cuda()` and "
+        "all_gather_object use the current device.",
+        [(ranks, frame) for stack in moves if (frame := describe.innermost(stack))],
+        ranks,
+    )
+
+
 @dataclass(frozen=True)
 class _ForeignUse:
     """A rank's use of another rank's GPU. The job runs, until that GPU is the first to fill up."""
@@ -109,7 +173,8 @@ class _ForeignUse:
 
     def explain(self, ranks: list[int], summary: str, hint: str) -> Explanation:
         first_use = f"It was first used here:\n{describe.traceback(self.stack)}" if self.stack else ""
-        why = f"Each context alone takes some hundred MB there. Rank {ranks[0]}'s own is {self.own_device}."
+        why = "A process that uses a GPU gets a CUDA context there, of some hundred MB. "
+        why += f"Rank {ranks[0]}'s own GPU is {self.own_device}."
         return Explanation(ranks, summary, paragraphs(first_use, why), hint, locate([(ranks, self.stack)]))
 
 

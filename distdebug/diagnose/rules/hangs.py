@@ -8,6 +8,10 @@ from distdebug.recording.ops import Op
 from distdebug.recording.signatures import TRANSFERS
 from distdebug.text.words import who
 
+_FIRST_BATCH = (
+    "If a batch of sends and recvs is the first op of an NCCL group, every rank of the group has to take part."
+)
+
 
 @rule("different-op", "desync", Stage.DIVERGENCE, "Ops that pair up are not the same op.", order=FALLBACK)
 def different_op(divergence: Divergence) -> Explanation | None:
@@ -35,10 +39,11 @@ def rank_finished(divergence: Divergence) -> Explanation | None:
     them = "it" if len(gone) == 1 else "them"
     return divergence.explain(
         f"{who(gone)} finished, but {who(op.slot, 'waits', 'wait')} for {them} in {op.call.op}.",
-        "",
-        "give every send one recv, with the same tag."
-        if op.call.op in TRANSFERS
-        else f"look for a return or a branch that lets {who(gone)} pass by {describe.place(op.stack)}.",
+        _FIRST_BATCH * (op.call.op == "connect"),
+        {
+            "connect": "call dist.barrier() on the group before its first batch.",
+            **dict.fromkeys(TRANSFERS, "give every send one recv, with the same tag."),
+        }.get(op.call.op, f"look for a return or a branch that lets {who(gone)} pass by {describe.place(op.stack)}."),
     )
 
 
@@ -75,6 +80,13 @@ def wait_cycle(divergence: Divergence) -> Explanation | None:
 def _advice(ops: list[Op]) -> tuple[str, str]:
     kinds = {op.call.op for op in ops}
     tags = sorted({op.call.tag for op in ops})
+    if "connect" in kinds:
+        return _FIRST_BATCH, "call dist.barrier() on the group before its first batch."
+    if kinds <= {"send", "recv"} and all(op.call.device != "cpu" and "nccl" in op.group.backend for op in ops):
+        return (
+            "NCCL runs a rank's sends and recvs one after another, also isend and irecv, and each waits for its peer.",
+            "issue them together with dist.batch_isend_irecv, or have one rank send first while its peer receives.",
+        )
     if kinds == {"send", "recv"} and len(tags) > 1:
         return (
             f"A send pairs only with a recv of the same tag, and these use tags {', '.join(map(str, tags))}.",

@@ -33,6 +33,8 @@ def non_finite(job: Analysis) -> Explanation | None:
     place, why, hint = _origin(event)
     if len(ranks) == len(job.ranks) > 1 and event.step > 1 and event.where in ("module", "loss"):
         hint = f"it came on all ranks at once, as when training diverges, so lower the learning rate. Or {hint}"
+    if event.step == 1 and event.where == "module":
+        hint += " After to_empty(), also check that every weight and buffer was initialised."
     spread = ", and the reduction of gradients passes it to every rank" if len(ranks) < len(job.ranks) else ""
     harm = "" if event.where == "weights" else f"After the optimizer's step `{event.parameter}` was not finite{spread}."
     return quoting(

@@ -90,7 +90,7 @@ def different_lines(job: Analysis) -> Explanation | None:
 
 def _are_two_steps(source: Source, one: Frame, other: Frame) -> bool:
     """Whether two lines are separate steps of the same code, as opposed to two ways of doing one step."""
-    if one.file != other.file or one.function != other.function or one.code == other.code:
+    if one.file != other.file or one.function != other.function:
         return False
     paths = [source.enclosing(one), source.enclosing(other)]
     common = [node for node in paths[0] if node in paths[1]] or [ast.Pass()]

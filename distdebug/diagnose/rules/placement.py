@@ -105,7 +105,8 @@ def unregistered_layer(failure: Failure) -> Explanation | None:
 def model_on_wrong_device(failure: Failure) -> Explanation | None:
     if (odd := _odd(failure)) and odd.role in ("parameter", "buffer"):
         why = "It was put there by the line above." if odd.how == "moved" else "Nothing has moved it since it was made."
-        return _explain(failure, why, "move the model to this rank's device, after all its layers have been added.")
+        hint = "move the module that holds it to this rank's device, after all its layers have been added. A loss "
+        return _explain(failure, why, hint + "with weights, and a copy of the model, need a .to(device) of their own.")
     return None
 
 
@@ -133,7 +134,7 @@ def input_on_wrong_device(failure: Failure) -> Explanation | None:
 @_misplaced("made-on-cpu", "A tensor was made without a device.")
 def made_on_cpu(failure: Failure) -> Explanation | None:
     if (odd := _odd(failure)) and odd.device == "cpu" and odd.how == "made":
-        hint = "pass `device=x.device` where it is made, use a method such as x.new_zeros(...), or move it with .to()."
+        hint = "move it with .to(device); or, if your code makes it, pass `device=x.device` or use x.new_zeros(...)."
         return _explain(failure, "A new tensor is on the CPU unless it is given a device.", hint)
     return None
 

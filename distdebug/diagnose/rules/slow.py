@@ -10,6 +10,7 @@ from distdebug.diagnose.findings import Explanation, locate
 from distdebug.diagnose.registry import Stage, rule
 from distdebug.recording import events as ev
 from distdebug.recording import wait_times
+from distdebug.recording.ops import Op
 from distdebug.recording.ranks import Rank
 from distdebug.text.words import columns, who
 
@@ -49,27 +50,47 @@ def _duration(rank: Rank) -> float:
     return steps[-1].t - (steps[0].since or steps[0].t) if steps else 0.0
 
 
+def _arrival(op: Op) -> float:
+    """Return when a rank came to an op. A GPU may come long after its host, whose times then say nothing."""
+    return op.reached or op.start
+
+
 @rule(
     "straggler", "slow", Stage.SLOW, "The others keep waiting for one rank. Names the phase in which it loses the time."
 )
 def straggler(job: Analysis) -> Explanation | None:
     delays: dict[int, list[float]] = {}
+    on_gpu: dict[int, float] = defaultdict(float)
     for slot in job.slots():
-        ops = sorted(slot.values(), key=lambda op: op.start)
+        ops = sorted(slot.values(), key=_arrival)
         # Between the ends of a transfer, waiting is how a pipeline works.
         if len(ops) > 1 and ops[0].call.op not in ("send", "recv") and ops[0].end is not None:
-            stood_still = ops[-2].waited_since or (ops[-2].start if ops[-2].call.issuer is ev.Issuer.DDP else None)
-            if stood_still and ops[-1].start - stood_still > _NOTICEABLE:
-                delays.setdefault(ops[-1].rank, []).append(ops[-1].start - stood_still)
+            last, before = ops[-1], ops[-2]
+            stood_still = (
+                before.reached or before.waited_since or (before.call.issuer is ev.Issuer.DDP and before.start)
+            )
+            if stood_still and _arrival(last) - stood_still > _NOTICEABLE:
+                delays.setdefault(last.rank, []).append(_arrival(last) - stood_still)
+                on_gpu[last.rank] += min(_arrival(last) - stood_still, _arrival(last) - last.start)
     if not delays:
         return None
     slowest = job.ranks[max(delays, key=lambda rank: sum(delays[rank]))]
     lost, run = sum(delays[slowest.number]), max(job.recording.run.t, job.recording.trimmed)
-    duration = slowest.run.ops[-1].start - slowest.run.ops[0].start
+    duration = max(map(_arrival, slowest.run.ops)) - slowest.run.ops[0].start
     usually = lost > 0.7 * sum(map(sum, delays.values()))
     repeated = len(delays[slowest.number]) if max(delays[slowest.number]) < lost / 2 else 1
     if not usually or repeated < _FEWEST_TIMES or lost < max(_LEAST_SECONDS, _LEAST_SHARE * duration):
         return None
+    waited = f"the other ranks waited {min(lost, duration):.1f} s of {duration:.1f} s for rank {slowest.number}"
+    if on_gpu[slowest.number] > lost / 2:
+        return Explanation(
+            [slowest.number],
+            f"{waited}, whose GPU comes late to the collectives.",
+            "Its host had issued them in time, so the GPU is slower than the others or has more to do.",
+            "compare the sizes of the ranks' batches. If they are equal, check that GPU's clocks and temperature, and "
+            "who else uses it, with nvidia-smi.",
+            locate([([slowest.number], max(slowest.run.ops, key=lambda op: _arrival(op) - op.start).stack)]),
+        )
     own, stacks = _times(slowest, run)
     others = [_times(rank, run)[0] for rank in job.ranks if rank is not slowest and rank.run.ops]
     usual = {phase: statistics.median(times[phase] for times in others) for phase in own}
@@ -81,8 +102,7 @@ def straggler(job: Analysis) -> Explanation | None:
     stack = stacks.get(phase, ())
     return Explanation(
         [slowest.number],
-        f"the other ranks waited {lost:.1f} s of {duration:.1f} s for rank {slowest.number}, "
-        f"which spends longer in {phase}{describe.at(stack)}.",
+        f"{waited}, which spends longer in {phase}{describe.at(stack)}.",
         columns([["", f"rank {slowest.number}", "the others"], *rows]) if rows else "",
         _HINTS.get(phase, "job.profile(5) shows its slow lines. Work that one rank does holds up all of them."),
         locate([([slowest.number], stack)]),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distdebug.probes.c10d.backend import Backend
+from distdebug.probes.c10d.backend import Backend, LiveGroup
 
 _UNUSED_TAG = 0x7D15_DEB6
 
@@ -17,7 +17,7 @@ class Gloo(Backend):
     name = "gloo"
     class_name = "ProcessGroupGloo"
 
-    def connects_on_creation(self) -> bool:
+    def connects_on_creation(self, arguments: dict[str, Any]) -> bool:
         return os.environ.get("TORCH_GLOO_LAZY_INIT") != "1"
 
     def free_waits(self, backends: list[Any]) -> None:
@@ -27,5 +27,5 @@ class Gloo(Backend):
                 with suppress(RuntimeError):
                     backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
-    def reconnect(self, old: Any, store: Any, timeout: timedelta) -> Any:
-        return dist.ProcessGroupGloo(store, old.rank(), old.size(), timeout)
+    def reconnect(self, group: LiveGroup, old: Any, store: Any) -> Any:
+        return dist.ProcessGroupGloo(store, old.rank(), old.size(), group.timeout)

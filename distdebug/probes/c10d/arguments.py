@@ -38,6 +38,7 @@ LAYOUTS = {
     "_reduce_scatter_base_": Layout("reduce_scatter", 1, 1, whole=True),
     "reduce_scatter_tensor_coalesced_": Layout("reduce_scatter", 1, 1, whole=True),
     "gather_": Layout("gather", 1, 1),
+    "gather_into_tensor_": Layout("gather", 1, 1),
     "scatter_": Layout("scatter", 0, 0),
     "alltoall_": Layout("all_to_all", 1, 1),
     "alltoall_base_": Layout("all_to_all", 1, 1, whole=True),
@@ -62,6 +63,7 @@ class Arguments(NamedTuple):
     reduce: str = ""
     peer: int | None = None
     tag: int = 0
+    communicator: int = 0
 
 
 def read_arguments(layout: Layout, args: tuple[Any, ...], names: list[str], members: tuple[int, ...]) -> Arguments:

@@ -15,14 +15,15 @@ from torch._C import DispatchKey
 
 from distdebug.probes.base import Context, Probe
 from distdebug.probes.c10d.arguments import LAYOUTS, Arguments, Layout, read_arguments
+from distdebug.probes.c10d.backend import LiveGroup
 from distdebug.probes.c10d.callers import Callers, Issuance
-from distdebug.probes.c10d.groups import Groups, LiveGroup
+from distdebug.probes.c10d.groups import Groups
 from distdebug.probes.c10d.pending import PendingOp, PendingOps
 from distdebug.probes.c10d.shared_signatures import Term, digest
 from distdebug.probes.patches import uncompiled
 from distdebug.probes.pauses import Pauses
 from distdebug.probes.recorder import CallSite
-from distdebug.probes.tensors import is_capturing, storage_id, tensors_in
+from distdebug.probes.tensors import storage_id, tensors_in
 from distdebug.recording import events as ev
 from distdebug.recording import signatures
 from distdebug.recording.issuers import purpose
@@ -56,14 +57,15 @@ class Collectives(Probe):
         library = torch.library.Library("c10d", "IMPL")
         self.patches.callback(library._destroy)
         for name, layout in LAYOUTS.items():
-            kernel = self._kernel(getattr(torch.ops.c10d, name).default, layout)
-            library.impl(name, kernel, "BackendSelect", with_keyset=True)
+            if hasattr(torch.ops.c10d, name):
+                kernel = self._kernel(getattr(torch.ops.c10d, name).default, layout)
+                library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
     def on_backward_end(self) -> None:
-        self._pending.poll(devices=False)
+        self._pending.poll()
 
     def on_run_end(self) -> None:
-        self._pending.poll(devices=False)
+        self._pending.poll()
 
     def _kernel(self, operator: Any, layout: Layout) -> Callable[..., Any]:
         names = [argument.name for argument in operator._schema.arguments]
@@ -72,22 +74,19 @@ class Collectives(Probe):
         def kernel(keyset: Any, *args: Any) -> Any:
             if self.recorder.thread.inspecting:
                 raise RuntimeError("job.eval cannot issue collectives, which would pair with the job's own")
-            op = None
+            op = group = None
             try:
-                group = self._groups.live.get(id(dist.ProcessGroup.unbox(args[at])))
-                if group is not None and self.recorder.in_rank and not keyset.has(DispatchKey.Meta):
-                    if group.replacement is not None:
-                        args = (*args[:at], group.replacement.boxed(), *args[at + 1 :])
-                    if not self.off:
-                        op = self._begin(
-                            group, read_arguments(layout, args, names, group.event.members), args[layout.data]
-                        )
+                if self.recorder.in_rank and not keyset.has(DispatchKey.Meta):
+                    handle = dist.ProcessGroup.unbox(args[at])
+                    group = self._groups.find(handle) or self._groups.adopt(handle)
+                if group is not None and group.replacement is not None:
+                    args = (*args[:at], group.replacement.boxed(), *args[at + 1 :])
+                if group is not None and not self.off:
+                    op = self._begin(group, read_arguments(layout, args, names, group.event.members), args[layout.data])
             except Exception as error:
                 self.turn_off(error)
             if op is None or group is None:
                 return operator.redispatch(keyset & BELOW_PROBE, *args)
-            # Issuing can block: NCCL connects on first use, and monitored_barrier runs to its timeout.
-            self._pending.block([op], "soft" if op.on_host else "blocked")
             try:
                 if self.refuse is not None:
                     self.refuse(group, op.call)
@@ -106,16 +105,17 @@ class Collectives(Probe):
 
     def _begin(self, group: LiveGroup, arguments: Arguments, tensors: Any) -> PendingOp:
         backend = group.backend_for(arguments.device)
-        if arguments.tag and not backend.uses_tags:
-            arguments = arguments._replace(tag=0)
-        self._pending.poll(devices=not backend.on_host and not is_capturing())
+        arguments = backend.interpret(group, arguments)
+        if self.recorder.interrupted.is_set() and group.batch is None:
+            raise KeyboardInterrupt
+        self._pending.poll()
         frames = self.recorder.frames(sys._getframe(1))
         site = self.recorder.site(frames)
         if self.recorder.saw_breakpoint:
             self._groups.suspend_timeouts(True)
         issuance = self._callers.of(site, frames)
         call, channel, terms = self._plan(site, group.event, arguments, issuance, self._callers.unit(issuance, frames))
-        if self._pauses.wanted("collective"):
+        if self._pauses.wanted("collective") and group.batch is None:
             why = purpose(call)
             self._pauses.reach(
                 "collective", f"about to issue {call.op} #{group.counts[channel] + 1}{why and f' ({why})'}"
@@ -129,8 +129,12 @@ class Collectives(Probe):
         self.context.call(Probe.on_op, call, tensors)
         error = sys.exc_info()[1]
         handling = self.recorder.error(error, callers=True) if error and call.is_direct else None
-        op = self._pending.begin(call, group.counts[channel], terms, issuance.loop_key(frames), handling)
-        op.on_host = backend.on_host
+        op, conflict = self._pending.begin(
+            call, channel, group.counts[channel], terms, issuance.loop_key(frames), handling
+        )
+        if conflict and group.batch is None:  # a batch cannot be abandoned halfway
+            self._pending.hold(op)
+        backend.before_issue(group, op)
         return op
 
     def _plan(self, site: CallSite, group: ev.Group, arguments: Arguments, issuance: Issuance, unit: str) -> _Plan:
@@ -153,15 +157,12 @@ class Collectives(Probe):
     def _follow(self, op: PendingOp, group: LiveGroup, result: Any, outputs: Any) -> None:
         boxed = result[-1] if isinstance(result, tuple) else result
         work = None if boxed is None else dist.Work.unbox(boxed)
-        if work is not None:
-            op.handles.append(work)
-            op.outputs = tuple(map(storage_id, tensors_in(outputs)))
-            if op.call.op == "recv" and op.call.peer is None:
-                op.find_source = partial(self._source, op.call, group, work)
-                return
-        group.backend_for(op.call.device).follow(op, work)
-        if op.is_complete is None:
-            self._pending.complete(op)
+        if work is not None and group.batch is None:
+            self._pending.attach(op, work, *map(storage_id, tensors_in(outputs)))
+        if work is not None and op.call.op == "recv" and op.call.peer is None:
+            op.find_source = partial(self._source, op.call, group, work)
+        else:
+            group.backend_for(op.call.device).after_issue(group, op, work)
 
     def _source(self, call: ev.Call, group: LiveGroup, work: Any) -> int:
         source = group.event.members[work._source_rank()]

@@ -1,9 +1,7 @@
 """Records the creation of process groups, and knows which ranks are in each."""
 
+import sys
 import time
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from datetime import timedelta
 from inspect import signature
 from typing import Any
@@ -12,43 +10,14 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from distdebug.probes.base import Context, Observation, Probe
-from distdebug.probes.c10d.backend import Backend
+from distdebug.probes.c10d.backend import Backend, LiveGroup, backends_in
 from distdebug.probes.c10d.pending import PendingOp, PendingOps
 from distdebug.probes.c10d.shared_signatures import digest
+from distdebug.probes.c10d.unwatched import Unwatched
 from distdebug.recording import events as ev
+from distdebug.recording import signatures
 
 _FOR_EVER = timedelta(days=20)  # longer would overflow a 32-bit count of milliseconds
-
-
-@dataclass(eq=False)
-class LiveGroup:
-    event: ev.Group
-    handle: Any
-    """The ProcessGroup that the user's code holds.
-
-    Keeping it keeps its sockets open after `destroy_process_group`, so that peers which still need
-    this rank wait where they can be inspected instead of dying of a closed connection.
-    """
-    timeout: timedelta
-    backends: dict[str, Backend]
-    """The backend for each type of device. The key "" stands for any other type."""
-    replacement: Any = None
-    """After a recovery, the new ProcessGroup that carries the handle's ops."""
-    counts: Counter[str] = field(default_factory=Counter)
-    """The ops issued so far, by channel."""
-    any_source_tags: set[int] = field(default_factory=set)
-
-    def backend_for(self, device: str) -> Backend:
-        return self.backends.get(device.partition(":")[0]) or self.backends[""]
-
-    @property
-    def current(self) -> Any:
-        """The ProcessGroup that carries the ops now."""
-        return self.handle if self.replacement is None else self.replacement
-
-    @property
-    def destroyed(self) -> bool:
-        return self.handle not in c10d._world.pg_map
 
 
 class Groups(Probe):
@@ -73,43 +42,85 @@ class Groups(Probe):
         return f"{self.epoch}.{self.generation}"
 
     def install(self) -> None:
-        # Every way to make a group, DeviceMesh included, ends in this helper.
+        # Every way to make a group, DeviceMesh included, ends in one of these two.
         self.observe(c10d, "_new_process_group_helper", self._create)
+        self.observe(dist.ProcessGroup, "split_group", self._split)
         if self._launched:
-            # These reach a backend without passing through an operator.
-            for name in ("_start_coalescing", "_end_coalescing"):
-                self.patches.wrap(dist.ProcessGroup, name, self._on_current)
+            owner = (dist.ProcessGroup, "set_timeout") if hasattr(dist.ProcessGroup, "set_timeout") else None
+            self.observe(*owner or (c10d, "_set_pg_timeout"), self._set_timeout)
             return
         for name in ("_unregister_process_group", "_unregister_all_process_groups"):
             self.observe(c10d, name, self._unregister)
         self.generation = int(dist.is_initialized())
-        for handle, (backend, _) in c10d._world.pg_map.items():  # made before recording began
-            members = tuple(dist.get_process_group_ranks(handle))
-            event = self.announce(handle.group_name, members, _backend_name(backend), handle is dist.group.WORLD)
-            self._add(event, handle, _FOR_EVER)
+        for handle in c10d._world.pg_map:  # made before recording began
+            self.adopt(handle)
+
+    def find(self, handle: Any) -> LiveGroup | None:
+        """Return the group of a handle, or of a replacement."""
+        return self.live.get(id(handle)) or next((it for it in self.live.values() if it.replacement is handle), None)
+
+    def adopt(self, handle: Any) -> LiveGroup | None:
+        """Begin to watch a group whose creation was not seen, if torch knows its members."""
+        if not self._watching:  # the report says so already
+            return None
+        if handle not in c10d._world.pg_map:
+            self.context.get(Unwatched).tell(handle, "in a group that torch.distributed does not list")
+            return None
+        members, backend = tuple(dist.get_process_group_ranks(handle)), _backend_name(c10d._world.pg_map[handle][0])
+        event = self.announce(handle.group_name, members, backend, handle is dist.group.WORLD)
+        return self._add(event, handle, c10d.default_pg_timeout)
+
+    def _split(
+        self, handle: Any, ranks: list[int], timeout: timedelta | None = None, *_a: Any, **_k: Any
+    ) -> Observation:
+        child, _ = yield None
+        if child is not None and (parent := self.find(handle)):
+            members = tuple(parent.event.members[rank] for rank in ranks)
+            self._add(
+                self.announce(child.group_name, members, parent.event.backend, False), child, timeout or parent.timeout
+            )
+
+    def _set_timeout(self, *args: Any, **kwargs: Any) -> Observation:
+        given = [*args, *kwargs.values()]
+        _, error = yield None
+        handle = next((each for each in given if isinstance(each, dist.ProcessGroup)), dist.group.WORLD)
+        if error is None and (group := self.find(handle)):
+            group.timeout = next(each for each in given if isinstance(each, timedelta))
+            self.apply_timeout(group)
+
+    def begin(self, group: LiveGroup, name: str) -> PendingOp:
+        """Record the start of a call that all of a group's members make, but that is no operator."""
+        call = ev.Call(self.recorder.new_id(), self.recorder.here(), group.event.id, name)
+        self.recorder.write(call)
+        channel, error = signatures.channel(call, self.recorder.rank), sys.exc_info()[1]
+        group.counts[channel] += 1
+        handling = self.recorder.error(error, callers=True) if error else None
+        return self._pending.begin(call, channel, group.counts[channel], [], "", handling)[0]
+
+    def announce_connection(self, group: LiveGroup) -> None:
+        self._pending.complete(self.begin(group, "connect"))
 
     def on_exit(self) -> None:
         self.live.clear()
         self._pending.clear()
 
-    def _on_current(self, original: Callable[..., Any], handle: Any, *args: Any, **kwargs: Any) -> Any:
-        group = self.live.get(id(handle))
-        return original(group.current if group else handle, *args, **kwargs)
-
     def _unregister(self, *_: Any) -> Observation:
         """Let a destroyed group close its sockets, as it would without distdebug."""
-        self._pending.poll(devices=False)
+        self._pending.poll()
         self._forget_destroyed()
         yield None
 
     def _forget_destroyed(self) -> None:
         self.live = {key: group for key, group in self.live.items() if not group.destroyed}
 
-    def _add(self, event: ev.Group, handle: Any, timeout: timedelta) -> None:
+    def _add(self, event: ev.Group, handle: Any, timeout: timedelta) -> LiveGroup:
         kinds = {kind.class_name: kind for kind in Backend.__subclasses__()}
         found = {device.type: kinds.get(type(it).__name__, Backend) for device, it in backends_of(handle).items()}
         backends = {device: self.context.get(kind) for device, kind in {**found, "": Backend}.items()}
-        self.live[id(handle)] = LiveGroup(event, handle, timeout, backends)
+        group = self.live[id(handle)] = LiveGroup(event, handle, timeout, backends)
+        if self._launched and any(backend.has_watchdog for backend in backends.values()):
+            self.apply_timeout(group)
+        return group
 
     def suspend_timeouts(self, suspended: bool) -> None:
         """While ranks may pause, a peer's timeout would break the group."""
@@ -119,8 +130,14 @@ class Groups(Probe):
                 self.apply_timeout(group)
 
     def apply_timeout(self, group: LiveGroup) -> None:
-        for backend in backends_of(group.current).values():
-            backend._set_default_timeout(_FOR_EVER if self._suspended else group.timeout)
+        """A watchdog would kill a rank that the user is inspecting, so the launcher keeps its time instead."""
+        for device, backend in backends_of(group.current).items():
+            has_watchdog = group.backend_for(device.type).has_watchdog
+            if hasattr(backend, "_set_default_timeout"):
+                backend._set_default_timeout(_FOR_EVER if self._suspended or has_watchdog else group.timeout)
+            if has_watchdog and group.event.timeout != group.timeout.total_seconds():
+                group.event.timeout, group.event.t = group.timeout.total_seconds(), time.time()
+                self.recorder.write(group.event)
 
     def announce(self, name: str, members: tuple[int, ...], backend: str, default: bool) -> ev.Group:
         group = ev.Group(f"{self.prefix}/{name}/{digest(members):x}", name, members, backend, default)
@@ -159,6 +176,8 @@ class Groups(Probe):
 
     def _begin_creation(self, given: dict[str, Any], default: bool) -> tuple[ev.Group, PendingOp]:
         recorder = self.recorder
+        if recorder.interrupted.is_set():
+            raise KeyboardInterrupt
         members = tuple(range(given["group_size"]) if default else given["global_ranks_in_group"])
         group = self.announce(given["group_name"], members, _backend_name(given["backend"]), default)
         name, claimed_rank = ("init_process_group", given["group_rank"]) if default else ("new_group", None)
@@ -166,10 +185,17 @@ class Groups(Probe):
         recorder.write(call)
         # Two groups under one name would read each other's addresses. Groups of one read none.
         meets = recorder.rank in members and len(members) > 1
-        op = self._pending.begin(call, 1, [(digest((self.prefix, group.name)), digest(members))] if meets else [])
+        terms = [(digest((self.prefix, group.name)), digest(members))] if meets else []
+        op, conflict = self._pending.begin(call, signatures.channel(call, recorder.rank), 1, terms)
+        if conflict:
+            self._pending.hold(op)
         names = "gloo" if self.simulated else group.backend
-        backends = (probe for probe in self.context.probes if isinstance(probe, Backend) and probe.name in names)
-        self._pending.block([op], "blocked" if meets and any(it.connects_on_creation() for it in backends) else "soft")
+        backends = [backend for backend in backends_in(self.context) if backend.name in names]
+        self._pending.block(
+            [op], "blocked" if meets and any(it.connects_on_creation(given) for it in backends) else "soft"
+        )
+        for backend in backends if default else ():
+            backend.before_creation(given)
         return group, op
 
 

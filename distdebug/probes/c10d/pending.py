@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,13 +16,16 @@ from distdebug.recording import events as ev
 class PendingOp:
     id: int
     call: ev.Call
+    channel: str
     on_host: bool = True
     is_complete: Callable[[], bool] | None = None
     handles: list[Any] = field(default_factory=list)
     """The op's Work and futures. While they are kept, torch hands the user these same objects."""
-    outputs: tuple[int, ...] = ()
-    """The addresses of the op's output storages, by which `wait_tensor` finds it."""
+    keys: list[int] = field(default_factory=list)
+    """The ids of its handles and the addresses of its output storages, by which a wait finds the op."""
     find_source: Callable[[], int] | None = None
+    find_reached: Callable[[], float | None] | None = None
+    """Gives the time at which a GPU reached the op, once the op is complete."""
 
 
 class Block(NamedTuple):
@@ -30,34 +34,40 @@ class Block(NamedTuple):
     ops: list[PendingOp]
     kind: ev.WaitKind
     since: float
+    queued: tuple[int, ...] = ()
 
 
 class PendingOps:
     def __init__(self, context: Context) -> None:
         self._recorder = context.recorder
         self._signatures = context.get(SharedSignatures)
-        self.ops: dict[int, PendingOp] = {}
+        self._by_key: dict[int, list[PendingOp]] = {}
+        self.lock = threading.RLock()
+        self.channels: dict[str, OrderedDict[int, PendingOp]] = {}
+        """The ops of each channel that has any, oldest first."""
+        self.latest = 0
         self.blocks: dict[int, Block] = {}
         """The blocked threads, by their ids."""
         self.issuing_threads: set[int] = set()
 
     def begin(
-        self, call: ev.Call, seq: int, terms: list[Term], key: str = "", handling: ev.Error | None = None
-    ) -> PendingOp:
-        """Record an op that is about to be issued. If a peer has issued a conflicting one, hold the rank."""
-        if self._recorder.interrupted.is_set():
-            raise KeyboardInterrupt
-        op = PendingOp(self._recorder.new_id(), call)
+        self, call: ev.Call, channel: str, seq: int, terms: list[Term], key: str = "", handling: ev.Error | None = None
+    ) -> tuple[PendingOp, bool]:
+        """Record an op that is about to be issued. Returns it, and whether a peer has issued a conflicting one."""
+        op = PendingOp(self._recorder.new_id(), call, channel)
         posted = self._signatures.post(terms, seq)
         self._recorder.write(ev.Issued(op.id, call.id, seq, key, handling))
-        self.ops[op.id] = op
+        with self.lock:
+            self.channels.setdefault(channel, OrderedDict())[op.id] = op
+        self.latest = op.id
         self.issuing_threads.add(threading.get_ident())
-        if self._signatures.conflict(posted):
-            # Raising at once would lose the user's frames, and inside a backward it would break DDP.
-            self.block([op], "held")
-            self._recorder.interrupted.wait()
-            raise KeyboardInterrupt
-        return op
+        return op, self._signatures.conflict(posted)
+
+    def hold(self, op: PendingOp) -> None:
+        """Stop here until an interrupt. Raising at once would lose the user's frames, and break DDP in a backward."""
+        self.block([op], "held")
+        self._recorder.interrupted.wait()
+        raise KeyboardInterrupt
 
     def block(self, ops: list[PendingOp], kind: ev.WaitKind) -> None:
         self.blocks[threading.get_ident()] = Block(ops, kind, time.time())
@@ -66,28 +76,71 @@ class PendingOps:
         """End this thread's block, and return when it began. Ops that failed stay unfinished in the recording."""
         block = self.blocks.pop(threading.get_ident())
         for op in block.ops if failed else ():
-            self.ops.pop(op.id, None)
+            self.forget(op)
         return block.since
 
+    def attach(self, op: PendingOp, handle: Any, *storages: int) -> None:
+        """Let a wait for this Work or future, or for one of these storages, find the op."""
+        with self.lock:
+            if self.has(op):
+                op.handles.append(handle)
+                for key in (id(handle), *storages):
+                    op.keys.append(key)
+                    self._by_key.setdefault(key, []).append(op)
+
+    def detach(self, op: PendingOp) -> None:
+        """Let go of an op's Work, which holds its tensors."""
+        with self.lock:
+            for key in op.keys:
+                self._by_key[key].remove(op)
+                if not self._by_key[key]:
+                    del self._by_key[key]
+            op.keys, op.handles = [], []
+
+    def find(self, key: int) -> list[PendingOp]:
+        return list(self._by_key.get(key, ()))
+
+    def has(self, op: PendingOp) -> bool:
+        return op.id in self.channels.get(op.channel, ())
+
+    def all(self) -> list[PendingOp]:
+        with self.lock:
+            return [op for ops in self.channels.values() for op in ops.values()]
+
+    def forget(self, op: PendingOp) -> bool:
+        """Stop following an op. Returns whether it was still pending."""
+        with self.lock:
+            if not self.has(op):
+                return False
+            self.detach(op)
+            del self.channels[op.channel][op.id]
+            if not self.channels[op.channel]:
+                del self.channels[op.channel]
+            return True
+
     def complete(self, op: PendingOp, since: float | None = None) -> None:
-        if self.ops.pop(op.id, None):
-            self._recorder.write(ev.Completed(op.id, op.find_source() if op.find_source else None, since))
+        if self.forget(op):
+            source, reached = op.find_source and op.find_source(), op.find_reached and op.find_reached()
+            self._recorder.write(ev.Completed(op.id, source, since, reached))
+            op.is_complete = op.find_source = op.find_reached = None
 
-    def poll(self, *, devices: bool = True) -> None:
-        """Notice the ops that have completed with nobody waiting in Python, as DDP's do.
+    def poll(self) -> None:
+        """Notice the ops that have completed with nobody waiting in Python, as DDP's and NCCL's do.
 
-        Callbacks would be more exact, but they make gloo's threads take the GIL, which can deadlock.
+        Only the oldest op of each channel is asked. Callbacks would be more exact, but they make gloo's threads take
+        the GIL, which can deadlock.
         """
-        if not self.ops:
+        if not self.channels:
             return
-        awaited = [op for block in list(self.blocks.values()) for op in block.ops]
-        for op in list(self.ops.values()):
-            if (devices or op.on_host) and op not in awaited and op.is_complete is not None and op.is_complete():
-                self.complete(op)
-
-    def find(self, handle: Any) -> list[PendingOp]:
-        return [op for op in list(self.ops.values()) if any(handle is known for known in op.handles)]
+        with self.lock:
+            awaited = {op for block in list(self.blocks.values()) for op in block.ops if op.on_host}
+            for ops in list(self.channels.values()):
+                while (
+                    (op := next(iter(ops.values()), None)) and op not in awaited and op.is_complete and op.is_complete()
+                ):
+                    self.complete(op)
 
     def clear(self) -> None:
-        self.ops.clear()
-        self.blocks.clear()
+        with self.lock:
+            for table in (self.channels, self._by_key, self.blocks):
+                table.clear()

@@ -6,8 +6,10 @@ sends its ops, so subgroups, meshes, DDP and FSDP all keep working through the h
 
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import psutil
@@ -16,9 +18,12 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from distdebug.probes.base import Context, Probe
-from distdebug.probes.c10d.backend import Backend
-from distdebug.probes.c10d.groups import Groups, LiveGroup, backends_of
+from distdebug.probes.c10d.backend import Backend, LiveGroup
+from distdebug.probes.c10d.groups import Groups, backends_of
 from distdebug.probes.c10d.pending import PendingOps
+
+_WITHOUT_OPERATOR = ("_get_backend", "_start_coalescing", "_end_coalescing", "split_group", "shutdown", "abort")
+"""The methods of a ProcessGroup that reach its backend without passing through the collectives probe."""
 
 
 def send_nothing(context: Context, group_id: str, destination: int, tag: int) -> None:
@@ -59,6 +64,8 @@ def rebuild(context: Context, store: Any, keep: frozenset[str], epoch: int, crea
     """Reconnect the groups in `keep` and destroy the rest. Returns what the user has to mend."""
     groups, notes = context.get(Groups), []
     groups.epoch, groups.generation = epoch, generation
+    _route_to_replacements(groups)
+    c10d._world.pg_coalesce_state.clear()
     live = [group for group in groups.live.values() if not group.destroyed]
     if dist.is_initialized() and not any(group.event.default and group.event.id in keep for group in live):
         dist.destroy_process_group()
@@ -83,6 +90,16 @@ def rebuild(context: Context, store: Any, keep: frozenset[str], epoch: int, crea
     return notes
 
 
+@cache
+def _route_to_replacements(groups: Groups) -> None:
+    def on_current(original: Callable[..., Any], handle: Any, *args: Any, **kwargs: Any) -> Any:
+        group = groups.live.get(id(handle))
+        return original(group.current if group else handle, *args, **kwargs)
+
+    for name in _WITHOUT_OPERATOR:
+        groups.patches.wrap(dist.ProcessGroup, name, on_current)
+
+
 def _reconnect(group: LiveGroup, store: Any) -> Any:
     replacement = dist.ProcessGroup(store, group.handle.rank(), group.handle.size())
     made: dict[Backend, Any] = {}
@@ -90,9 +107,11 @@ def _reconnect(group: LiveGroup, store: Any) -> Any:
     for device, old in sorted(backends_of(group.handle).items(), key=lambda each: each[0].type != "cpu"):
         kind = group.backend_for(device.type)
         if kind not in made:
-            made[kind] = kind.reconnect(old, dist.PrefixStore(kind.name, store), group.timeout)
+            made[kind] = kind.reconnect(group, old, dist.PrefixStore(kind.name, store))
         backend_type = getattr(dist.ProcessGroup.BackendType, kind.name.upper())
         replacement._register_backend(device, backend_type, made[kind])
         replacement._set_default_backend(backend_type)
+    if group.handle.bound_device_id:
+        replacement.bound_device_id = group.handle.bound_device_id
     replacement._set_group_name(group.handle.group_name)
     return replacement

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from distdebug.probes.base import Context, Observation, Probe
+from distdebug.probes.c10d.backend import backends_in
 from distdebug.probes.c10d.collectives import BELOW_PROBE
 from distdebug.probes.c10d.pending import Block, PendingOp, PendingOps
 from distdebug.probes.frames import other_threads, outwards
@@ -33,7 +34,7 @@ class Waits(Probe):
         self._position: object = None
         self._still_since = 0.0
         self._cpu = 0.0
-        self._reported: tuple[tuple[int, ...], ev.WaitKind] | None = None
+        self._reported: object = None
 
     def install(self) -> None:
         self.observe(dist.Work, "wait", self._wait)
@@ -48,26 +49,30 @@ class Waits(Probe):
         library.impl("wait_tensor", uncompiled(self._redispatch), "BackendSelect", with_keyset=True)
 
     def _wait(self, handle: Any, timeout: timedelta | None = None) -> Observation:
-        return self._blocking(self._pending.find(handle), "soft" if timeout else "blocked")
+        return self._blocking(self._pending.find(id(handle)), "soft" if timeout else "blocked")
 
     def _wait_tensor(self, _keyset: Any, tensor: Any) -> Observation:
-        storage = storage_id(tensor)
-        return self._blocking([op for op in list(self._pending.ops.values()) if storage in op.outputs], "blocked")
+        return self._blocking(self._pending.find(storage_id(tensor)), "blocked")
 
     def _blocking(self, ops: list[PendingOp], kind: ev.WaitKind) -> Observation:
         if not ops:
             return
+        backends = [] if all(op.on_host for op in ops) else backends_in(self.context)
+        for backend in backends:
+            backend.before_wait(ops)
         self._pending.block(ops, kind)
         _, error = yield None
         since = self._pending.unblock(failed=error is not None)
         for op in ops:
-            if op.on_host or op.call.op == "barrier":
+            if op.on_host or op.call.op == "barrier":  # otherwise the wait only ordered streams
                 self._pending.complete(op, since)
+        for backend in backends:
+            backend.after_wait(ops)
 
     def _get_future(self, work: Any) -> Observation:
         future, _ = yield None
-        for op in self._pending.find(work):
-            op.handles.append(future)
+        for op in self._pending.find(id(work)):
+            self._pending.attach(op, future)
 
     def on_tick(self) -> None:
         """Record a wait once it has lasted from one tick to the next."""
@@ -81,37 +86,36 @@ class Waits(Probe):
             self._reported = None
             return
         kind = "soft" if block.kind == "blocked" and self._others_may_issue(frames) else block.kind
-        state = (tuple(op.id for op in block.ops), kind)
+        state = (tuple(op.id for op in block.ops), kind, block.queued)
         if state != self._reported:
-            self.recorder.write(ev.Waiting(*state, block.since))
+            self.recorder.write(ev.Waiting(state[0], kind, block.since or self._still_since, block.queued))
             self._reported = state
 
     def _lasting_block(self, frames: dict[int, FrameType]) -> Block | None:
         pending, top = self._pending, frames[self._main]
         blocks = dict(pending.blocks)
-        position = (id(top), top.f_lasti, blocks.get(self._main), max(list(pending.ops), default=0))
+        position = (id(top), top.f_lasti, blocks.get(self._main), pending.latest)
         cpu = self._main_cpu_time()
         still, asleep = position == self._position, cpu - self._cpu < _ASLEEP_CPU
         self._position, self._cpu = position, cpu
         if not still:
             self._still_since = time.time()
-        # A GPU is asked only about a rank that stands still, which is not capturing a graph.
-        pending.poll(devices=still)
+        pending.poll()
         if held := [block for block in blocks.values() if block.kind == "held"]:
             return held[0]
         if not still:
             return None
-        ops = list(pending.ops.values())
-        # The host runs ahead of NCCL, so the op to blame is the oldest, whatever the stack says.
-        if queued := [op for op in ops if not op.on_host and op.is_complete]:
-            return Block(queued[:1], "device", self._still_since)
-        if self._main in blocks:
-            return blocks[self._main]
-        if not asleep:
-            return None
-        native = [op for op in ops if op.call.issuer in (ev.Issuer.DDP, ev.Issuer.JOIN)]
-        if native and top.f_code.co_filename.endswith(_NATIVE_WAITS):
-            return Block(native, "blocked", self._still_since)
+        native = top.f_code.co_filename.endswith(_NATIVE_WAITS)
+        # On a GPU, a backward's ops come from a thread of autograd's own, for which the main thread waits.
+        own = {thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)}
+        block = blocks.get(self._main) or next((blocks[it] for it in blocks if native and it not in own), None)
+        # The host runs ahead of a GPU, so the op to blame may be older than what the stack shows.
+        on_device = next(filter(None, (it.device_wait(top, block) for it in backends_in(self.context))), None)
+        if on_device or block or not asleep:
+            return on_device or block
+        ops = (op for op in pending.all() if op.on_host and op.call.issuer in (ev.Issuer.DDP, ev.Issuer.JOIN))
+        if native and (of_ddp := list(ops)):
+            return Block(of_ddp, "blocked", self._still_since)
         return next((block._replace(kind="soft") for block in blocks.values()), None)
 
     def _others_may_issue(self, frames: dict[int, FrameType]) -> bool:

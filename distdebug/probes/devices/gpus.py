@@ -1,7 +1,9 @@
 """Records which GPU is the rank's own, which GPUs it has used, and how much memory it holds on them."""
 
 import threading
+import time
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ import torch
 from distdebug.probes import inventory, origins
 from distdebug.probes.base import Context, Observation, Probe
 from distdebug.recording import events as ev
+
+_STUCK_AFTER = 0.3
 
 
 class Gpus(Probe):
@@ -34,6 +38,23 @@ class Gpus(Probe):
         if not torch.cuda.is_initialized():
             return ""
         return f"cuda:{self.chosen or self.context.settings.local_rank % torch.cuda.device_count()}"
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Let another thread read the rank's GPU tensors, on a stream of its own if the usual one is stuck."""
+        if self.chosen:  # each thread has its own current device, which begins as cuda:0
+            torch.cuda.set_device(self.chosen)
+        if (
+            not torch.cuda.is_initialized()
+            or torch.cuda.current_device() not in _used()
+            or _becomes_idle(torch.cuda.current_stream())
+        ):
+            yield
+            return
+        # torch hands out streams from a pool, which NCCL draws from too.
+        streams = (torch.cuda.Stream(priority=-1) for _ in range(32))
+        with torch.cuda.stream(next((stream for stream in streams if stream.query()), None)):
+            yield
 
     def _set_device(self, *_args: Any, **_kwargs: Any) -> Observation:
         _, error = yield None
@@ -70,6 +91,13 @@ class Gpus(Probe):
         return ev.GpuUse(
             f"cuda:{index}", torch.cuda.max_memory_allocated(index), stack, index in self._loads, unpickled
         )
+
+
+def _becomes_idle(stream: Any) -> bool:
+    event, deadline = stream.record_event(), time.monotonic() + _STUCK_AFTER
+    while not event.query() and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return event.query()
 
 
 def _used() -> Iterator[int]:

@@ -48,7 +48,6 @@ class _Wrapping:
     ignored: frozenset[str]
     added: dict[int, int] = field(default_factory=dict)
     """The parameters that were added later, each with the site that added it."""
-    hooked: bool = False
     is_local: bool = False
     """Whether its comm hook leaves the gradients unreduced on purpose, as local SGD's does."""
 
@@ -90,7 +89,6 @@ class Ddp(Probe):
 
     def _register_comm_hook(self, ddp: Any, state: Any, hook: Any) -> Observation:
         if wrapping := self._wrappings.get(ddp.module):
-            wrapping.hooked = True
             wrapping.is_local = hasattr(state, "start_localSGD_iter")  # torch's PostLocalSGDState
         yield None
 
@@ -147,8 +145,6 @@ class Ddp(Probe):
         for wrapping in self._syncing:
             if wrapping.group in self._groups_used:
                 self._unreduced.pop(wrapping, None)
-            elif wrapping.hooked:
-                wrapping.is_local = True
         self._syncing.clear()
         # DDP complains of unused parameters only at the next forward, which a hung job never reaches.
         if self._buckets < self._usual_buckets and self._latest and (ddp := self._latest()) is not None:

@@ -5,7 +5,7 @@ from collections import Counter
 from distdebug.probes import inventory
 from distdebug.probes.base import Context, Forward, Probe
 from distdebug.probes.c10d.shared_signatures import digest
-from distdebug.probes.tensors import checksum, is_capturing, plain, unobserved
+from distdebug.probes.tensors import is_capturing, plain, unobserved
 from distdebug.probes.training.readings import Readings
 from distdebug.recording import events as ev
 
@@ -37,8 +37,8 @@ class Inputs(Probe):
         with unobserved():
             # A sum cannot tell the order of rows, nor one one-hot batch from another, so parts are summed too.
             flat = [tensor.detach().flatten() for tensor in map(plain, inputs) if tensor is not None]
-            sums = [checksum(part) for each in flat for part in (each, each[::3], each[: len(each) // 2 + 1 : 7])]
-        if sums:
-            self.context.get(Readings).ask(
-                sums, lambda numbers: self.recorder.write(ev.InputChecksum(step.site, step.name, nth, digest(numbers)))
+            parts = [part for each in flat for part in (each, each[::3], each[: len(each) // 2 + 1 : 7])]
+        if parts:
+            self.context.get(Readings).checksums(
+                parts, lambda sums: self.recorder.write(ev.InputChecksum(step.site, step.name, nth, digest(sums)))
             )

@@ -111,7 +111,7 @@ class NonFinite(Probe):
             with unobserved():
                 receive([each.item() for each in sums if each is not None])
         else:
-            self._readings.ask(sums, receive)
+            self._readings.scalars(sums, receive)
         in_time = False
 
     def _search_forward(self, suspect: ev.NonFinite) -> ev.NonFinite:
@@ -165,7 +165,7 @@ class NonFinite(Probe):
 
         with unobserved():
             sums = list(map(total, weights))
-        self._readings.ask(sums, receive)
+        self._readings.scalars(sums, receive)
 
 
 def _is_harm(summed: float) -> bool:

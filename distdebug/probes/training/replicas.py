@@ -1,16 +1,18 @@
 """Takes checksums of an optimizer's parameters around its steps, and notices one that steps the wrong parameters."""
 
 import sys
+import time
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes.base import Context, Forward, Probe, Replication
 from distdebug.probes.frames import outwards
-from distdebug.probes.tensors import checksum, in_backward, is_capturing, plain, tensors_in, unobserved
+from distdebug.probes.tensors import in_backward, is_capturing, plain, tensors_in
 from distdebug.probes.training.parameters import Parameters, of_optimizer
 from distdebug.probes.training.readings import Readings
 from distdebug.recording import events as ev
@@ -37,14 +39,6 @@ class _Optimizer:
     stale: bool = False
 
 
-class _Before(NamedTuple):
-    """The checksums from the start of a step."""
-
-    parameters: list[Any]
-    sums: list[Any]
-    unreduced: tuple[ev.Unreduced, int | None]
-
-
 def _is_due(step: int) -> bool:
     """Steps are chosen by count alone, so that all ranks check the same ones without communicating."""
     return step <= 10 or step % (4 if step <= 64 else 16) == 0
@@ -69,13 +63,13 @@ class Replicas(Probe):
         self._backwards = self._extra_checks = 0
         self._joined = self._has_gradients = False
         self._stepping: int | None = None
-        self._before: _Before | None = None
+        self._checked: tuple[ev.StepChecksums, list[Any]] | None = None
 
     def on_forward(self, forward: Forward) -> None:
         # After join() the ranks have taken different numbers of steps, which cannot be lined up.
         self._joined |= forward.step.join
         if self._stepping is not None and not _in_optimizer():  # its step raised
-            self._stepping = self._before = None
+            self._stepping = self._checked = None
 
     def on_backward(self, losses: Any, site: int) -> None:
         self._backwards += 1
@@ -115,32 +109,28 @@ class Replicas(Probe):
             state.contents, state.event_id, state.positions = contents, self.recorder.new_id(), list(replicas)
             self.recorder.write(ev.OptimizerParameters(state.event_id, state.made, state.nth, tuple(replicas.values())))
         if watched := [parameters[position] for position in state.positions]:
-            with unobserved():
-                sums = [*map(checksum, watched), *(checksum(each.grad) for each in watched)]
-            self._before = _Before(watched, sums, unreduced or ("", None))
+            event = ev.StepChecksums(state.event_id, state.steps, 0, (), (), (), (), self._backwards, *unreduced or ())
+
+            def receive(sums: list[int]) -> None:
+                event.before, event.gradients = tuple(sums[: len(sums) // 2]), tuple(sums[len(sums) // 2 :])
+
+            self._checked = event, watched
+            self.context.get(Readings).checksums([*watched, *(each.grad for each in watched)], receive)
 
     def on_optimizer_end(self, optimizer: Any) -> None:
         if self._stepping != id(optimizer):
             return
-        start, self._before, self._stepping, self._has_gradients = self._before, None, None, False
-        if start is None:
+        checked, self._checked, self._stepping, self._has_gradients = self._checked, None, None, False
+        if checked is None:
             return
-        with unobserved():
-            sums = [*start.sums, *map(checksum, start.parameters)]
-        state, site, count = self._state_of(optimizer), self.recorder.here(), len(start.parameters)
+        event, watched = checked
+        event.site, event.backwards, event.t = self.recorder.here(), self._backwards, time.time()
         # A rate that is a tensor may be on a GPU.
-        rates = tuple(float(r) for group in optimizer.param_groups if isinstance(r := group.get("lr"), (int, float)))
-        event = ev.StepChecksums(
-            state.event_id, state.steps, site, (), (), (), rates, self._backwards, *start.unreduced
+        rates = (group.get("lr") for group in optimizer.param_groups)
+        event.rates = tuple(float(rate) for rate in rates if isinstance(rate, (int, float)))
+        self.context.get(Readings).checksums(
+            watched, lambda sums: self.recorder.write(replace(event, after=tuple(sums)))
         )
-
-        def record(numbers: list[int]) -> None:
-            event.before, event.gradients, event.after = (
-                tuple(numbers[part * count : (part + 1) * count]) for part in range(3)
-            )
-            self.recorder.write(event)
-
-        self.context.get(Readings).ask(sums, record)
 
     def _replicas(self, parameters: list[Any]) -> dict[int, ev.Replica]:
         """Describe, by their positions, the parameters that should be equal on some ranks."""

@@ -32,17 +32,6 @@ QUICK = {
     ("a factory call without a device", "loaded"),
     ("a tensor attribute", "underscored"),
 }
-_CUT_SHORT = "two long lines that begin alike are taken for one, because a frame's code is cut short"
-KNOWN_FAILURES = {
-    ("different-lines", "all_words_at_once"): _CUT_SHORT,
-    ("two metrics from two lines", "all_words_at_once"): _CUT_SHORT,
-    **{
-        ("a comm hook that reduces nothing", scheme): "any hook that issues no collective is taken for local SGD"
-        for scheme in SCHEMES
-    },
-}
-
-originals = {}
 
 
 def verdict(source, options):
@@ -56,8 +45,6 @@ def verdict(source, options):
 def marks(name, scheme):
     if (name, scheme) not in QUICK:
         yield pytest.mark.slow
-    if (name, scheme) in KNOWN_FAILURES:
-        yield pytest.mark.xfail(strict=True, reason=KNOWN_FAILURES[name, scheme])
 
 
 @pytest.mark.parametrize(

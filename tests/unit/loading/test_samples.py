@@ -10,7 +10,7 @@ from helpers import SAMPLES
 from samples import expected_path, sample_paths, summary
 
 import distdebug
-from distdebug.recording.events import EVENT_TYPES
+from distdebug.recording.events import Event
 from distdebug.recording.migrations import upgrade
 
 
@@ -46,7 +46,7 @@ def test_a_sample_is_not_taken_for_damaged_and_every_view_shows_it(path):
 @every_sample
 def test_every_field_of_a_sample_is_still_read(path):
     lines = records_in(path)
-    decoder = msgspec.json.Decoder(reduce(or_, EVENT_TYPES))
+    decoder = msgspec.json.Decoder(reduce(or_, Event.__subclasses__()))
     assert lines
     for line in lines:
         assert holds(decoder.decode(line), json.loads(line)), line
