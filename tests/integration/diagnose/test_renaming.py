@@ -33,6 +33,8 @@ QUICK = {
     ("a tensor attribute", "underscored"),
 }
 
+originals = {}
+
 
 def verdict(source, options):
     Path("train.py").write_text(source)
@@ -42,13 +44,9 @@ def verdict(source, options):
     return report["status"], findings
 
 
-def marks(name, scheme):
-    if (name, scheme) not in QUICK:
-        yield pytest.mark.slow
-
-
 @pytest.mark.parametrize(
-    ("name", "scheme"), [pytest.param(name, it, marks=list(marks(name, it))) for name in CASES for it in SCHEMES]
+    ("name", "scheme"),
+    [pytest.param(name, it, marks=() if (name, it) in QUICK else pytest.mark.slow) for name in CASES for it in SCHEMES],
 )
 def test_renaming_changes_nothing(name, scheme):
     rule, source, options = CASES[name]
