@@ -54,7 +54,8 @@ def _missing(op: Op, recording: Recording) -> set[int]:
     if call.op in signatures.TRANSFERS:
         peer = call.peer
         if peer is None or peer not in members or op.channel.counts[peer] >= op.seq:
-            return queued - {op.rank}
+            held = {rank for rank, part in op.slot.items() if _is_in_unconnected_batch(recording.ranks[rank], part)}
+            return (queued | held) - {op.rank}
         return set() if call.op == "send" and _takes_any(recording, peer, call) else {peer}
     if call.op in ("gather", "scatter") and call.root != op.rank:
         members &= {call.root}
@@ -65,6 +66,12 @@ def _is_queued(rank: Rank, op: Op) -> bool:
     """Whether a rank has issued its part of an op, but behind another that its GPU is stuck in."""
     wait = rank.run.wait
     return wait is not None and wait.queued.get(op.channel, math.inf) <= op.seq and bool(rank.waits_for)
+
+
+def _is_in_unconnected_batch(rank: Rank, op: Op) -> bool:
+    """NCCL launches no part of a batch until it has connected to each new peer, which that peer has to join in."""
+    batch = rank.waits_for if op.call.device.startswith("cuda") and "nccl" in op.group.backend else []
+    return op in batch and any(it.call.op in signatures.TRANSFERS and it.seq == len(it.slot) == 1 for it in batch)
 
 
 def _has_sender(op: Op, recording: Recording) -> bool:

@@ -21,7 +21,7 @@ from distdebug._version import __version__
 from distdebug.loading import DUMP_NAME
 from distdebug.recording import events as ev
 from distdebug.recording.folder import FORMAT, MOST_RANKS, Folder, Manifest
-from distdebug.recording.issuers import Caller, identify
+from distdebug.recording.issuers import DDP_REDUCER, Caller, identify
 from distdebug.recording.sources import SourceFiles
 from distdebug.text.words import printable, shorten
 
@@ -62,12 +62,17 @@ class _Entry(Struct, gc=False):
     state: str = ""
     retired: bool = False
     time_discovered_completed_ns: int | None = None
+    thread_name: str = ""
     frames: Annotated[tuple[_Frame, ...], Meta(max_length=1000)] = ()
 
     @property
     def done(self) -> bool:
         """gloo never changes an entry's state."""
         return self.state == "completed" or (self.retired and self.profiling_name.startswith("gloo"))
+
+    @property
+    def number(self) -> tuple[str, bool, int]:
+        return self.process_group[0], self.is_p2p, self.p2p_seq_id if self.is_p2p else self.collective_seq_id
 
 
 class _Config(Struct):
@@ -142,26 +147,32 @@ def _details(entry: _Entry, members: list[int]) -> dict[str, Any] | None:
         op, peer = next((op for op in _OPS if op in name), ""), None
     if not op or op == "barrier":
         return {"op": op} if op else None
-    agreed = entry.output_sizes if op in ("all_gather", "scatter") else entry.input_sizes
+    # What a rank gets from a scatter is among the inputs in NCCL's entry, and among the outputs in gloo's.
+    by_output = op == "all_gather" or entry.profiling_name == "gloo:scatter"
+    agreed = entry.output_sizes if by_output else entry.input_sizes
     dtype = (*entry.input_dtypes, *entry.output_dtypes, "")[0]
     sizes = () if op == "all_to_all" else (sum(map(math.prod, agreed)),)
     shapes = entry.input_sizes or entry.output_sizes
     return {"op": op, "peer": peer, "shapes": shapes, "dtype": _DTYPES.get(dtype, dtype.lower()), "sizes": sizes}
 
 
+def _done(entries: list[_Entry]) -> Iterator[tuple[str, bool, int]]:
+    """Coalesced ops share a number, and only the entry that closes them is kept up to date."""
+    for before, entry in zip([*entries[:1], *entries], entries, strict=False):
+        # The entry that closes a batch of transfers repeats the number of the collective before it.
+        closes = entry.profiling_name == "nccl:coalesced" and before.is_p2p and before.p2p_seq_id == entry.p2p_seq_id
+        if entry.done:
+            yield before.number if closes else entry.number
+
+
 def _events(dump: _Dump, job: _Job, members: dict[str, list[int]]) -> Iterator[ev.Event]:
     t = dump.entries[0].time_created_ns / 1e9 if dump.entries else 0.0
-    # Coalesced ops share a number, and only the entry that closes them is kept up to date.
-    done = {
-        (e.process_group[0], e.is_p2p, e.p2p_seq_id if e.is_p2p else e.collective_seq_id)
-        for e in dump.entries
-        if e.done
-    }
+    done = set(_done(dump.entries))
     calls: dict[object, int | None] = {}
     issued, transfers, unfinished = set[object](), dict[object, int](), []
     for id, entry in enumerate(dump.entries, 1):
         group, t = entry.process_group[0], entry.time_created_ns / 1e9
-        number = (group, entry.is_p2p, entry.p2p_seq_id if entry.is_p2p else entry.collective_seq_id)
+        number = entry.number
         # The ring may have dropped different transfers at the two ends, so only unfinished ones can be paired.
         if number in (done if entry.is_p2p else issued):
             continue
@@ -171,7 +182,10 @@ def _events(dump: _Dump, job: _Job, members: dict[str, list[int]]) -> Iterator[e
             details = _details(entry, members[group])
             call = calls[key] = details and id  # type: ignore[assignment]
             if details:
-                stack, (_, issuer, role, via) = job.stack(entry.frames)
+                stack, caller = job.stack(entry.frames)
+                # On a GPU, DDP's reducer runs in autograd's own thread, which has no Python frames.
+                reduces = not entry.frames and entry.thread_name.startswith("pt_autograd")
+                _, issuer, role, via = DDP_REDUCER if reduces else caller
                 device = "cpu" if job.backends[group] == "gloo" else "cuda"
                 yield ev.Site(id, stack, t=t)
                 yield ev.Call(id, id, group, device=device, issuer=issuer, role=role, via=via, t=t, **details)
@@ -184,9 +198,10 @@ def _events(dump: _Dump, job: _Job, members: dict[str, list[int]]) -> Iterator[e
         if number in done and not (entry is dump.entries[-1] and _timed_out(entry, job)):
             yield ev.Completed(id, t=(entry.time_discovered_completed_ns or entry.time_created_ns) / 1e9)
         else:
-            unfinished.append((id, t))
+            unfinished.append((id, t, number))
     if unfinished:  # the host runs ahead, so the oldest is the one that it waits for
-        yield ev.Waiting((unfinished[0][0],), "blocked", unfinished[0][1], t=t)
+        _, since, oldest = unfinished[0]
+        yield ev.Waiting(tuple(id for id, _, number in unfinished if number == oldest), "blocked", since, t=t)
 
 
 def _timed_out(entry: _Entry, job: _Job) -> bool:

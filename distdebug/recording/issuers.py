@@ -22,6 +22,7 @@ class Caller(NamedTuple):
 
 
 USER = Caller("", Issuer.USER)
+DDP_REDUCER = Caller("", Issuer.DDP, Role.GRADIENTS)
 
 # The first that matches any frame wins.
 TORCH_CALLERS = (
@@ -61,7 +62,7 @@ def identify(places: Sequence[str], others: Sequence[Caller] = ()) -> Caller:
     """Return the caller of an op. `places` are "file:function", innermost first, and `others` add to torch's."""
     # Only DDP's reducer issues collectives from C++ while autograd runs.
     if places and places[0].endswith(":_engine_run_backward"):
-        return Caller("", Issuer.DDP, Role.GRADIENTS)
+        return DDP_REDUCER
     for caller in (*TORCH_CALLERS, *others):
         if any(re.search(caller.pattern, place) for place in places):
             return caller

@@ -54,7 +54,8 @@ def test_a_ring_in_which_one_rank_sends_the_wrong_way(script):
         batch((dist.isend, gpu(0), (rank + step) % world), (dist.irecv, got, (rank - 1) % world))
         got.item()
     """
-    assert 1 in hung(verdict(script(body, nproc=3))).ranks
+    finding = hung(verdict(script(body, nproc=3)))
+    assert 1 in finding.ranks and "check the peers" in finding.hint
 
 
 def test_a_batch_with_a_buffer_of_the_wrong_size(script):

@@ -3,7 +3,6 @@
 import textwrap
 from pathlib import Path
 
-import pytest
 from gpu import passes_under_torchrun
 
 import distdebug
@@ -38,7 +37,6 @@ def test_correct_coalesced_ops_are_quiet():
     assert not report.findings, report
 
 
-@pytest.mark.xfail(strict=True, reason="the root's sizes are compared with the others'")
 def test_a_correct_scatter_is_quiet():
     report = report_on_dumps("""
         dist.scatter(gpu(0, 4), [gpu(1, 4), gpu(2, 4)] if rank == 0 else None, src=0)
@@ -47,7 +45,6 @@ def test_a_correct_scatter_is_quiet():
     assert not report.findings, report
 
 
-@pytest.mark.xfail(strict=True, reason="coalesced entries are not read")
 def test_a_batched_recv_that_nobody_sends_to_is_found():
     report = report_on_dumps("""
         ring(); settle()
@@ -60,7 +57,6 @@ def test_a_batched_recv_that_nobody_sends_to_is_found():
     assert any("recv" in finding.summary + finding.evidence for finding in report.findings), report
 
 
-@pytest.mark.xfail(strict=True, reason="autograd's thread leaves no frames to go by")
 def test_an_extra_ddp_step_is_put_down_to_ddp():
     report = report_on_dumps("""
         model, x = DDP(nn.Linear(2, 2).to(device)), gpu(1, 2)

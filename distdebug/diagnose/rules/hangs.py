@@ -77,11 +77,20 @@ def wait_cycle(divergence: Divergence) -> Explanation | None:
     return divergence.explain(f"{who(divergence.ranks)} wait for each other.", why + branches_taken, hint, guards)
 
 
+def _is_batched(op: Op) -> bool:
+    return any(frame.function == "batch_isend_irecv" and not frame.user for frame in op.stack)
+
+
 def _advice(ops: list[Op]) -> tuple[str, str]:
     kinds = {op.call.op for op in ops}
     tags = sorted({op.call.tag for op in ops})
     if "connect" in kinds:
         return _FIRST_BATCH, "call dist.barrier() on the group before its first batch."
+    if kinds <= {"send", "recv"} and all(map(_is_batched, ops)):
+        return (
+            "A batch ends only when each of its sends and recvs has met its other end.",
+            "check the peers in each rank's batch: for every send to a rank, that rank needs a recv from the sender.",
+        )
     if kinds <= {"send", "recv"} and all(op.call.device != "cpu" and "nccl" in op.group.backend for op in ops):
         return (
             "NCCL runs a rank's sends and recvs one after another, also isend and irecv, and each waits for its peer.",

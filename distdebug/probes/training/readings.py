@@ -14,7 +14,8 @@ Receiver = Callable[[list[Any]], None]
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK_BYTES = 32 * 2**20
-"""On a GPU, tensors are summed together in a buffer of at most this size."""
+"""On a GPU, tensors are summed together in a buffer of about this size."""
+_BLOCK = 8192
 
 
 class Readings(Probe):
@@ -40,9 +41,14 @@ class Readings(Probe):
         with unobserved():
             bits = [_bits(tensor) for tensor in tensors]
             chunks = [chunk for group in _alike(bits) for chunk in _chunks(group, bits)]
-            totals = [running_totals([bits[index] for index in chunk]) for chunk in chunks]
-        widths = [8 * each.element_size() for each in totals]
-        self._read(totals, lambda values: receive(_in_order(len(bits), chunks, list(map(_steps, values, widths)))))
+            sums = [(block_sums if bits[it[0]].is_cuda else _sums)([bits[index] for index in it]) for it in chunks]
+        count, layouts = len(bits), [(counts, 8 * vector.element_size()) for vector, counts in sums]
+
+        def add_up(vectors: list[list[int]]) -> None:
+            totals = [wrapping_totals(vector, *layout) for vector, layout in zip(vectors, layouts, strict=True)]
+            receive(_in_order(count, chunks, totals))
+
+        self._read([vector for vector, _ in sums], add_up)
 
     def _read(self, vectors: list[Any], receive: Receiver) -> None:
         """Numbers come at once from the CPU, and from a GPU once it has got that far. They keep their order."""
@@ -66,18 +72,23 @@ class Readings(Probe):
             receive(values)
 
 
-def running_totals(tensors: list[Any]) -> Any:
-    """Return the wrapping sum of the first tensor, of the first two, and so on."""
-    dtype = tensors[0].dtype
-    if len(tensors) == 1 or not tensors[0].is_cuda:  # a CPU launches no kernels, and would only pay for the copy
-        return torch.stack([each.sum(dtype=dtype) for each in tensors]).cumsum_(0)
-    totals = torch.cat([_flat(each) for each in tensors]).cumsum_(0)
-    return torch.stack([totals[end - 1] for end in accumulate(each.numel() for each in tensors)])
+def _sums(tensors: list[Any]) -> tuple[Any, list[int]]:
+    return torch.stack([each.sum(dtype=each.dtype) for each in tensors]), [1] * len(tensors)
 
 
-def _steps(totals: list[int], width: int) -> list[int]:
+def block_sums(tensors: list[Any]) -> tuple[Any, list[int]]:
+    """Sum many tensors in a few kernels. Returns the sums of their blocks, and how many blocks each tensor has."""
+    if len(tensors) == 1:
+        return _sums(tensors)
+    zeros = tensors[0].new_zeros(_BLOCK)
+    parts = [part for each in tensors for part in (_flat(each), zeros[: -each.numel() % _BLOCK])]
+    padded = torch.cat([part for part in parts if part.numel()] or parts)
+    return padded.view(-1, _BLOCK).sum(1, dtype=padded.dtype), [-(-each.numel() // _BLOCK) for each in tensors]
+
+
+def wrapping_totals(sums: list[int], counts: list[int], width: int) -> list[int]:
     half = 1 << width - 1
-    return [(total - before + half) % (2 * half) - half for before, total in pairwise([0, *totals])]
+    return [(sum(sums[start:end]) + half) % (2 * half) - half for start, end in pairwise([0, *accumulate(counts)])]
 
 
 def _bits(tensor: Any) -> Any:
