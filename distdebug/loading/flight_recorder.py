@@ -62,6 +62,7 @@ class _Entry(Struct, gc=False):
     state: str = ""
     retired: bool = False
     time_discovered_completed_ns: int | None = None
+    record_id: int = -1
     thread_name: str = ""
     frames: Annotated[tuple[_Frame, ...], Meta(max_length=1000)] = ()
 
@@ -108,6 +109,8 @@ class _Job:
     """By group, then rank: the number of its last collective."""
     stacks: dict[tuple[_Frame, ...], tuple[ev.Stack, Caller]] = field(default_factory=dict)
     listed: set[str] = field(default_factory=set)
+    whole: bool = True
+    """Whether no rank's ring buffer has dropped an entry."""
 
     def stack(self, frames: tuple[_Frame, ...]) -> tuple[ev.Stack, Caller]:
         if frames not in self.stacks:
@@ -119,6 +122,7 @@ class _Job:
         return self.stacks[frames]
 
     def learn(self, rank: int, dump: _Dump) -> None:
+        self.whole &= all(entry.record_id == 0 for entry in dump.entries[:1])
         for name, config in dump.pg_config.items():  # gloo's is incomplete, and has no names
             if (name or "?") + config.ranks not in self.listed:
                 self.listed.add((name or "?") + config.ranks)
@@ -173,8 +177,8 @@ def _events(dump: _Dump, job: _Job, members: dict[str, list[int]]) -> Iterator[e
     for id, entry in enumerate(dump.entries, 1):
         group, t = entry.process_group[0], entry.time_created_ns / 1e9
         number = entry.number
-        # The ring may have dropped different transfers at the two ends, so only unfinished ones can be paired.
-        if number in (done if entry.is_p2p else issued):
+        # A ring drops different transfers at the two ends, and then only unfinished ones can be paired.
+        if (number in done and not job.whole) if entry.is_p2p else number in issued:
             continue
         key = (group, entry.profiling_name, entry.input_sizes, entry.output_sizes, entry.input_dtypes, entry.frames)
         call = calls.get(key, 0)

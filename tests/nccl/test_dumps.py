@@ -54,7 +54,7 @@ def test_a_batched_recv_that_nobody_sends_to_is_found():
             batch((dist.irecv, gpu(0), 0)); settle()
         dump()
     """)
-    assert any("recv" in finding.summary + finding.evidence for finding in report.findings), report
+    assert any("waited in recv" in finding.summary for finding in report.findings), report
 
 
 def test_an_extra_ddp_step_is_put_down_to_ddp():

@@ -12,7 +12,12 @@ from distdebug.recording.signatures import TRANSFERS
 from distdebug.text.words import group_ranks, minority, paragraphs, who
 
 _MOST_SIDES = 6
+_WHOLE_BATCH = "A batch is unfinished as a whole, so check that each of its sends and recvs has its other end."
 _WAITING_FILES = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/")
+
+
+def _unmet(job: Analysis, rank: int) -> Op:
+    return max(job.ranks[rank].waits_for, key=lambda op: bool(waits.missing(op, job.recording)))
 
 
 @rule(
@@ -28,7 +33,7 @@ def behind(job: Analysis) -> Iterator[Explanation]:
             continue
         latest = {rank: job.ranks[rank].ops[-1] for rank in stall.awaited if job.ranks[rank].ops}
         last = group_ranks(latest, lambda op: (op.call_key, op.seq))
-        queued = group_ranks({rank: job.ranks[rank].waits_for[0] for rank in stall.waiting}, lambda op: id(op.slot))
+        queued = group_ranks({rank: _unmet(job, rank) for rank in stall.waiting}, lambda op: id(op.slot))
         rows = [describe.op_row(ranks, op, "its last, which completed") for ranks, op in last[:_MOST_SIDES]]
         rows += [describe.op_row(ranks, op, "unfinished") for ranks, op in queued[:_MOST_SIDES]]
         yield Explanation(
@@ -38,11 +43,16 @@ def behind(job: Analysis) -> Iterator[Explanation]:
                 describe.table(rows),
                 "A dump does not show if a rank was slow, stuck elsewhere, or finished. One that was taken earlier "
                 "than the others looks the same.",
+                _WHOLE_BATCH * (len(job.ranks[stall.waiting[0]].waits_for) > 1),
             ),
             f"see what {who(stall.awaited, 'does', 'do')} after that last op, with `distdebug attach` while it hangs, "
             "or by running it under `distdebug record`.",
             locate([(ranks, op.stack) for ranks, op in (*queued[:1], *last)]),
         )
+
+
+def _unmet(job: Analysis, rank: int) -> Op:
+    return max(job.ranks[rank].waits_for, key=lambda op: bool(waits.missing(op, job.recording)))
 
 
 @rule(
