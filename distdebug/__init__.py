@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from distdebug._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from distdebug.api import attach, check_placement, current, launch, load, start
+    from distdebug.api import attach, check_placement, current, launch, load, spawn, start
     from distdebug.diagnose.findings import Finding, Location
     from distdebug.errors import RankError, UsageError
     from distdebug.job import Job
@@ -31,6 +31,7 @@ __all__ = [
     "load",
     "record",
     "span",
+    "spawn",
     "start",
 ]
 

@@ -1,16 +1,17 @@
 """The public functions that start a job, open a recording or look at a model."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from distdebug import loading
-from distdebug.errors import UsageError
+from distdebug.errors import RankError, UsageError
 from distdebug.job import Job, RecordedJob, job_of
 from distdebug.launcher import attaching, targets
 from distdebug.launcher.session import LiveSession, current_session
-from distdebug.options import AnyPath, Options, checked, takes_options
+from distdebug.options import MOST_RANKS, AnyPath, Options, checked, positive, takes_options
 from distdebug.recording import events as ev
 from distdebug.views.display import labelled
 from distdebug.views.placement import Placement
@@ -32,6 +33,30 @@ def launch(
     The ranks exit when all finish well. After a failure or a hang they stay for inspection until `close`.
     """
     return job_of(LiveSession(Options.of(nproc, **options), *targets.target_of(target, args, kwargs)))
+
+
+@takes_options
+def spawn(
+    fn: Callable[..., Any],
+    args: Sequence[Any] = (),
+    nprocs: int = 1,
+    *,
+    join: bool = False,
+    daemon: bool = False,
+    **options: Any,
+) -> Job:
+    """Call `fn(rank, *args)` on `nprocs` local ranks, as `torch.multiprocessing.spawn` does. `fn` may be a cell's.
+
+    `fn` makes its own process group, if it needs one, and the CPU tensors in `args` move to shared memory.
+    Returns at once, unless `join` is true: then it waits, and raises `RankError` if the ranks fail or hang.
+    A script that ends while the ranks are running waits for them, unless `daemon` is true.
+    """
+    chosen = Options.of(positive("nprocs", nprocs, MOST_RANKS), **options)
+    session = LiveSession(chosen, *targets.spawn_target(fn, args))
+    session.joins_at_exit = not (join or daemon or "ipykernel" in sys.modules)
+    if join and (report := session.wait(None)).status in ("failed", "hung"):
+        raise RankError(str(report))
+    return job_of(session)
 
 
 @takes_options

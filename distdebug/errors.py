@@ -9,7 +9,7 @@ class UsageError(ValueError):
 
 
 class RankError(RuntimeError):
-    """A `%%ranks` cell failed or hung. The message is the report."""
+    """A `%%ranks` cell, or a `spawn` with `join=True`, failed or hung. The message is the report."""
 
     def _render_traceback_(self) -> list[str]:
         headline, *rest = str(self).splitlines()

@@ -33,11 +33,12 @@ def cells(contents: Contents) -> Iterator[str]:
         yield f"%%writefile {FOLDER}/{path}\n{in_utf8 if text.strip() else '# (empty)'}"
     setup, options = _options(contents)
     launched = not contents.recording.run.cell and len(commands) == 1
-    if commands[0].recipe.kind in ("script", "module") or launched:
+    if commands[0].recipe.kind in ("script", "module", "spawn") or launched:
         first, commands = commands[0], commands[1:]
         yield from filter(None, [first.recipe.code])
+        function = "spawn" if first.recipe.kind == "spawn" else "launch"
         yield (
-            f"{setup}job = distdebug.launch({_target(first.recipe, contents)}{options})\n"
+            f"{setup}job = distdebug.{function}({_target(first.recipe, contents)}{options})\n"
             f"job.wait(timeout={_timeout(contents)})"
         )
     else:
@@ -56,6 +57,8 @@ def _timeout(contents: Contents) -> int:
 
 def _target(recipe: Recipe, contents: Contents) -> str:
     nproc = len(contents.recording.ranks)
+    if recipe.kind == "spawn":
+        return f"{recipe.name}, args=[{', '.join(recipe.args)}], nprocs={nproc}"
     if recipe.kind == "function":
         args = f", args=[{', '.join(recipe.args)}]" if recipe.args else ""
         kwargs = ", ".join(f"{name!r}: {value}" for name, value in recipe.kwargs.items())

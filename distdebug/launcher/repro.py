@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from keyword import iskeyword
-from typing import Any
+from typing import Any, Literal
 
 from distdebug.rank import protocol as p
 from distdebug.rank.shipping import namespace
@@ -28,6 +28,7 @@ from distdebug.text.words import printable
 
 _MOST_ITEMS = 2_000
 _SCALARS = (type(None), bool, int, str, bytes)
+_SYNCHRONIZERS = ("Queue", "SimpleQueue", "JoinableQueue", "Event", "Lock", "RLock", "Condition")
 
 
 def of_target(target: p.Target) -> Recipe | None:
@@ -38,12 +39,14 @@ def of_target(target: p.Target) -> Recipe | None:
     return target.recipe()
 
 
-def of_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recipe:
+def of_call(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], kind: Literal["function", "spawn"] = "function"
+) -> Recipe:
     writer = _Writer()
     name = writer.expression(function, "the function")
     positional = tuple(writer.expression(value, f"args[{index}]") for index, value in enumerate(args))
     named = {key: writer.expression(value, f"`{key}`") for key, value in kwargs.items()}
-    return Recipe("function", name, positional, named, writer.code(), tuple(writer.caveats))
+    return Recipe(kind, name, positional, named, writer.code(), tuple(writer.caveats))
 
 
 def of_push(values: Mapping[str, Any]) -> Recipe:
@@ -121,6 +124,11 @@ class _Writer:
         elif library == "torch" and name == "Tensor":
             if value.is_cpu and 0 < value.numel() <= _MOST_ITEMS and not value.requires_grad:
                 text = f"torch.tensor({self._literal(value.tolist())}, dtype={value.dtype})"
+                text += ".share_memory_()" * value.is_shared()
+        elif library == "multiprocessing" and name in (*_SYNCHRONIZERS, "Barrier"):
+            parties = value.parties if name == "Barrier" else ""
+            text = f'multiprocessing.get_context("spawn").{name}({parties})'
+            self.caveats.append(f"A new {name} stands in for the job's, without what the notebook did to it.")
         elif library == "numpy" and 0 < getattr(value, "size", 0) <= _MOST_ITEMS and value.dtype.kind in "biuf":
             array = f"numpy.array({self._literal(value.tolist())}, dtype={value.dtype.name!r})"
             text = array if name == "ndarray" else f"{array}[()]"

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -33,6 +34,9 @@ open_jobs: list["LiveSession"] = []
 class LiveSession(Session):
     """Starts the ranks in the background. With a `target` they run it, and without one they wait for cells."""
 
+    joins_at_exit = False
+    """Whether this process waits for running ranks before it exits, as multiprocessing does for its children."""
+
     def __init__(self, options: Options, target: p.Target | None = None, name: str = "cells") -> None:
         machine.check_supports(options)
         gpus = {"simulated_gpus": options.simulate_gpus, "shared_gpus": machine.shared_gpus(options)}
@@ -43,12 +47,15 @@ class LiveSession(Session):
         self._commanding = threading.RLock()
         self._epoch = 0
         self._cells: dict[str, tuple[str, str]] = {}
+        self._lent: list[Any] = []
+        """The owners of the semaphores and shared memory that were sent to the ranks, which must outlive them."""
         self._start()
 
     def _start(self) -> None:
         options = self.options
         self._epoch += 1
-        self.workers = WorkerGroup(options, self.folder, self._epoch, self.recording.manifest.shared_gpus)
+        shared_gpus = self.recording.manifest.shared_gpus
+        self.workers = WorkerGroup(options, self.folder, self._epoch, shared_gpus, p.is_spawned(self.target))
         self._closed = False
         self.append(environment.configured({name: getattr(options, name) for name in RECORDED}, dict(options.env)))
         pauses = options.pause_on if self.target else frozenset()
@@ -93,6 +100,7 @@ class LiveSession(Session):
         last = fresh and self.target is not None
         if isinstance(target, p.Function):
             self._cells.update(target.call.cells)
+            self._lent += target.call.handles.owners
         elif isinstance(target, p.Cell):
             self._cells[f"<{target.label}>"] = (target.label, target.source)
         with self.changed:
@@ -109,6 +117,7 @@ class LiveSession(Session):
     def push(self, values: Mapping[str, Any]) -> None:
         shipment = targets.pack(values, {f"`{name}`": value for name, value in values.items()})
         self._cells.update(shipment.cells)
+        self._lent += shipment.handles.owners
         replies = self.ask(p.Push(shipment), self._all_ranks, timeout=60)
         for rank in self._all_ranks:
             if reply := replies.get(rank, p.Refusal("it does not answer")):
@@ -246,6 +255,10 @@ def current_session() -> LiveSession:
 @atexit.register
 def _close_all() -> None:
     for session in list(open_jobs):
+        if session.joins_at_exit and session.verdict.status == "running":
+            report = session.wait(None)
+            if report.status != "ok":
+                print(report, file=sys.stderr)
         session.close()
 
 

@@ -1,10 +1,11 @@
 """Starts processes with multiprocessing, without touching the notebook's own use of it.
 
 The global fork server would fix the notebook's start method and run its `__main__` again in each child,
-so there is a private one, and children are told only what they need.
+so there are private ones, and children are told only what they need.
 """
 
 import atexit
+import copy
 import io
 import multiprocessing
 import os
@@ -23,9 +24,10 @@ _READ_AT_IMPORT = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "CUDA_"),
     *("TORCH_", "PYTORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "FSDP_"),
 )
-_MOST_SERVERS = 2
+_MOST_ENVIRONMENTS = 2
 _lock = threading.RLock()
-_servers: dict[frozenset[tuple[str, str]], Any] = {}
+_servers: dict[frozenset[tuple[str, str]], list[Any]] = {}
+"""The warm servers, by their import-time variables. The latest used come last."""
 
 
 @contextmanager
@@ -50,19 +52,23 @@ def _import_time(env: Mapping[str, str]) -> dict[str, str]:
     return {k: v for k, v in env.items() if k.startswith(_READ_AT_IMPORT) and k != "TORCHINDUCTOR_CACHE_DIR"}
 
 
-def _server_for(env: Mapping[str, str]) -> Any:
+def _servers_for(env: Mapping[str, str], nproc: int) -> list[Any]:
+    """Return running servers. A server's forks share its hash seed, so there are two unless the seed is fixed."""
     key = frozenset(_import_time(env).items())
-    server = _servers.pop(key, None) or forkserver.ForkServer()
-    _servers[key] = server
-    server.set_forkserver_preload(["distdebug.rank.preload"])
+    servers = _servers[key] = _servers.pop(key, [])
+    servers.reverse()  # so that a rank's seed also changes from one launch to the next
+    wanted = 2 if nproc > 1 and env.get("PYTHONHASHSEED", "") in ("", "random") else 1
+    servers += [forkserver.ForkServer() for _ in range(wanted - len(servers))]
     with _as_launcher(dict(key)):
-        server.ensure_running()
-    if len(_servers) > _MOST_SERVERS:
-        # The server ends by itself once its last rank has.
-        oldest = _servers.pop(next(iter(_servers)))
-        os.close(oldest._forkserver_alive_fd)
-        threading.Thread(target=_reap, args=(oldest._forkserver_pid,), daemon=True).start()
-    return server
+        for server in servers:
+            server.set_forkserver_preload(["distdebug.rank.preload"])
+            server.ensure_running()  # does not wait for the import, so the servers start in parallel
+    if len(_servers) > _MOST_ENVIRONMENTS:
+        for oldest in _servers.pop(next(iter(_servers))):
+            # The server ends by itself once its last rank has.
+            os.close(oldest._forkserver_alive_fd)
+            threading.Thread(target=_reap, args=(oldest._forkserver_pid,), daemon=True).start()
+    return servers
 
 
 def _reap(pid: int) -> None:
@@ -70,19 +76,23 @@ def _reap(pid: int) -> None:
         os.waitpid(pid, 0)
 
 
-def stop_servers() -> None:
+def _pop_servers() -> Iterator[Any]:
     while _servers:
-        pid = _servers.popitem()[1]._forkserver_pid
+        yield from _servers.popitem()[1]
+
+
+def stop_servers() -> None:
+    for server in _pop_servers():
         with suppress(OSError, TypeError):
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+            os.kill(server._forkserver_pid, signal.SIGKILL)
+            os.waitpid(server._forkserver_pid, 0)
 
 
 def _forget_servers() -> None:
     """Drop the servers in a fork of the notebook, which must neither keep them alive nor end them."""
-    while _servers:
+    for server in _pop_servers():
         with suppress(OSError, TypeError):
-            os.close(_servers.popitem()[1]._forkserver_alive_fd)
+            os.close(server._forkserver_alive_fd)
 
 
 atexit.register(stop_servers)
@@ -122,7 +132,7 @@ class _ForkedProcess(BaseProcess):
 class Spawner:
     """Starts processes with the working folder and import path that it was made with. `start` may take seconds."""
 
-    def __init__(self, method: str, env: Mapping[str, str]) -> None:
+    def __init__(self, method: str, env: Mapping[str, str], nproc: int = 1) -> None:
         self._env = env
         self._preparation = {
             "dir": os.getcwd(),
@@ -134,18 +144,29 @@ class Spawner:
             # The tracker removes the semaphores of killed ranks, which is its job and needs no warning.
             with _as_launcher({"PYTHONWARNINGS": "ignore:resource_tracker"}):
                 resource_tracker.ensure_running()
-            self._server = _server_for(env) if method == "forkserver" else None
+            self._servers = list(_servers_for(env, nproc)) if method == "forkserver" else []
+
+    def for_rank(self, rank: int) -> "Spawner":
+        """Return a spawner that forks from the rank's server.
+
+        Ranks whose numbers differ in one bit get different servers. Unlike odd and even, that puts both hash seeds in
+        every group of a mesh whose sizes are powers of two.
+        """
+        spawner = copy.copy(self)
+        if rank.bit_count() % 2:
+            spawner._servers = self._servers[::-1]
+        return spawner
 
     def start(self, target: Callable[..., None], *args: Any) -> BaseProcess:
         with _lock:
             process: BaseProcess
-            if self._server is None:
+            if not self._servers:
                 process = context.SpawnProcess(target=target, args=args)
                 with _as_launcher(_import_time(self._env)), _main_hidden():
                     process.start()
             else:
                 process = forked = _ForkedProcess(target=target, args=args)
-                forked.server, forked.preparation = self._server, self._preparation
+                forked.server, forked.preparation = self._servers[0], self._preparation
                 process.start()
             # Otherwise multiprocessing would poll it from other threads, and wait for it at exit.
             multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]

@@ -12,13 +12,12 @@ from typing import Any
 from distdebug.errors import UsageError
 from distdebug.launcher import repro
 from distdebug.rank import protocol as p
-from distdebug.rank import shipping
+from distdebug.rank import sharing, shipping
 
 
 def target_of(target: Any, args: Any, kwargs: Any) -> tuple[p.Target, str]:
     """Return what to send to the ranks, and the name that reports give it."""
-    if not isinstance(args, (list, tuple)):
-        raise UsageError(f"args must be a list or a tuple, such as args=({args!r},).")
+    _check_args(args)
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise UsageError(f"kwargs must be a dict, not a {type(kwargs).__name__}.")
     if isinstance(target, (str, os.PathLike)):
@@ -30,20 +29,42 @@ def target_of(target: Any, args: Any, kwargs: Any) -> tuple[p.Target, str]:
         return p.Script(path, tuple(map(str, args))), path
     if not callable(target):
         raise UsageError(f"The target must be a function or a script's path, not {type(target).__name__!r}.")
-    name = getattr(target, "__name__", type(target).__name__)
-    _check_call(name, target, args, kwargs or {})
+    kwargs = dict(kwargs or {})
+    _check_call(target, args, kwargs, "it gets only args= and kwargs=, and finds its rank with dist.get_rank()")
+    return p.Function(_pack_call(target, args, kwargs), repro.of_call(target, args, kwargs)), f"{_name(target)}()"
+
+
+def spawn_target(function: Any, args: Any) -> tuple[p.Target, str]:
+    """Return what `target_of` does, for a function that is called as `function(rank, *args)`."""
+    _check_args(args)
+    if not callable(function):
+        raise UsageError(f"spawn takes a function, not {type(function).__name__!r}: use launch for a script.")
+    _check_call(function, (0, *args), {}, "it gets its rank, and then args=")
+    recipe = repro.of_call(function, args, {}, "spawn")
+    sharing.share_tensors(args)
+    return p.Function(_pack_call(function, args, {}), recipe, spawned=True), f"{_name(function)}()"
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _pack_call(function: Any, args: Any, kwargs: dict[str, Any]) -> p.Shipment:
     parts = {f"args[{index}]": value for index, value in enumerate(args)}
-    parts |= {f"kwargs[{key!r}]": value for key, value in (kwargs or {}).items()}
-    call = pack((target, tuple(args), dict(kwargs or {})), {**parts, **_globals_of(target), f"`{name}`": target})
-    return p.Function(call, repro.of_call(target, args, kwargs or {})), f"{name}()"
+    parts |= {f"kwargs[{key!r}]": value for key, value in kwargs.items()}
+    return pack((function, tuple(args), kwargs), {**parts, **_globals_of(function), f"`{_name(function)}`": function})
 
 
-def _check_call(name: str, target: Any, args: Any, kwargs: Any) -> None:
+def _check_args(args: Any) -> None:
+    if not isinstance(args, (list, tuple)):
+        raise UsageError(f"args must be a list or a tuple, such as args=({args!r},).")
+
+
+def _check_call(target: Any, args: Any, kwargs: Any, advice: str) -> None:
     try:
         inspect.signature(target, follow_wrapped=False).bind(*args, **kwargs)
     except TypeError as error:
-        advice = "it gets only args= and kwargs=, and finds its rank with dist.get_rank()"
-        raise UsageError(f"Cannot call {name}() ({error}): {advice}.") from None
+        raise UsageError(f"Cannot call {_name(target)}() ({error}): {advice}.") from None
     except ValueError:  # some built-ins have no signature
         pass
 
@@ -67,7 +88,10 @@ def pack(value: Any, parts: Mapping[str, Any]) -> p.Shipment:
         return shipping.pack(value)
     except Exception as error:
         culprit = next((name for name, part in parts.items() if not _packs(part)), "the value")
-        raise UsageError(f"Cannot send {culprit} to the ranks ({error}): make it on the ranks instead.") from None
+        advice = "make it on the ranks instead"
+        if isinstance(error, sharing.ForkOnlyError):
+            advice = 'make it with torch.multiprocessing.get_context("spawn"), as torch.multiprocessing.spawn needs too'
+        raise UsageError(f"Cannot send {culprit} to the ranks ({error}): {advice}.") from None
 
 
 def _packs(value: Any) -> bool:

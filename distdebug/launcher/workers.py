@@ -24,10 +24,12 @@ import psutil
 
 from distdebug.launcher.spawning import Spawner
 from distdebug.options import Options
-from distdebug.rank import entry
+from distdebug.rank import channel, entry
 from distdebug.rank import protocol as p
 from distdebug.recording.folder import Folder
 
+_TORCHRUN_ONLY = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
+"""How the variables begin that torchrun sets and `torch.multiprocessing.spawn` does not."""
 _lifelines: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
@@ -127,7 +129,7 @@ class Worker(Child):
     def _send(self) -> None:
         with suppress(OSError):
             while request := self._outbox.get():
-                self._control.send(request)
+                channel.send(self._control, request)
 
     def _receive(self) -> None:
         with suppress(EOFError, OSError):
@@ -157,10 +159,11 @@ class Worker(Child):
 class WorkerGroup:
     """The ranks' processes and the one that hosts their store. Commands can be sent while they are still starting."""
 
-    def __init__(self, options: Options, folder: Folder, epoch: int, shared_gpus: int) -> None:
-        env = _environment(options)
+    def __init__(self, options: Options, folder: Folder, epoch: int, shared_gpus: int, spawned: bool = False) -> None:
+        env = _environment(options, spawned)
+        self._spawned = spawned
         self._shared_gpus = shared_gpus
-        spawner = Spawner(options.start_method, env)
+        spawner = Spawner(options.start_method, env, options.nproc)
         self.root = os.getcwd()
         self.activity = threading.Event()
         """Set whenever a rank replies or ends."""
@@ -182,8 +185,12 @@ class WorkerGroup:
                 for number, rank in enumerate(self.ranks):
                     own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(number)) | {"MASTER_PORT": str(port)}
                     own |= _sharing(number, self._shared_gpus) if self._shared_gpus else {}
+                    if self._spawned:
+                        own = {name: value for name, value in own.items() if not name.startswith(_TORCHRUN_ONLY)}
                     setup = p.Setup(number, options, folder, env | own, port, epoch)
-                    self._start_one(rank, spawner, entry.run_rank, setup, rank.their_control, signatures)
+                    self._start_one(
+                        rank, spawner.for_rank(number), entry.run_rank, setup, rank.their_control, signatures
+                    )
         except Exception as error:
             self.start_error = None if self._ending else error
         finally:
@@ -227,10 +234,10 @@ class WorkerGroup:
             rank.hang_up()
 
 
-def _environment(options: Options) -> dict[str, str]:
+def _environment(options: Options, spawned: bool) -> dict[str, str]:
     """Return the variables that all ranks share. Later ones win: defaults, inherited, torchrun's, the user's."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    defaults = {"OMP_NUM_THREADS": "1"} if options.nproc > 1 else {}
+    defaults = {"OMP_NUM_THREADS": "1"} if options.nproc > 1 and not spawned else {}
     ours = {
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(options.nproc)),
         **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
@@ -249,6 +256,8 @@ def _environment(options: Options) -> dict[str, str]:
     }
     if "inline" in os.environ.get("MPLBACKEND", ""):  # the notebook's backend needs a kernel
         ours["MPLBACKEND"] = "Agg"
+    if spawned:
+        ours = {name: value for name, value in ours.items() if not name.startswith(_TORCHRUN_ONLY)}
     inherited = {k: v for k, v in os.environ.items() if not (options.simulate_gpus and k == "CUDA_VISIBLE_DEVICES")}
     return {**defaults, **inherited, **ours, **dict(options.env)}
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from distdebug.options import Options
+from distdebug.rank.sharing import Handles
 from distdebug.recording.events import Failed, Finished, Recipe, Stack
 from distdebug.recording.folder import Folder
 from distdebug.recording.sources import SourceFiles
@@ -33,6 +34,7 @@ class Shipment:
     data: bytes
     cells: dict[str, tuple[str, str]]
     """File name -> (label, text)."""
+    handles: Handles
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Function:
     call: Shipment
     """Of (function, args, kwargs)."""
     recipe: Recipe
+    spawned: bool = False
+    """Call it as `torch.multiprocessing.spawn` does: with the rank first, and with no process group."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,10 @@ class Cell:
 
 
 Target = Script | Function | Cell
+
+
+def is_spawned(target: Target | None) -> bool:
+    return isinstance(target, Function) and target.spawned
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from distdebug.probes.c10d.groups import Groups
 from distdebug.probes.c10d.rendezvous import Rendezvous
 from distdebug.probes.devices.placement import Placement
 from distdebug.probes.pauses import Pauses
-from distdebug.rank import failures, inspection, shipping, targets
+from distdebug.rank import differences, failures, inspection, shipping, targets
 from distdebug.rank.displays import Displays
-from distdebug.rank.protocol import Bundle, Cell, Function, Outcome, Parcel, Run, Script
+from distdebug.rank.protocol import Bundle, Cell, Function, Outcome, Parcel, Run, Script, is_spawned
 from distdebug.recording import events as ev
 from distdebug.text.words import shorten
 
@@ -83,12 +83,14 @@ class Runner:
         exit_stack: ev.Stack = ()
         try:
             if isinstance(target, Script):
-                targets.run_script(target, files, self._recorder)
+                with differences.noted(self._recorder, targets.script_path(target)):
+                    targets.run_script(target, files, self._recorder)
             else:
                 shipping.ship_definitions_to_workers()
-                self._rendezvous.provide_group()
+                if not is_spawned(target):
+                    self._rendezvous.provide_group()
                 if isinstance(target, Function):
-                    value = targets.run_function(target, files)
+                    value = targets.run_function(target, files, self._recorder.rank)
                 elif (value := targets.run_cell(target, files)) is not None:
                     displays.show(value)
         except SystemExit as exit:

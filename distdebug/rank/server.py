@@ -28,7 +28,7 @@ from distdebug.probes.devices.placement import Placement
 from distdebug.probes.patches import Patches
 from distdebug.probes.pauses import Order, Pauses
 from distdebug.probes.recorder import Recorder
-from distdebug.rank import inspection, shards, shipping, targets
+from distdebug.rank import channel, inspection, shards, shipping, targets
 from distdebug.rank import protocol as p
 from distdebug.rank.output import LogClock
 from distdebug.rank.runner import Runner
@@ -56,7 +56,7 @@ class Server:
         options = setup.options
         settings = Settings(options.nproc, setup.folder, options.silent_checks, setup.rank, setup.epoch, signatures_fd)
         self._context = Context(self._recorder, settings)
-        self._rendezvous = Rendezvous(setup.rank, options.nproc, setup.port, options.backend)
+        self._rendezvous = Rendezvous(self._context, setup.port, options.backend)
         self._runner = Runner(self._context, self._rendezvous, setup.port)
 
     def serve(self) -> None:
@@ -97,7 +97,7 @@ class Server:
     def _listen(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                id, command = self._control.recv()
+                id, command = channel.receive(self._control)
                 if isinstance(command, p.Run):
                     self._runner.idle.clear()
                     self._running.set()

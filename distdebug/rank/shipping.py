@@ -1,8 +1,8 @@
 """Moves functions, classes and values between the notebook, the ranks and their spawned workers.
 
 Each process has one `__main__`. Whatever the sender defined in its own lands in the receiver's, so a function
-from the notebook sees the variables that cells made on the rank. Everything travels as bytes: a tensor sent
-through multiprocessing's own pickler would share memory with the sender.
+from the notebook sees the variables that cells made on the rank. A tensor is copied unless it is already in
+shared memory, whereas multiprocessing's own pickler would move every tensor there.
 """
 
 import ctypes
@@ -26,6 +26,7 @@ from typing import Any
 import cloudpickle
 
 from distdebug.rank.protocol import Parcel, Shipment
+from distdebug.rank.sharing import Descriptor, Handles
 from distdebug.text.words import printable, shorten
 
 _LONGEST_REPR = 10_000
@@ -53,8 +54,11 @@ class _Packer(cloudpickle.Pickler):
         self.globals_ref[id(namespace())] = _NAMESPACE
         self.definitions: dict[int, Any] = {}
         self.files: set[str] = set()
+        self.handles = Handles()
 
-    def persistent_id(self, value: Any) -> str | None:
+    def persistent_id(self, value: Any) -> str | tuple[int] | None:
+        if type(value) is Descriptor:
+            return (value.index,)
         return "namespace" if value is _NAMESPACE else None
 
     def reducer_override(self, value: Any) -> Any:
@@ -67,6 +71,8 @@ class _Packer(cloudpickle.Pickler):
             code = _renamed(value) if value.co_filename == "<string>" and sys.argv[:1] == ["-c"] else value
             self.files.add(code.co_filename)
             return marshal.loads, (marshal.dumps(code),)
+        if (shared := self.handles.reduce(value)) is not NotImplemented:
+            return shared
         return super().reducer_override(value)
 
 
@@ -77,20 +83,27 @@ def _renamed(code: types.CodeType) -> types.CodeType:
 
 
 class _Unpacker(pickle.Unpickler):
+    def __init__(self, data: bytes, handles: Handles) -> None:
+        super().__init__(io.BytesIO(data))
+        self._handles = handles
+
     def persistent_load(self, token: Any) -> Any:
+        if isinstance(token, tuple):
+            return self._handles.received(Descriptor(*token))
         return namespace() if token == "namespace" else _sent[token]
 
 
 def pack(value: Any) -> Shipment:
     file = io.BytesIO()
     packer = _Packer(file)
-    packer.dump(value)
+    with packer.handles.collecting():
+        packer.dump(value)
     packer.dump(dict(packer.definitions))
     # Not the function inside a decorator, or a class that a later one has replaced, which have the same name.
     packer.dump([token for token, each in packer.definitions.items() if namespace().get(each.__qualname__) is each])
     labels = {name: label for name in packer.files if (label := _cell_label(name))}
     cells = {name: (label, "".join(linecache.getlines(name))) for name, label in labels.items()}
-    return Shipment(file.getvalue(), cells)
+    return Shipment(file.getvalue(), cells, packer.handles)
 
 
 def _cell_label(filename: str) -> str | None:
@@ -113,7 +126,7 @@ def unpack(shipment: Shipment) -> Any:
     names = namespace()
     # The rank's own variables win over the notebook's of the same name.
     own = {k: v for k, v in list(names.items()) if k not in _delivered or _delivered[k] is not v}
-    unpacker = _Unpacker(io.BytesIO(shipment.data))
+    unpacker = _Unpacker(shipment.data, shipment.handles)
     try:
         value = unpacker.load()
         definitions = unpacker.load()
@@ -134,7 +147,11 @@ def ship_definitions_to_workers() -> None:
     """A spawned worker cannot import what a cell defined, so send it the definition itself."""
 
     def reducer_override(_pickler: Any, value: Any) -> Any:
-        return (unpack, (pack(value),)) if _is_definition(value) and get_spawning_popen() else NotImplemented
+        if not (_is_definition(value) and (popen := get_spawning_popen())):
+            return NotImplemented
+        shipment = pack(value)
+        vars(popen).setdefault("handles", []).append(shipment.handles)  # open until the worker has been started
+        return unpack, (shipment,)
 
     ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
 
@@ -218,6 +235,6 @@ def checksum_of(value: Any) -> int:
 def unwrap(parcel: Parcel) -> Any:
     """A copy of the value, or its repr if it cannot be copied."""
     try:
-        return parcel.text if parcel.data is None else _Unpacker(io.BytesIO(parcel.data)).load()
+        return parcel.text if parcel.data is None else _Unpacker(parcel.data, Handles()).load()
     except Exception:
         return parcel.text

@@ -5,6 +5,7 @@ import atexit
 import builtins
 import gc
 import io
+import multiprocessing
 import os
 import runpy
 import sys
@@ -42,15 +43,19 @@ def notice_quick_edits() -> None:
     SourceFileLoader.get_code = get_fresh_code  # type: ignore[method-assign, assignment]
 
 
+def script_path(script: Script) -> list[str]:
+    """Return the folders that Python would put first on the script's `sys.path`."""
+    home = os.getcwd() if script.is_module else os.path.dirname(os.path.realpath(script.path))
+    return [home, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+
+
 def run_script(script: Script, files: SourceFiles, recorder: Recorder | None = None) -> None:
     sys.argv = [script.path, *script.args]
-    home = os.getcwd() if script.is_module else os.path.dirname(os.path.realpath(script.path))
-    extra = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    sys.path[:] = dict.fromkeys(filter(None, [home, *extra, *sys.path]))
+    sys.path[:] = dict.fromkeys(filter(None, [*script_path(script), *sys.path]))
     if script.is_module:
         spec = find_spec(script.path.partition(".")[0])
         if spec is not None:
-            files.claim(*(spec.submodule_search_locations or [spec.origin or home]))
+            files.claim(*(spec.submodule_search_locations or [spec.origin or os.getcwd()]))
         runpy._run_module_as_main(script.path)  # type: ignore[attr-defined]
         return
     path = os.path.abspath(script.path)
@@ -68,10 +73,14 @@ def receive(shipment: Shipment, files: SourceFiles) -> Any:
     return shipping.unpack(shipment)
 
 
-def run_function(target: Function, files: SourceFiles) -> Any:
+def run_function(target: Function, files: SourceFiles, rank: int) -> Any:
     function, args, kwargs = receive(target.call, files)
     if (code := getattr(function, "__code__", None)) and files.is_editable(code.co_filename):
         files.claim(code.co_filename)
+    if target.spawned:
+        # torch.multiprocessing.spawn's children inherit its start method, so their DataLoaders pickle the dataset.
+        multiprocessing.set_start_method("spawn", force=True)
+        args = (rank, *args)
     return function(*args, **kwargs)
 
 

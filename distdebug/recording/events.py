@@ -603,7 +603,7 @@ class Configured(Event):
 class Recipe(Struct, frozen=True, omit_defaults=True):
     """How to run something again."""
 
-    kind: Literal["script", "module", "function", "cell", "push"]
+    kind: Literal["script", "module", "function", "spawn", "cell", "push"]
     name: str = ""
     """The script's file as `Source` calls it, the module, or the expression for the function."""
     args: tuple[str, ...] = ()

@@ -54,7 +54,7 @@ def test_a_script_with_its_modules_runs_again_elsewhere(script):
     exported = job.export("repro.ipynb")
     assert "corpus.csv" in exported.missing[0] and "BUCKET" in exported.missing[1]
     assert "corpus.csv" in nbformat.read("repro.ipynb", 4).cells[1].source
-    assert "env={'VERBOSE': '1'}" in Path("repro.ipynb").read_text()
+    assert "'VERBOSE': '1'" in Path("repro.ipynb").read_text()
     assert rerun("repro.ipynb").startswith("The same finding came back")
     assert distdebug.load("repro.ipynb").report().findings == job.report().findings
 

@@ -164,7 +164,7 @@ def test_spawn_gives_each_rank_an_interpreter_and_does_not_rerun_main():
     output = run_as_main("""
         import distdebug
         print("main ran")
-        job = distdebug.launch(lambda: hash("text"), start_method="spawn")
+        job = distdebug.launch(lambda: hash("text"), start_method="spawn", env={"PYTHONHASHSEED": "random"})
         assert len(set(job.wait().results.values())) == 2 and "main ran" not in job.logs(0), job
     """)
     assert output == "main ran\n"
