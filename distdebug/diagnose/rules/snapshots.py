@@ -51,10 +51,6 @@ def behind(job: Analysis) -> Iterator[Explanation]:
         )
 
 
-def _unmet(job: Analysis, rank: int) -> Op:
-    return max(job.ranks[rank].waits_for, key=lambda op: bool(waits.missing(op, job.recording)))
-
-
 @rule(
     "behind",
     "stuck",
