@@ -11,7 +11,8 @@ from distdebug.errors import RankError, UsageError
 from distdebug.job import Job, RecordedJob, job_of
 from distdebug.launcher import attaching, targets
 from distdebug.launcher.session import LiveSession, current_session
-from distdebug.options import MOST_RANKS, AnyPath, Options, checked, positive, takes_options
+from distdebug.launcher.watching import WatchSession
+from distdebug.options import MOST_RANKS, AnyPath, Options, checked, positive, takes_command_options, takes_options
 from distdebug.recording import events as ev
 from distdebug.views.display import labelled
 from distdebug.views.placement import Placement
@@ -63,6 +64,16 @@ def spawn(
 def start(nproc: int = 2, **options: Any) -> Job:
     """Start idle ranks that keep their variables from cell to cell."""
     return job_of(LiveSession(Options.of(nproc, **options)))
+
+
+@takes_command_options
+def watch(command: str | Sequence[Any], **options: Any) -> Job:
+    """Run any command, such as torchrun, accelerate launch or a script that uses mp.spawn. Returns at once.
+
+    `command` is a list of words, or a string that is split as a shell would split it. Each Python process under it
+    that becomes a rank joins the job. After a failure or a hang the ranks stay for inspection until `close`.
+    """
+    return job_of(WatchSession(Options.of(1, **options), command))
 
 
 def current() -> Job:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Literal, overload
 from weakref import WeakValueDictionary
 
 from distdebug.diagnose.findings import Finding
@@ -16,6 +16,7 @@ from distdebug.launcher.session import LiveSession
 from distdebug.options import checked, one_rank, positive, seconds, some_ranks
 from distdebug.rank.protocol import Go
 from distdebug.recording.events import Noted
+from distdebug.recording.folder import COMMAND
 from distdebug.text.words import count, printable
 from distdebug.views.collectives import Collectives
 from distdebug.views.comparison import Comparison
@@ -59,12 +60,17 @@ class RecordedJob:
     @overload
     def logs(self) -> Logs: ...
     @overload
-    def logs(self, rank: int) -> str: ...
-    def logs(self, rank: int | None = None) -> Logs | str:
-        """Return all that a rank and its children have written, or with no rank, the panel that shows every log."""
+    def logs(self, rank: int | Literal["command"]) -> str: ...
+    def logs(self, rank: int | Literal["command"] | None = None) -> Logs | str:
+        """Return all that a rank and its children have written, or with no rank, the panel that shows every log.
+
+        "command" gives what the processes of a watched command that are not ranks have written.
+        """
+        logs = self._session.logs()
         if rank is None:
-            return with_widget(Logs(self._session.logs()), self._show)
-        return self._session.logs()[one_rank(rank, self.nproc)].read().decode(errors="replace")
+            return with_widget(Logs(logs), self._show)
+        is_command = rank == "command" and logs[-1].rank == COMMAND
+        return logs[-1 if is_command else one_rank(rank, self.nproc)].read().decode(errors="replace")
 
     def collectives(self) -> Collectives:
         """List every collective, send and recv, with the ranks side by side."""
@@ -134,7 +140,7 @@ class RecordedJob:
 
 
 class Job(RecordedJob):
-    """Ranks on this machine. `distdebug.launch` and `distdebug.start` make one.
+    """Ranks on this machine. `distdebug.launch`, `distdebug.watch` and `distdebug.start` make one.
 
     `step`, `until`, `next` and `resume` wait until the job is paused, send the ranks on, and wait again.
     """
@@ -222,7 +228,7 @@ class Job(RecordedJob):
         return self._session.interrupt()
 
     def restart(self) -> None:
-        """Replace the ranks with fresh processes. A launch runs its target again."""
+        """Replace the ranks with fresh processes. A launched target or a watched command runs again."""
         self._session.restart()
 
     def close(self) -> None:

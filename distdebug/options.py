@@ -105,6 +105,8 @@ class Option:
     """What help calls the value of the option's flag. Without one, there is no flag."""
     for_scripts: bool = True
     """False keeps the flag out of `distdebug run`."""
+    for_commands: bool = True
+    """False keeps the option out of `watch`, where the user's command decides it."""
     recorded: bool = True
     """Recordings keep the value, and a repro notebook passes it again."""
 
@@ -132,6 +134,7 @@ class Options:
         "The backend of the group that functions and cells find ready. By default NCCL if each rank has a GPU. "
         "With nccl, ranks share GPUs if there are too few, also in a script.",
         "NAME",
+        for_commands=False,
     )
     simulate_gpus: int = _option(
         0,
@@ -162,7 +165,12 @@ class Options:
         "SECONDS",
     )
     start_method: str = _option(
-        "forkserver", str, ("forkserver", "spawn"), "forkserver is fast; spawn gives each rank a new Python.", "METHOD"
+        "forkserver",
+        str,
+        ("forkserver", "spawn"),
+        "forkserver is fast; spawn gives each rank a new Python.",
+        "METHOD",
+        for_commands=False,
     )
     silent_checks: str = _option(
         "sampled", str, ("sampled", "off", "every-step"), "How often to look for drift, NaN and the like.", "HOW"
@@ -182,6 +190,7 @@ class Options:
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options) if each.metadata}
 FLAGS = {name: "--" + name.replace("_", "-") for name, option in OPTIONS.items() if option.metavar}
+COMMAND_OPTIONS = {name: option for name, option in OPTIONS.items() if option.for_commands}
 RECORDED = [name for name, option in OPTIONS.items() if option.recorded]
 
 
@@ -193,12 +202,12 @@ def checked(name: str, value: Any) -> Any:
     return check(name, value) if callable(check) else _one_of(name, value, check)
 
 
-def takes_options(function: Function) -> Function:
+def takes_options(function: Function, options: Mapping[str, Option] = OPTIONS) -> Function:
     """Turn a function's `**options` into the options by name: in its signature, its docstring and what it accepts."""
     own = inspect.signature(function)
     keywords = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option.accepts | None)
-        for name, option in OPTIONS.items()
+        for name, option in options.items()
     ]
     signature = own.replace(parameters=[*list(own.parameters.values())[:-1], *keywords])
 
@@ -208,7 +217,11 @@ def takes_options(function: Function) -> Function:
             raise TypeError(f"{function.__name__}() got an unexpected keyword argument {unknown[0]!r}")
         return function(*args, **kwargs)
 
-    described = (f"    {name}: {option.help}" for name, option in OPTIONS.items())
+    described = (f"    {name}: {option.help}" for name, option in options.items())
     vars(call)["__signature__"] = signature
     call.__doc__ = "\n".join([f"{inspect.getdoc(function)}\n\nArgs:", *described])
     return cast(Function, call)
+
+
+def takes_command_options(function: Function) -> Function:
+    return takes_options(function, COMMAND_OPTIONS)

@@ -50,7 +50,8 @@ def _status(job: Analysis, findings: list[Finding], now: float) -> Status:
         return "interrupted"
     if not errors:
         return _status_without_errors(job, now)
-    if not (recording.closed or job.timed_out or job.settled) and now - job.onset < GRACE:
+    is_final = recording.closed or recording.command_exit or job.timed_out or job.settled
+    if recording.is_restarting or (not is_final and now - job.onset < GRACE):
         return "running"
     raised = any(rank.error for rank in job.ranks)
     killed = any(rank.stopped or rank.vanished for rank in job.ranks)
@@ -62,8 +63,10 @@ def _status_without_errors(job: Analysis, now: float) -> Status:
     recording = job.recording
     ended = [rank for rank in recording.recorded if recording.has_ended(rank)]
     crashed = any(not rank.finished for rank in ended if rank.number in recording.run.ranks)
+    if (exit := recording.command_exit) and (exit.code or recording.unjoined):
+        return "failed"
     if ended and len(ended) == len(recording.recorded) and not crashed:
-        return "ok"
+        return "ok" if not recording.awaits_command else "interrupted" if recording.closed else "running"
     # The rule that would have explained this has failed. The job must still come to an end.
     if not recording.manifest.observed and (job.settled or job.timed_out):
         return "failed" if crashed else "hung"

@@ -7,6 +7,7 @@ import sys
 from functools import cached_property
 from pathlib import PurePosixPath
 
+from distdebug.recording.events import Recipe
 from distdebug.recording.folder import Folder
 from distdebug.recording.logs import without_escapes
 from distdebug.text import syntax
@@ -77,10 +78,19 @@ class Contents:
         }
         recipes = [command.recipe for command in origin.commands]
         paths |= {script_name(recipe.name): recipe.name for recipe in recipes if recipe.kind == "script"}
+        paths |= {script_name(file): file for file in self.command_files.values()}
         # Add the files that only ranks other than the first imported, or that ran as __main__.
         rest = [file for file in sources if re.fullmatch(r"(\w+/)*\w+\.py", file) and file not in paths.values()]
-        paths = {file: file for file in rest if any(recipe.kind == "module" for recipe in recipes)} | paths
+        paths = {file: file for file in rest if any(map(_runs_a_module, recipes))} | paths
         return {path: sources[file] for path, file in sorted(paths.items()) if file in sources}
+
+    @cached_property
+    def command_files(self) -> dict[str, str]:
+        """The words of a watched command that name a recorded script, each with that script's file."""
+        recipes = (command.recipe for command in self.recording.provenance.commands)
+        by_name = {PurePosixPath(file).name: file for file in sorted(self.recording.sources, key=len, reverse=True)}
+        words = (word for recipe in recipes if recipe.kind == "command" for word in recipe.args)
+        return {word: by_name[name] for word in words if (name := PurePosixPath(word).name) in by_name}
 
     @cached_property
     def _trees(self) -> list[ast.Module]:
@@ -124,6 +134,7 @@ class Contents:
         )
         skipped = sum(command.cut_short for command in origin.commands[:-1])
         unrecorded = [r.name for r in recipes if r.kind == "script" and r.name not in self.recording.sources]
+        unrecorded += [r.name for r in recipes if r.kind == "command" and not (self.command_files or _runs_a_module(r))]
         sentences = [
             "" if recipes and not unrecorded else "The code that was run: the recording does not hold it.",
             data and f"Files that the code names: {listing(data, 20)}.",
@@ -134,6 +145,10 @@ class Contents:
             self.logs_are_cut and "The beginnings of long logs. A .zip has them whole.",
         ]
         return [str(sentence) for sentence in dict.fromkeys(filter(None, sentences))]
+
+
+def _runs_a_module(recipe: Recipe) -> bool:
+    return recipe.kind == "module" or (recipe.kind == "command" and not {"-m", "--module"}.isdisjoint(recipe.args))
 
 
 def script_name(file: str) -> str:

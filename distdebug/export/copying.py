@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from distdebug.recording.folder import Folder, Manifest
+from distdebug.recording.folder import COMMAND, Folder, Manifest
 from distdebug.recording.logs import STAMP, Log
 from distdebug.views.scrubbing import Scrubber
 
@@ -28,6 +28,7 @@ def copy(source: Folder, manifest: Manifest, target: Folder, scrubber: Scrubber,
         with suppress(OSError):
             if fault := source.fault(rank).read_text(errors="replace"):
                 target.fault(rank).write_text(scrubber.text(fault))
+    for rank in (*range(manifest.nproc), COMMAND):
         log = Log(source, rank)
         start = 0 if log_bytes is None else max(log.size() - log_bytes, 0)
         cut |= start > 0

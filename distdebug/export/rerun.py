@@ -33,10 +33,10 @@ def cells(contents: Contents) -> Iterator[str]:
         yield f"%%writefile {FOLDER}/{path}\n{in_utf8 if text.strip() else '# (empty)'}"
     setup, options = _options(contents)
     launched = not contents.recording.run.cell and len(commands) == 1
-    if commands[0].recipe.kind in ("script", "module", "spawn") or launched:
+    if commands[0].recipe.kind in ("script", "module", "spawn", "command") or launched:
         first, commands = commands[0], commands[1:]
         yield from filter(None, [first.recipe.code])
-        function = "spawn" if first.recipe.kind == "spawn" else "launch"
+        function = {"spawn": "spawn", "command": "watch"}.get(first.recipe.kind, "launch")
         yield (
             f"{setup}job = distdebug.{function}({_target(first.recipe, contents)}{options})\n"
             f"job.wait(timeout={_timeout(contents)})"
@@ -59,6 +59,11 @@ def _target(recipe: Recipe, contents: Contents) -> str:
     nproc = len(contents.recording.ranks)
     if recipe.kind == "spawn":
         return f"{recipe.name}, args=[{', '.join(recipe.args)}], nprocs={nproc}"
+    if recipe.kind == "command":
+        scripts = {word: f"{FOLDER}/{script_name(file)}" for word, file in contents.command_files.items()}
+        program, *words = [scripts.get(word, word) for word in recipe.args] or [""]
+        # A program's full path is that of another machine.
+        return repr([PurePosixPath(program).name if program.startswith(("/", "~")) else program, *words])
     if recipe.kind == "function":
         args = f", args=[{', '.join(recipe.args)}]" if recipe.args else ""
         kwargs = ", ".join(f"{name!r}: {value}" for name, value in recipe.kwargs.items())
@@ -83,6 +88,7 @@ def _options(contents: Contents) -> tuple[str, str]:
     )
     texts = [*contents.files.values(), *(command.recipe.code for command in recording.provenance.commands)]
     env |= {"PYTHONBREAKPOINT": "0"} if any("breakpoint()" in text for text in texts) else {}
+    env |= {"PYTHONPATH": FOLDER} if any(it.recipe.kind == "command" for it in recording.provenance.commands) else {}
     options |= {"env": env} if env else {}
     options |= {"simulate_gpus": contents.gpus} if recording.manifest.simulated_gpus else {}
     text = "".join(f", {name}={value!r}" for name, value in options.items())

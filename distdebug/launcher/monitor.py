@@ -92,7 +92,7 @@ class Monitor:
         """Read the recording, and add the end of any rank that replied but could not write that to disk."""
         recording = self._recording
         with self._session.changed:
-            outcomes = self._workers.outcomes(range(self._session.nproc), timeout=0)
+            outcomes = self._workers.outcomes(range(len(self._workers.ranks)), timeout=0)
             self._session.refresh()
             for rank, outcome in outcomes.items():
                 moot = recording.ranks[rank].run.outcome or recording.interrupted or self._stopped.is_set()
@@ -189,11 +189,8 @@ class Monitor:
     def _sample_resources(self) -> None:
         self._workers.started.wait()
         # Process objects of this thread's own, because cpu_percent measures from its last call on each.
-        processes = {}
-        for rank, process in self._workers.processes().items():
-            with suppress(psutil.Error):
-                processes[rank] = psutil.Process(process.pid)
-        machine.usage(processes)
+        processes: dict[int, psutil.Process] = {}
+        self._add_newcomers(processes)
         with nullcontext(0) if self._recording.manifest.simulated_gpus else nvml.session() as gpus:
             first = True  # comes early and whatever the ranks do, so that a short job has a sample too
             while not self._stopped.wait(_SAMPLE_EVERY / 5 if first else _SAMPLE_EVERY):
@@ -201,6 +198,14 @@ class Monitor:
                 if first or self._is_worth_sampling():
                     self._append(ev.Sampled(usage, nvml.read_all(gpus, processes)))
                 first = False
+                self._add_newcomers(processes)
+
+    def _add_newcomers(self, processes: dict[int, psutil.Process]) -> None:
+        for rank, process in self._workers.processes().items():
+            with suppress(psutil.Error):
+                if rank not in processes:
+                    processes[rank] = psutil.Process(process.pid)
+                    processes[rank].cpu_percent()
 
     def _is_worth_sampling(self) -> bool:
         """Sample while the job runs, and in the first seconds of a hang to show what the waiting ranks' GPUs read."""

@@ -13,7 +13,7 @@ from distdebug.errors import UsageError
 from distdebug.launcher import interrupting, machine, repro, targets
 from distdebug.launcher.monitor import Monitor
 from distdebug.launcher.stacks import StackTaker
-from distdebug.launcher.workers import WorkerGroup, gather
+from distdebug.launcher.workers import LaunchedWorkers, WorkerGroup, gather
 from distdebug.options import RECORDED, Options
 from distdebug.rank import protocol as p
 from distdebug.rank import shipping
@@ -34,6 +34,7 @@ open_jobs: list["LiveSession"] = []
 class LiveSession(Session):
     """Starts the ranks in the background. With a `target` they run it, and without one they wait for cells."""
 
+    workers: WorkerGroup
     joins_at_exit = False
     """Whether this process waits for running ranks before it exits, as multiprocessing does for its children."""
 
@@ -43,7 +44,6 @@ class LiveSession(Session):
         super().__init__(folder.create(options.out, options.nproc, printable(name), **gpus), live=True)
         self.options = options
         self.target = target
-        self._all_ranks = tuple(range(options.nproc))
         self._commanding = threading.RLock()
         self._epoch = 0
         self._cells: dict[str, tuple[str, str]] = {}
@@ -54,14 +54,27 @@ class LiveSession(Session):
     def _start(self) -> None:
         options = self.options
         self._epoch += 1
-        shared_gpus = self.recording.manifest.shared_gpus
-        self.workers = WorkerGroup(options, self.folder, self._epoch, shared_gpus, p.is_spawned(self.target))
         self._closed = False
         self.append(environment.configured({name: getattr(options, name) for name in RECORDED}, dict(options.env)))
-        pauses = options.pause_on if self.target else frozenset()
-        self._dispatch(self.target or _JOIN_GROUP, self._all_ranks, pauses, fresh=True)
-        self._monitor = Monitor(self, self.workers, self.stack_taker, options.hang_timeout, self._close_if_finished)
+        self._start_ranks()
         open_jobs.append(self)
+
+    def _start_ranks(self) -> None:
+        shared_gpus = self.recording.manifest.shared_gpus
+        self.workers = LaunchedWorkers(self.options, self.folder, self._epoch, shared_gpus, p.is_spawned(self.target))
+        pauses = self.options.pause_on if self.target else frozenset()
+        self._dispatch(self.target or _JOIN_GROUP, self._all_ranks, pauses, fresh=True)
+        self._start_monitor()
+
+    def _start_monitor(self) -> None:
+        self._monitor = Monitor(self, self.workers, self.stack_taker, self.options.hang_timeout, self._on_tick)
+
+    def _on_tick(self) -> None:
+        self._close_if_finished()
+
+    @property
+    def _all_ranks(self) -> tuple[int, ...]:
+        return tuple(range(self.nproc))
 
     # Running code
 
@@ -74,7 +87,7 @@ class LiveSession(Session):
         """Start a cell or a function on idle ranks, after recovering from an earlier failure if there was one."""
         with self._commanding:
             self.require_ranks()
-            if self.recording.run.fresh and self.target is None:
+            if self.recording.run.fresh and self.recording.run.cell:
                 self.settle(None)
             report = self.report()
             status = report.status
@@ -230,7 +243,8 @@ class LiveSession(Session):
         with self._commanding:
             if self._closed:
                 return
-            self._closed = True
+            with self.changed:
+                self._closed = True
             grace = _EXIT_GRACE if self.verdict.status == "ok" else 0
             self._monitor.stop()
             with self.guard("recording"):

@@ -11,7 +11,8 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
@@ -42,12 +43,18 @@ def _drop_lifelines() -> None:
 os.register_at_fork(after_in_child=_drop_lifelines)
 
 
+def new_lifeline() -> "tuple[Connection, Connection]":
+    """Return a child's end of a pipe, and the launcher's, which no fork of the launcher keeps open."""
+    theirs, ours = Pipe(duplex=False)
+    _lifelines.add(ours)
+    return theirs, ours
+
+
 class Child:
     """A process that leads its own process group. The group is killed when the launcher closes the lifeline."""
 
     def __init__(self) -> None:
-        self._their_lifeline, self._lifeline = Pipe(duplex=False)
-        _lifelines.add(self._lifeline)
+        self._their_lifeline, self._lifeline = new_lifeline()
         self._process: BaseProcess | None = None
         self._lock = threading.Lock()
         self.ps: psutil.Process | None = None
@@ -156,7 +163,36 @@ class Worker(Child):
         self._control.close()
 
 
-class WorkerGroup:
+class WorkerGroup(ABC):
+    """The processes of a job's ranks, whoever starts them."""
+
+    ranks: Sequence[Worker]
+
+    def __init__(self) -> None:
+        self.root = os.getcwd()
+        self.activity = threading.Event()
+        """Set whenever a rank replies or ends."""
+        self.started = threading.Event()
+        self.start_error: Exception | None = None
+
+    def processes(self) -> dict[int, psutil.Process]:
+        """Return the ranks' processes that have started and are not known to have ended."""
+        return {rank: worker.ps for rank, worker in enumerate(self.ranks) if worker.ps and worker.exit_code is None}
+
+    def ask(self, command: p.Command, ranks: Iterable[int], timeout: float | None) -> dict[int, Any]:
+        """Send a command to some ranks, and return the replies that came in time."""
+        return gather({rank: self.ranks[rank].ask(command) for rank in ranks}, timeout)
+
+    def outcomes(self, ranks: Iterable[int], timeout: float) -> dict[int, p.Outcome]:
+        replies = gather({rank: reply for rank in ranks if (reply := self.ranks[rank].outcome)}, timeout)
+        return {rank: reply for rank, reply in replies.items() if isinstance(reply, p.Outcome)}
+
+    @abstractmethod
+    def end(self, grace: float = 0) -> None:
+        """Kill every process. With `grace`, the ranks first get that many seconds to exit by themselves."""
+
+
+class LaunchedWorkers(WorkerGroup):
     """The ranks' processes and the one that hosts their store. Commands can be sent while they are still starting."""
 
     def __init__(self, options: Options, folder: Folder, epoch: int, shared_gpus: int, spawned: bool = False) -> None:
@@ -164,12 +200,8 @@ class WorkerGroup:
         self._spawned = spawned
         self._shared_gpus = shared_gpus
         spawner = Spawner(options.start_method, env, options.nproc)
-        self.root = os.getcwd()
-        self.activity = threading.Event()
-        """Set whenever a rank replies or ends."""
+        super().__init__()
         self.ranks = [Worker(self.activity.set) for _ in range(options.nproc)]
-        self.started = threading.Event()
-        self.start_error: Exception | None = None
         self._store = Child()
         self._ending = False
         threading.Thread(target=self._start, args=(spawner, options, folder, env, epoch), daemon=True).start()
@@ -202,20 +234,7 @@ class WorkerGroup:
         if not self._ending:
             child.start(spawner, target, *args)
 
-    def processes(self) -> dict[int, psutil.Process]:
-        """Return the ranks' processes that have started and are not known to have ended."""
-        return {rank: worker.ps for rank, worker in enumerate(self.ranks) if worker.ps and worker.exit_code is None}
-
-    def ask(self, command: p.Command, ranks: Iterable[int], timeout: float | None) -> dict[int, Any]:
-        """Send a command to some ranks, and return the replies that came in time."""
-        return gather({rank: self.ranks[rank].ask(command) for rank in ranks}, timeout)
-
-    def outcomes(self, ranks: Iterable[int], timeout: float) -> dict[int, p.Outcome]:
-        replies = gather({rank: reply for rank in ranks if (reply := self.ranks[rank].outcome)}, timeout)
-        return {rank: reply for rank, reply in replies.items() if isinstance(reply, p.Outcome)}
-
     def end(self, grace: float = 0) -> None:
-        """Kill every process. With `grace`, the ranks first get that many seconds to exit by themselves."""
         self._ending = True
         self.started.wait()
         strays = [process for rank in self.ranks for process in rank.descendants()]  # while they have a parent
@@ -248,6 +267,15 @@ def _environment(options: Options, spawned: bool) -> dict[str, str]:
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
+    }
+    if spawned:
+        ours = {name: value for name, value in ours.items() if not name.startswith(_TORCHRUN_ONLY)}
+    return {**defaults, **environment_under_debugger(options), **ours, **dict(options.env)}
+
+
+def environment_under_debugger(options: Options) -> dict[str, str]:
+    """Return this process's variables, with the changes that any rank needs in order to be inspected."""
+    ours = {
         "PYTHONUNBUFFERED": "1",
         # NCCL's watchdog and its monitor would end a rank that the user is inspecting.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
@@ -256,10 +284,8 @@ def _environment(options: Options, spawned: bool) -> dict[str, str]:
     }
     if "inline" in os.environ.get("MPLBACKEND", ""):  # the notebook's backend needs a kernel
         ours["MPLBACKEND"] = "Agg"
-    if spawned:
-        ours = {name: value for name, value in ours.items() if not name.startswith(_TORCHRUN_ONLY)}
     inherited = {k: v for k, v in os.environ.items() if not (options.simulate_gpus and k == "CUDA_VISIBLE_DEVICES")}
-    return {**defaults, **inherited, **ours, **dict(options.env)}
+    return inherited | ours
 
 
 def _sharing(rank: int, gpus: int) -> dict[str, str]:

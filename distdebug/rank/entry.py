@@ -21,7 +21,8 @@ def run_rank(setup: Setup, control: Connection, signatures: Connection, lifeline
     clock = capture(setup.folder, setup.rank)
     os.environ.clear()
     os.environ.update(setup.env)
-    _allow_py_spy()
+    if launcher := multiprocessing.parent_process():
+        allow_py_spy(launcher.pid or 0)
     _become_main_process()
     from distdebug.rank.server import Server
 
@@ -60,11 +61,10 @@ def _kill_group_on_close(lifeline: Connection, timeout: float | None) -> None:
         os.killpg(0, signal.SIGKILL)
 
 
-def _allow_py_spy() -> None:
+def allow_py_spy(launcher: int) -> None:
     """Under Yama, a process has to name who may read it: here the launcher and its children."""
-    launcher = multiprocessing.parent_process()
-    if sys.platform == "linux" and launcher is not None:
-        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(launcher.pid or 0), 0, 0, 0)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(launcher), 0, 0, 0)
 
 
 def _become_main_process() -> None:

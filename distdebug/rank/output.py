@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from distdebug.recording.folder import Folder
+from distdebug.recording.folder import COMMAND, Folder
 from distdebug.recording.logs import STAMP
 from distdebug.recording.writer import open_for_append
 
@@ -42,6 +42,10 @@ class LogClock:
         if size > self._looked[0] > self._stamped[0]:
             self._write(*self._looked)
         self._looked = (size, time.time())
+
+    def close(self) -> None:
+        os.close(self.log)
+        os.close(self._times)
 
     def _size(self) -> int:
         before = self._last_size  # read first, since another thread may measure in between
@@ -75,8 +79,39 @@ def copy_python_output(folder: Folder, rank: int) -> None:
     """Under another launcher, output has to go where it went before. What Python writes is logged as well."""
     clock = LogClock(folder, rank)
     for stream in {sys.stdout, sys.stderr}:
-        with suppress(AttributeError):
-            stream.write = partial(_write_both, stream.write, clock)  # type: ignore[method-assign]
+        _copy(stream, clock)
+
+
+def _copy(stream: Any, clock: LogClock) -> None:
+    with suppress(AttributeError):
+        stream.write = partial(_write_both, _own_write(stream), clock)
+
+
+def _own_write(stream: Any) -> Callable[[str], int]:
+    """Return a stream's `write`, without what an earlier `take_over` in this process or its parent added."""
+    write = stream.write
+    return write.args[0] if getattr(write, "func", None) in (_write_both, _write_stamped) else write
+
+
+def take_over(folder: Folder, rank: int) -> LogClock:
+    """Send a watched rank's output to its own log. Where the command has redirected it, it is copied instead."""
+    clock = LogClock(folder, rank)
+    logs = [os.stat(path) for path in (folder.log(COMMAND), *folder.path.glob("rank*.log"))]
+    for fd, stream in ((1, sys.__stdout__), (2, sys.__stderr__)):
+        with suppress(OSError, ValueError):  # the program may have closed it
+            if stream and any(os.path.samestat(os.fstat(fd), log) for log in logs):
+                stream.flush()
+                os.dup2(clock.log, fd)
+                stream.write = partial(_write_stamped, _own_write(stream), clock)  # type: ignore[method-assign]
+            else:
+                _copy(stream, clock)
+    clock.stamp()
+    return clock
+
+
+def _write_stamped(write: Callable[[str], int], clock: LogClock, text: str) -> int:
+    clock.stamp()
+    return write(text)
 
 
 def _write_both(write: Callable[[str], int], clock: LogClock, text: str) -> int:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from typing import Any
 
 from distdebug.options import Options
@@ -25,6 +26,30 @@ class Setup:
     env: dict[str, str]
     port: int
     epoch: int
+
+
+@dataclass(frozen=True)
+class Admission:
+    """The answer to a watched process's claim to be a rank."""
+
+    setup: Setup
+    control: Connection
+    run: int
+    root: str
+    """The folder that file names are relative to."""
+    launcher: int
+    """The id of the job's own process."""
+    signatures: str
+    store: str
+    """These two are files that the ranks share."""
+
+
+@dataclass(frozen=True)
+class ChildExited:
+    """From the parent of a watched rank."""
+
+    pid: int
+    code: int
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from distdebug.errors import UsageError
 from distdebug.options import checked
 from distdebug.probes.frames import without_our_frames
 from distdebug.rank import targets
+from distdebug.rank.claims import MEETING_PLACE
 from distdebug.rank.protocol import Script
 from distdebug.recording.sources import SourceFiles
 
@@ -37,7 +38,7 @@ def record(out: str | os.PathLike[str], *, silent_checks: str | None = None) -> 
     """Record this rank in the folder `out`, for a job that torchrun, srun or any other launcher starts.
 
     Call it once on every rank, before or right after `init_process_group`. It only observes. If the recording cannot
-    be written, the job goes on without it. Under `distdebug.launch`, which records anyway, it does nothing.
+    be written, the job goes on without it. Under `launch` and `watch`, which record anyway, it does nothing.
     """
     if not isinstance(out, (str, os.PathLike)):
         raise UsageError(f"record takes a folder's path, not {out!r}.")
@@ -121,7 +122,7 @@ def _begin(folder: Path, silent_checks: str, script: Script | None, files: Sourc
                 start(given["group_rank"], given["group_size"])
             return c10d._new_process_group_helper(*args, **kwargs)
 
-        if suite.contexts:
+        if suite.contexts or MEETING_PLACE in os.environ:
             return
         # Some schedulers set RANK to the node's, for a program that then spawns its ranks. They set no LOCAL_RANK.
         told = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]

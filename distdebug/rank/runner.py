@@ -19,6 +19,7 @@ from distdebug.probes.devices.placement import Placement
 from distdebug.probes.pauses import Pauses
 from distdebug.rank import differences, failures, inspection, shipping, targets
 from distdebug.rank.displays import Displays
+from distdebug.rank.endings import is_success
 from distdebug.rank.protocol import Bundle, Cell, Function, Outcome, Parcel, Run, Script, is_spawned
 from distdebug.recording import events as ev
 from distdebug.text.words import shorten
@@ -32,7 +33,7 @@ class Runner:
         self._context = context
         self._recorder = context.recorder
         self._rendezvous = rendezvous
-        self._port = port
+        self.store_port = port
         self._interruptible = False
         self.failure: BaseException | None = None
         """The exception that ended the latest run, kept with its frames for `job.eval`."""
@@ -40,10 +41,7 @@ class Runner:
         self.idle.set()
 
     def run(self, command: Run) -> Outcome:
-        self.failure = None
-        self._context.get(Pauses).begin(command.pause_on)
-        self._context.get(Groups).suspend_timeouts(bool(command.pause_on))
-        suite.begin_run(self._context, command.run)
+        self._begin(command.run, command.pause_on)
         displays = Displays(command.target.source if isinstance(command.target, Cell) else "")
         signal.signal(signal.SIGINT, self._on_interrupt)
         ending: ev.Finished | ev.Failed
@@ -70,12 +68,49 @@ class Runner:
             if command.last:
                 with suppress(Exception):  # the program may have closed stderr
                     failures.print_uncaught(error)
+        self._record_end(ending, last=command.last)
+        return Outcome(dist.is_initialized(), ending, result, shown)
+
+    def follow(self, run: int, pause_on: frozenset[str]) -> None:
+        """Take the program that the main thread is running already for this run."""
+        self._begin(run, pause_on)
+        self._interruptible = True
+        self.idle.clear()
+
+    def end_followed(self, run: int, error: BaseException | None) -> None:
+        """Record how that program has ended."""
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        exit_stack: ev.Stack = ()
+        if error is None or is_success(error):
+            exit_stack, error = self._recorder.error(error).stack if error else (), None
+            try:
+                self._wait_for_backends()
+            except BaseException as late:
+                error = late
+        self._interruptible = False
+        self._context.get(Pauses).begin(frozenset())
+        if not self._recorder.interrupted.is_set():
+            self.failure = error
+            failed = None if error is None else ev.Failed(run, failures.describe(error, self._context))
+            self._record_end(failed or ev.Finished(run, "None", exit_stack), last=True)
+        self.idle.set()
+
+    def _begin(self, run: int, pause_on: frozenset[str]) -> None:
+        self.failure = None
+        self._context.get(Pauses).begin(pause_on)
+        self._context.get(Groups).suspend_timeouts(bool(pause_on))
+        suite.begin_run(self._context, run)
+
+    def _wait_for_backends(self) -> None:
+        for backend in backends_in(self._context):
+            backend.finish()
+
+    def _record_end(self, ending: ev.Finished | ev.Failed, *, last: bool) -> None:
         self._context.call(Probe.on_run_end)
-        if command.last:
+        if last:
             with suppress(Exception):  # the user's models may be broken by now
                 self._context.get(Placement).survey(inspection.scope(self._recorder, self.failure))
         self._recorder.write(ending)
-        return Outcome(dist.is_initialized(), ending, result, shown)
 
     def _execute(self, command: Run, displays: Displays) -> tuple[Parcel, ev.Stack]:
         target, files = command.target, self._recorder.files
@@ -97,8 +132,7 @@ class Runner:
             if exit.code not in (None, 0):
                 raise
             exit_stack = self._recorder.error(exit).stack
-        for backend in backends_in(self._context):
-            backend.finish()
+        self._wait_for_backends()
         copy = not isinstance(target, Cell) or target.copy_result
         result = shipping.wrap(value) if copy else Parcel(shipping.safe_repr(value))
         if command.last:
@@ -120,7 +154,7 @@ class Runner:
             if time.monotonic() >= deadline:
                 return False
             self.signal()
-            recovery.cut_store(self._port)
+            recovery.cut_store(self.store_port)
         return True
 
     def signal(self) -> None:

@@ -42,15 +42,17 @@ _TRUNCATED = "The start of rank {rank}'s log was erased, as `> /dev/stderr` does
 
 
 class Server:
-    def __init__(self, setup: p.Setup, control: Connection, signatures_fd: int, clock: LogClock) -> None:
+    def __init__(
+        self, setup: p.Setup, control: Connection, signatures_fd: int, clock: LogClock, root: str = ""
+    ) -> None:
         self._setup = setup
         self._control = control
         self._clock = clock
         self._sending = threading.Lock()
         self._for_main: queue.SimpleQueue[tuple[int, p.Command]] = queue.SimpleQueue()
         self._running = threading.Event()
-        writer = EventWriter(setup.folder.events(setup.rank))
-        self._recorder = Recorder(setup.rank, writer, SourceFiles(os.getcwd()))
+        self._writer = EventWriter(setup.folder.events(setup.rank))
+        self._recorder = Recorder(setup.rank, self._writer, SourceFiles(root or os.getcwd()))
         self._recorder.write(ev.Started(os.getpid(), str(torch.__version__)))
         clock.on_truncation = lambda: self._recorder.write(ev.Notice(_TRUNCATED.format(rank=setup.rank)))
         options = setup.options
@@ -68,10 +70,8 @@ class Server:
         suite.install(self._context)
         self._rendezvous.install(Patches())
         targets.spare_library_finalizers()
-        _start("control", self._listen)
-        _start("watch", self._watch)
-        while not isinstance((request := self._next_request())[1], p.Exit):
-            self._answer(*request)
+        self._start_threads()
+        self._answer_until_exit()
         # Files that the program left open are closed here, as they would be at exit.
         shipping.namespace().clear()
         gc.collect()
@@ -84,9 +84,23 @@ class Server:
         options = self._setup.options
         self._simulator = Patches()  # kept, since it holds the libraries of kernels
         simulate.install(self._simulator, options.simulate_gpus, options.simulate_gpu_memory, self._recorder.files)
+        self._connect_simulator()
+
+    def _connect_simulator(self) -> None:
+        from distdebug import simulate
+
+        simulate.gpus.GPUS.files = self._recorder.files
         self._context.get(Groups).simulated = True
         self._context.get(Collectives).refuse = simulate.nccl.refuse
         self._context.get(Gpus).first_uses = simulate.gpus.GPUS.contexts
+
+    def _start_threads(self) -> None:
+        _start("control", self._listen)
+        _start("watch", self._watch)
+
+    def _answer_until_exit(self) -> None:
+        while not isinstance((request := self._next_request())[1], p.Exit):
+            self._answer(*request)
 
     def _next_request(self) -> tuple[int, p.Command]:
         while True:
@@ -124,7 +138,7 @@ class Server:
             reply = p.Refusal(f"{type(error).__name__}: {error}")
         if not self._recorder.in_rank:  # a child from os.fork ran to the end of the script
             os._exit(0)
-        with self._sending:
+        with self._sending, suppress(OSError):  # the launcher may have hung up
             self._control.send((id, reply))
 
     def _carry_out(self, command: p.Command) -> Any:

@@ -99,16 +99,24 @@ def run_cell(cell: Cell, files: SourceFiles) -> Any:
     return eval(compile(ast.Expression(last.value), filename, "eval", dont_inherit=True), shipping.namespace())
 
 
-def spare_library_finalizers() -> None:
-    """torch unregisters its operators at exit, and so would `end_program`, in a rank that may be used again."""
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-        finalizer.atexit = False
+def spare_library_finalizers(prefix: str = "") -> None:
+    """torch unregisters its operators at exit, and so would `end_program`, in a rank that may be used again.
+
+    Only the finalizers from modules whose names begin with `prefix` are spared.
+    """
+    for finalizer, details in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+        if (getattr(details.func, "__module__", None) or "").startswith(prefix):
+            finalizer.atexit = False
 
 
 def end_program() -> None:
     """Do what Python does at exit, but keep the process, and its variables, for inspection."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
+    flush_files()
+
+
+def flush_files() -> None:
     for item in gc.get_objects():
         if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(OSError, ValueError):

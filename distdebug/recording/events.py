@@ -185,6 +185,28 @@ class Stopped(Event):
     stack: Stack = ()
 
 
+class RendezvousBegan(Event):
+    """A rank of a watched command called init_process_group, with these arguments or variables."""
+
+    site: int
+    method: str
+    """The scheme of `init_method`, such as "env", "tcp" or "file"; or "store" if the program made the store."""
+    address: str
+    """The host, or the file's path."""
+    port: int
+    rank: int
+    world_size: int
+
+    @property
+    def is_local(self) -> bool:
+        """Whether only this machine's processes can take part."""
+        return self.address in ("localhost", "::1") or self.address.startswith(("127.", "/tmp/"))
+
+
+class RendezvousEnded(Event):
+    """init_process_group returned or raised."""
+
+
 class Source(Event):
     file: str
     text: str
@@ -552,6 +574,8 @@ class Exiting(Event):
 
     stack: Stack
     code: int = 0
+    raised: bool = False
+    """Instead, a watched program ended by `raise SystemExit`, whose code only its parent is told."""
 
 
 class Finished(Event):
@@ -603,11 +627,11 @@ class Configured(Event):
 class Recipe(Struct, frozen=True, omit_defaults=True):
     """How to run something again."""
 
-    kind: Literal["script", "module", "function", "spawn", "cell", "push"]
+    kind: Literal["script", "module", "function", "spawn", "cell", "push", "command"]
     name: str = ""
     """The script's file as `Source` calls it, the module, or the expression for the function."""
     args: tuple[str, ...] = ()
-    """A script's arguments; or the expressions for a function's, or for pushed values."""
+    """A script's arguments or a command's words; or the expressions for a function's, or for pushed values."""
     kwargs: dict[str, str] = {}
     code: str = ""
     """A cell, or the definitions that the expressions need."""
@@ -644,6 +668,27 @@ class RunStarted(Event):
     fresh: bool = False
     """Whether the ranks are new processes."""
     recipe: Recipe | None = None
+    restarts: bool = False
+    """Whether a watched command's launcher starts the ranks again if one fails."""
+
+    @property
+    def is_command(self) -> bool:
+        """Whether a watched command started the ranks. `ranks` are then all that this attempt has."""
+        return self.recipe is not None and self.recipe.kind == "command"
+
+
+class CommandExited(Event):
+    code: int
+    output: str = ""
+    """After a failure, the last lines that the command wrote."""
+    stack: Stack = ()
+    """The last traceback among them."""
+    problems: tuple[str, ...] = ()
+    """What the Pythons under the command said that could not load distdebug."""
+
+
+UNSEEN_CODE = 256
+"""The exit code of a rank that ended abruptly under a parent that does not tell, such as a shell."""
 
 
 class Exited(Event):

@@ -61,16 +61,14 @@ def _infer_one(rank: Rank, recording: Recording, folder: Folder, alive: bool, mi
     rank.exited, rank.vanished, t = None, False, rank.last_heard
     if rank.run.outcome or (rank.stopped and rank.stopped.signal == "SIGINT"):
         return
-    rank.stopped, fault = None, ""
-    with suppress(OSError), folder.fault(rank.number).open(errors="replace") as file:
-        fault = file.read(_LARGEST_FAULT)
+    rank.stopped = None
+    fault, name = _fault(rank, folder)
     if rank.exiting:
         rank.exited = ev.Exited(rank.number, rank.exiting.code, t=t)
-    elif "Fatal Python error" in fault or "most recent call first" in fault:
+    elif name:
         files = SourceFiles(rank.started.root if rank.started else "", local=False)
         files.texts = recording.sources
         stack = files.parse_fault(fault)
-        name = next((name for words, name in _FAULTS.items() if f"Python error: {words}" in fault), "SIGTERM")
         # gloo aborts on sizes that differ, and NCCL's watchdog on a long wait. Neither is this rank's own crash.
         if name == "SIGTERM" or (name == "SIGABRT" and (rank.waits_for or mismatched)):
             rank.stopped = ev.Stopped(name, stack, t=t)
@@ -78,3 +76,23 @@ def _infer_one(rank: Rank, recording: Recording, folder: Folder, alive: bool, mi
             rank.exited = ev.Exited(rank.number, -signal.Signals[name], name, stack, t=t)
     else:
         rank.vanished = not alive
+
+
+def _fault(rank: Rank, folder: Folder) -> tuple[str, str]:
+    """Return what faulthandler wrote for a rank, and the name of the signal that made it do so, if any."""
+    fault = ""
+    with suppress(OSError), folder.fault(rank.number).open(errors="replace") as file:
+        fault = file.read(_LARGEST_FAULT)
+    if "Fatal Python error" not in fault and "most recent call first" not in fault:
+        return fault, ""
+    return fault, next((name for words, name in _FAULTS.items() if f"Python error: {words}" in fault), "SIGTERM")
+
+
+def likely_code(rank: Rank, folder: Folder) -> int:
+    """Return the exit code of a watched rank whose parent has not told it."""
+    if rank.run.outcome or not rank.started:  # the command's own code is still seen
+        return int(rank.error is not None)
+    if rank.exiting:
+        return rank.exiting.code
+    name = _fault(rank, folder)[1]
+    return -signal.Signals[name] if name else ev.UNSEEN_CODE

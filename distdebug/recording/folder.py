@@ -19,8 +19,12 @@ from distdebug.errors import UsageError
 FORMAT = 2
 DEFAULT_PARENT = Path("distdebug-runs")
 MOST_RANKS = 65_536
+COMMAND = -1
+"""Stands in for a rank's number to name the log of a watched command, which has the output of all but its ranks."""
 _LARGEST_MANIFEST = 2**20
-FILE_NAME = re.compile(r"distdebug\.json|(launcher|notes)\.jsonl|rank\d{1,5}\.(jsonl|log|times|fault|worker-fault)")
+FILE_NAME = re.compile(
+    r"distdebug\.json|(launcher|notes)\.jsonl|command\.(log|times)|rank\d{1,5}\.(jsonl|log|times|fault|worker-fault)"
+)
 
 
 class _Versioned(msgspec.Struct):
@@ -101,6 +105,8 @@ class Folder:
         return self._of(rank, "worker-fault")
 
     def _of(self, rank: int, suffix: str) -> Path:
+        if rank == COMMAND:
+            return self.path / f"command.{suffix}"
         home = next((path for path in self.others if (path / f"rank{rank}.jsonl").exists()), self.path)
         return home / f"rank{rank}.{suffix}"
 
@@ -121,6 +127,14 @@ class Folder:
         if not 0 < manifest.nproc <= MOST_RANKS:
             raise UsageError(f"{self.name or self.manifest} is damaged: it gives {manifest.nproc} ranks.")
         return manifest
+
+    def make_room_for(self, nproc: int) -> None:
+        """Raise the manifest's number of ranks, which under `watch` is that of the largest attempt so far."""
+        if (manifest := self.read_manifest()).nproc < nproc:
+            manifest.nproc = nproc
+            draft = self.manifest.with_suffix(".draft")  # so that a reader never sees half of it
+            draft.write_bytes(msgspec.json.encode(manifest) + b"\n")
+            draft.replace(self.manifest)
 
     def _what_it_is(self) -> str:
         if not self.path.is_dir():

@@ -4,12 +4,13 @@ import os
 import re
 import struct
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from distdebug.recording.folder import Folder
+from distdebug.recording.folder import COMMAND, Folder
+from distdebug.text.words import spans
 
 STAMP = struct.Struct("<Qd")
 """A record of the times file: the log's bytes from this offset on were written at this time or later."""
@@ -26,6 +27,11 @@ class Line:
     offset: int
     t: float
     text: str
+
+
+def label(ranks: Collection[int]) -> str:
+    """Name the writers of a line, as in "0-2" or "command"."""
+    return "command" if COMMAND in ranks else spans(ranks)
 
 
 def without_escapes(text: str) -> str:

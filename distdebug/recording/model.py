@@ -43,6 +43,7 @@ class Recording:
         self.unknown: Counter[str] = Counter()
         """The number of records of each type that only a later release knows."""
         self.timed_out: ev.TimedOut | None = None
+        self.command_exit: ev.CommandExited | None = None
         self.stopped_at = 0.0
         """When the run was interrupted or closed."""
         self.interrupted = False
@@ -54,6 +55,22 @@ class Recording:
         # With a launcher, a rank may be yet to start, but not once the others have been through init_process_group.
         known = self.manifest.observed or (self.closed and any(rank.ops and rank.ops[0].end for rank in self.ranks))
         return {rank.number for rank in self.ranks if rank.started is None} if known else set()
+
+    @property
+    def unjoined(self) -> list[int]:
+        """The ranks of a watched command that no process has taken."""
+        return [rank.number for rank in self.ranks if self.run.is_command and not (rank.started or rank.exited)]
+
+    @property
+    def awaits_command(self) -> bool:
+        """Whether a watched command still runs. It may yet fail, or start more ranks."""
+        return self.run.is_command and not self.command_exit
+
+    @property
+    def is_restarting(self) -> bool:
+        """Whether a rank has failed, and a watched command's launcher is going to start all of them again."""
+        failed = any(self.has_ended(rank) and not rank.finished for rank in self.ranks)
+        return failed and self.run.restarts and self.awaits_command and not self.closed
 
     @property
     def recorded(self) -> list[Rank]:
@@ -99,6 +116,8 @@ class Recording:
                 self.samples.append(event)
             case ev.TimedOut():
                 self.timed_out = event
+            case ev.CommandExited():
+                self.command_exit = event
             case ev.Interrupted():
                 self.interrupted, self.stopped_at = True, self.stopped_at or event.t
                 for rank in self.ranks:
@@ -111,7 +130,8 @@ class Recording:
 
     def _begin(self, run: ev.RunStarted) -> None:
         if run.fresh:
-            self.ranks = [Rank(rank.number) for rank in self.ranks]
+            self.ranks = [Rank(number) for number in range(len(run.ranks if run.is_command else self.ranks))]
+            self.manifest.nproc = max(self.manifest.nproc, len(self.ranks))
             self.channels, self.samples, self.trimmed = {}, [], 0.0
         for rank in self.ranks:
             rank.run = RunState(first_change=len(rank.fsdp.changes), last_progress=run.t)
@@ -120,7 +140,7 @@ class Recording:
                 rank.creations.clear()
         self.run = run
         self.notices, self.checks = [], Checks()
-        self.timed_out = None
+        self.timed_out = self.command_exit = None
         self.stopped_at = 0.0
         self.interrupted = self.closed = False
 
@@ -170,6 +190,11 @@ class Recording:
                 run.wait = Wait(ops, event.kind, event.since, {op.channel: op.seq for op in queued})
                 for op in ops:
                     op.waited_since, op.held = event.since, event.kind == "held"
+            case ev.RendezvousBegan():
+                run.rendezvous, run.last_progress = event, event.t
+                run.others.setdefault(type(event), []).append(event)
+            case ev.RendezvousEnded():
+                run.rendezvous = None
             case ev.Ended():
                 rank.phases.end(event.kind, event.t)
             case ev.GpuMemory():

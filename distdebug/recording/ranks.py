@@ -38,6 +38,8 @@ class RunState:
     unpaused: float = 0.0
     first_change: int = 0
     """Where this run begins in the rank's FSDP history."""
+    rendezvous: ev.RendezvousBegan | None = None
+    """Set while a rank of a watched command is inside init_process_group."""
     gpus: ev.UsedGpus | None = None
     """Set if the run used a GPU that earlier runs had not."""
     last_progress: float = 0.0

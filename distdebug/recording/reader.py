@@ -132,6 +132,8 @@ class Reader:
             self._ranks = [it if it.size else self._rank_tail(n) for n, it in enumerate(self._ranks)]
         if not self._aligned:
             self._align()
+        # A watched command's ranks are counted only when the first has joined.
+        self._ranks += map(self._rank_tail, range(len(self._ranks), len(self.recording.ranks)))
         tails = [*self._ranks, self._notes, self._journal]
         # Measure around the journal, so that neither a rank's event nor the launcher's arrives before its cause.
         while [tail.measure() for tail in tails][-1]:

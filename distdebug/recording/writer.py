@@ -29,5 +29,5 @@ class EventWriter:
             os.write(self._fd, msgspec.json.encode(event) + b"\n")
 
     def close(self) -> None:
-        os.close(self._fd)
-        self._fd = -1
+        fd, self._fd = self._fd, -1
+        os.close(fd)

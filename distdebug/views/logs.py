@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from distdebug.recording.logs import Line, Log
-from distdebug.text.words import spans
+from distdebug.recording.folder import COMMAND
+from distdebug.recording.logs import Line, Log, label
 from distdebug.views.display import Panel
 
 _SAME_MOMENT = 5.0
@@ -25,7 +25,7 @@ class Row:
         return max(line.t for line in self.lines.values())
 
     def labelled(self) -> str:
-        return f"[{spans(self.lines)}] {self.text}"
+        return f"[{label(self.lines)}] {self.text}"
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,8 @@ def _share(tails: list[list[Line]]) -> dict[int, deque[Row]]:
         for line in reversed(tail):
             copies[line.text] = copies.get(line.text, 0) + 1
             row = shared.setdefault((line.text, copies[line.text]), Row(line.text, {}))
-            if row.lines and abs(next(iter(row.lines.values())).t - line.t) > _SAME_MOMENT:
+            first = next(iter(row.lines.values()), line)
+            if abs(first.t - line.t) > _SAME_MOMENT or (first.rank == COMMAND) != (line.rank == COMMAND):
                 row = Row(line.text, {})
             row.lines[line.rank] = line
             queue.appendleft(row)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from distdebug.diagnose import Status, describe, waits
+from distdebug.diagnose import Status, describe, rendezvous, waits
 from distdebug.diagnose.describe import STATES
 from distdebug.diagnose.errors import lost_peer
 from distdebug.diagnose.findings import Finding
@@ -20,6 +20,7 @@ from distdebug.views.scrubbing import Scrubber
 
 JSON_FORMAT = 1
 _WORTH_MENTIONING = 1.0
+_SLOW_START = 5.0
 _DUMPS = "These dumps prove no hang. They do not show how the job ended."
 _FOR_ABSENT = {"launcher": "Copy the whole folder again.", "attach": "Attach on the other nodes too."}
 
@@ -68,6 +69,8 @@ def title(recording: Recording) -> str:
 
 def setup(recording: Recording) -> str:
     """Describe the ranks, as in "2 ranks on gloo"."""
+    if len(recording.unjoined) == len(recording.ranks) == 1:
+        return "no ranks"
     groups = [group for rank in recording.ranks for group in rank.groups.values() if group.default]
     backend = f" on {groups[-1].backend}" if groups else ""
     gpus = recording.manifest.simulated_gpus
@@ -84,10 +87,13 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
         found.append(
             f"{len(recording.ranks)} ranks share {count(gpus, 'GPU')}: NCCL's order is real, but its speed is not."
         )
-    late = {r.number: r.exited.signal or f"code {r.exited.code}" for r in recording.ranks if r.exited and r.run.outcome}
+    exits = {r.number: r.exited for r in recording.ranks if r.exited and r.run.outcome}
+    if recording.run.is_command:  # its ranks are meant to exit
+        exits = {rank: it for rank, it in exits.items() if it.signal or (it.code and recording.ranks[rank].finished)}
+    late = {rank: exited.signal or f"code {exited.code}" for rank, exited in exits.items()}
     found += [f"After its code had ended, {who(ranks)} exited with {how}." for ranks, how in group_ranks(late)]
     found += tracks.busy_only_waiting(recording) if status in ("running", "hung") else []
-    if absent := recording.unrecorded:
+    if absent := recording.unrecorded - set(recording.unjoined):
         advice = _FOR_ABSENT.get(recording.manifest.source, "Add the other nodes' files.")
         found.append(f"There is no record of {who(absent)}, and a fault there would not show. {advice}")
     found += _without_launcher(recording, status) if recording.manifest.observed else []
@@ -95,10 +101,28 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
         found.append(
             "This run is long, so counts cover only its latest part. distdebug.load(job.path) reads all of it."
         )
+    found += _of_running_command(recording, now) if status == "running" and recording.run.is_command else []
     found += map(_annotation, recording.annotations)
     if status == "interrupted" and recording.stopped_at:
         return found + [f"When it was stopped, {sentence}" for sentence in live_waits(recording, recording.stopped_at)]
     return found + (live_waits(recording, now) if status == "running" else [])
+
+
+def _of_running_command(recording: Recording, now: float) -> Iterator[str]:
+    ranks = recording.ranks
+    last_end = max((end.t for rank in ranks if (end := rank.run.outcome or rank.exited)), default=now)
+    if len(recording.unjoined) == len(ranks) and now - recording.run.t >= _SLOW_START:
+        yield f"The command has run for {now - recording.run.t:.0f} s, and no rank has joined yet."
+    elif all(rank.finished for rank in ranks) and now - last_end >= _SLOW_START:
+        yield "The ranks have finished, and the command is still running."
+    for numbers, call in group_ranks(rendezvous.waiting(recording), rendezvous.where)[:4]:
+        if now - call.t >= _SLOW_START:
+            absent = rendezvous.absent(call, recording)
+            waited = f"waited {now - call.t:.0f} s in init_process_group" + f" for {who(absent)}" * bool(absent)
+            yield (
+                f"{capital(who(numbers, 'has', 'have'))} {waited}, "
+                f"at {rendezvous.where(call)} with world size {call.world_size}."
+            )
 
 
 def _without_launcher(recording: Recording, status: Status) -> Iterator[str]:

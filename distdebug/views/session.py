@@ -13,7 +13,7 @@ import msgspec
 from distdebug.diagnose import GRACE, Status, Verdict, assess
 from distdebug.errors import UsageError
 from distdebug.recording import events as ev
-from distdebug.recording.folder import Folder
+from distdebug.recording.folder import COMMAND, Folder
 from distdebug.recording.logs import Log
 from distdebug.recording.model import Recording
 from distdebug.recording.reader import Reader, collector_paused
@@ -31,7 +31,6 @@ class Session:
         self.folder = folder
         self.live = live
         self.reader = Reader(folder, live=live)
-        self.nproc = self.recording.manifest.nproc
         self.verdict = Verdict("running")
         self.changed = threading.Condition()
         """Guards the recording, and is notified of each new verdict."""
@@ -42,6 +41,10 @@ class Session:
     @property
     def recording(self) -> Recording:
         return self.reader.recording
+
+    @property
+    def nproc(self) -> int:
+        return len(self.recording.ranks)
 
     @contextmanager
     def read(self) -> Iterator[Recording]:
@@ -113,7 +116,9 @@ class Session:
         return dict(reprs)
 
     def logs(self) -> list[Log]:
-        return [Log(self.folder, rank.number, rank.clock) for rank in self.recording.ranks]
+        """Return the ranks' logs, and after them that of a watched command."""
+        logs = [Log(self.folder, rank.number, rank.clock) for rank in self.recording.ranks]
+        return [*logs, Log(self.folder, COMMAND)] if self.folder.log(COMMAND).exists() else logs
 
     def stacks(self, *, native: bool = False) -> stacks.Stacks:
         return self.view(stacks.recorded)
@@ -151,7 +156,9 @@ def _status_without_diagnosis(recording: Recording) -> Status:
         return "interrupted"
     if any(rank.error or (rank.exited and not rank.finished) for rank in recording.ranks):
         return "failed"
-    if recording.recorded and not running:
+    if recording.command_exit and (recording.command_exit.code or recording.unjoined):
+        return "failed"
+    if recording.recorded and not running and not recording.awaits_command:
         return "ok"
     if recording.timed_out or (blocked and len(blocked) == len(running)):
         return "hung"

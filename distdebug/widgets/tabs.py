@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import asdict, astuple
 
+from distdebug.recording.logs import label
 from distdebug.recording.phase_totals import SUMMED
-from distdebug.text.words import size, spans
+from distdebug.text.words import size
 from distdebug.views import logs
 from distdebug.views.collectives import Collectives
 from distdebug.views.display import TableView, tables_of
@@ -31,7 +32,7 @@ def log_page(session: Session, query: Data) -> Data:
             break
         rows //= 2
     return {
-        "rows": [[spans(row.lines), sorted(row.lines), row.text] for row in page.rows],
+        "rows": [[label(row.lines), sorted(row.lines), row.text] for row in page.rows],
         "end": {str(rank): offset for rank, offset in end.items()},
         "earlier": page.earlier and {str(rank): offset for rank, offset in page.earlier.items()},
     }
@@ -85,11 +86,11 @@ def fsdp(session: Session, query: Data) -> Data:
         frame = grid(ranks, query.get("position"))
         notes = blocked_by_pauses(recording) if state == "paused" else []
     units = []
-    for unit, label, row in zip(frame.units, labels(frame.units), frame.cells, strict=True):
+    for unit, name, row in zip(frame.units, labels(frame.units), frame.cells, strict=True):
         held = max(cell.bytes for cell in row if cell)
         share = held / (unit.shard_bytes + unit.full_bytes or 1)
         cells = [cell and astuple(cell) for cell in row]
-        units.append({"path": unit.path, "label": label, "held": size(held), "share": share, "cells": cells})
+        units.append({"path": unit.path, "label": name, "held": size(held), "share": share, "cells": cells})
     return {
         "status": state,
         "length": max(history.length for history in ranks),

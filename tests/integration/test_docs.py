@@ -4,10 +4,12 @@ import ast
 import inspect
 import re
 import runpy
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
+from harness import ENVIRONMENT, TORCHRUN, free_port
 from helpers import FSDP, PRELUDE, ROOT, ok
 from IPython.core.interactiveshell import InteractiveShell
 from manual import EXAMPLES, FENCE, PAGES, TAKE_SECONDS, example, python_in
@@ -90,13 +92,19 @@ def shell(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    sorted(page for page, text in PAGES.items() if python_in(text) and page not in ("docs/examples.md", SIGNATURES)),
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page == "docs/watching.md"))
+        for page, text in sorted(PAGES.items())
+        if python_in(text) and page not in ("docs/examples.md", SIGNATURES)
+    ],
 )
-def test_a_pages_examples_run_in_order(page, shell, capsys):
+def test_a_pages_examples_run_in_order(page, shell, capsys, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", ENVIRONMENT["GLOO_SOCKET_IFNAME"])
+    on_loopback = f'watch("{shlex.join(TORCHRUN)} --master-port={free_port()} '
     Path("train.py").write_text(SCRIPTS.get(page, HEALTHY))
     shell.run_cell(NOTEBOOK).raise_error()
     for code in python_in(PAGES[page]):
-        shell.run_cell(code, store_history=True).raise_error()
+        shell.run_cell(code.replace('watch("torchrun ', on_loopback), store_history=True).raise_error()
         assert not re.search(r"^(NameError|SyntaxError)", capsys.readouterr().out, re.MULTILINE), code
     if page not in SCRIPTS and "job" in shell.user_ns:
         ok(shell.user_ns["job"].wait())

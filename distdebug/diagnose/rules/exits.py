@@ -76,6 +76,12 @@ def _exit_of(job: Analysis, rank: Rank, needed: bool) -> _End | None:
         return _End("called sys.exit(0)", outcome.exit_stack, why, _EXIT_HINT)
     if outcome or exited is None or exited.signal or not (exited.code or needed or job.recording.run.cell):
         return None
+    if exited.code == ev.UNSEEN_CODE:
+        why = "That is how SIGKILL looks, whose usual sender is the out-of-memory killer, or an exit() in native code."
+        hint = "look for its exit code in the command's output, and for an out-of-memory kill in dmesg."
+        return _End("ended abruptly", rank.last_stack, why, hint, exact=False)
+    if rank.exiting and rank.exiting.raised:
+        return _End(f"raised SystemExit({exited.code})", rank.exiting.stack, "", _EXIT_HINT)
     if rank.exiting:
         why = "os._exit ends the process at once, with no traceback and no clean-up."
         return _End(f"called os._exit({exited.code})", rank.exiting.stack, why, _EXIT_HINT)

@@ -30,6 +30,8 @@ class Groups(Probe):
         self._watching = True
         self._suspended = False
         self.simulated = False
+        self.store_is_new = False
+        """Whether the first group keeps its store's own keys, since ranks that distdebug does not see may use them."""
         self.live: dict[int, LiveGroup] = {}
         """The groups, by the ids of their handles."""
         self.epoch = context.settings.epoch
@@ -151,7 +153,8 @@ class Groups(Probe):
         if default:
             self.generation += 1
             self._watching = given["group_size"] >= self.context.settings.nproc and str(given["backend"]) != "fake"
-            if self._launched:  # the store outlives a group, and a second init would read the first one's addresses
+            # The store outlives a group, and a second init would read the first one's addresses.
+            if self._launched and not (self.store_is_new and self.generation == 1):
                 given["store"] = dist.PrefixStore(self.prefix, given["store"])
         if not self._watching:
             yield bound

@@ -36,6 +36,8 @@ class Rendezvous:
         self._port = port
         self._backend = backend
         self._replaceable = False
+        self.file = ""
+        """Where the ranks of a watched command meet after an interrupt, since they have no store of the job's."""
 
     def install(self, patches: Patches) -> None:
         """This is no probe: a launched job cannot run without it."""
@@ -46,6 +48,10 @@ class Rendezvous:
         patches.wrap(module, "_create_c10d_store", self._redirect)
 
     def store(self, timeout: timedelta = timedelta(minutes=30)) -> Any:
+        if self.file:
+            store = dist.FileStore(self.file, -1)
+            store.set_timeout(timeout)
+            return store
         return dist.TCPStore(LOOPBACK, self._port, is_master=False, timeout=timeout)
 
     def provide_group(self) -> None:

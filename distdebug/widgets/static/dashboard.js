@@ -24,7 +24,7 @@ function connection(model, name) {
     model.save_changes();
   };
   const send = (action, options) => model.send({ action, options });
-  return { data: () => model.get(name), query, ask, send, ranks: model.get("summary").ranks.length };
+  return { data: () => model.get(name), query, ask, send, ranks: () => model.get("summary").ranks.length };
 }
 
 export function dashboard(model) {

@@ -51,12 +51,13 @@ export function logPanel(tab) {
     ask({ ranks: adding ? toggled : [rank], end: null });
   };
   const all = button("All ranks", () => ask({ ranks: [], end: null }));
-  const choices = Array.from({ length: tab.ranks }, (_, rank) => {
+  const choices = [];
+  const choiceOf = (rank) => {
     const choice = button(`${rank}`, (event) => choose(rank, event.shiftKey || event.ctrlKey || event.metaKey));
     choice.title = `Only rank ${rank}; shift-click to add it to those shown`;
     choice.classList.add("dd-rank-choice");
     return rankColour(choice, rank);
-  });
+  };
   const search = labelled(element("input", "dd-search"), "Search logs");
   Object.assign(search, { type: "search", placeholder: "Search logs", value: asked().search });
   let typing;
@@ -78,6 +79,11 @@ export function logPanel(tab) {
   const update = () => {
     const query = asked();
     const page = { rows: [], ...tab.data() };
+    // The ranks of a watched command may join after the panel is made.
+    while (choices.length < tab.ranks()) {
+      choices.push(choiceOf(choices.length));
+      search.before(choices.at(-1));
+    }
     all.setAttribute("aria-pressed", !query.ranks.length);
     choices.forEach((choice, rank) => choice.setAttribute("aria-pressed", query.ranks.includes(rank)));
     follow.checked = !query.end;
@@ -91,7 +97,7 @@ export function logPanel(tab) {
     );
     const line = ([label, ranks, text]) => {
       const gutter = element("span", "dd-gutter", label);
-      if (ranks.length === 1) rankColour(gutter, ranks[0]);
+      if (ranks.length === 1 && ranks[0] >= 0) rankColour(gutter, ranks[0]);
       return element("div", "dd-line", gutter, element("span", "dd-text", ...coloured(text)));
     };
     const empty = element("div", "dd-empty", needle ? "No line matches." : "No output.");
@@ -99,6 +105,6 @@ export function logPanel(tab) {
       requestAnimationFrame(() => (lines.scrollTop = lines.scrollHeight));
     }
   };
-  const bar = element("div", "dd-bar", all, ...choices, search, earlier, element("label", "", follow, "Follow"));
+  const bar = element("div", "dd-bar", all, search, earlier, element("label", "", follow, "Follow"));
   return { node: element("div", "", bar, lines), update };
 }
