@@ -32,11 +32,14 @@ def lone_state_dict(divergence: Divergence) -> Explanation | None:
         if ours and ours != theirs:
             what, why, rest = ours
             guard = branches.guard(divergence.job.source, saver, other)
+            # A side that simply went on training is not at fault, even if it is no larger.
+            breaks_tie = len(saver.ranks) == len(other.ranks) and other.call.role is Role.GRADIENTS
             return divergence.explain(
                 f"only {who(saver.ranks)} asked for {what}.",
                 f"{why}, so this is a collective even if only one rank wants the result.{branches.depends_on(guard)}",
                 f"make the call on every rank, and keep only {rest} under `if rank == 0`.",
                 [(saver.ranks, guard)] if guard else [],
+                culprits=saver.ranks if breaks_tie else None,
             )
     return None
 
