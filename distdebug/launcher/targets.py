@@ -41,7 +41,11 @@ def spawn_target(function: Any, args: Any) -> tuple[p.Target, str]:
         raise UsageError(f"spawn takes a function, not {type(function).__name__!r}: use launch for a script.")
     _check_call(function, (0, *args), {}, "it gets its rank, and then args=")
     recipe = repro.of_call(function, args, {}, "spawn")
-    sharing.share_tensors(args)
+    try:
+        sharing.share_tensors(args)
+    except Exception as error:
+        _pack_call(function, args, {})  # names the argument, if the trouble is that it cannot be pickled
+        raise UsageError(f"Cannot move the tensors in args to shared memory ({error}).") from None
     return p.Function(_pack_call(function, args, {}), recipe, spawned=True), f"{_name(function)}()"
 
 

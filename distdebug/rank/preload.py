@@ -6,6 +6,7 @@ from importlib import import_module
 
 _launcher = os.getppid()
 os.setsid()  # out of reach of Ctrl-C and Jupyter's stop button
+gc.disable()  # collections take a seventh of the time to import torch, and free little
 
 # DDP and optimizers import the second and third on first use, which takes seconds.
 for _name in ("torch", "torch._dynamo", "torch.distributed.fsdp", "distdebug.rank.server"):
@@ -14,4 +15,12 @@ for _name in ("torch", "torch._dynamo", "torch.distributed.fsdp", "distdebug.ran
     import_module(_name)
 
 import_module("distdebug.probes.suite").discover()
+
+# torch makes an operator's Python object on first use, which would cost each rank 2 MB of copied pages.
+_operators = import_module("torch").ops.c10d
+for _name in import_module("distdebug.probes.c10d.arguments").LAYOUTS:
+    if hasattr(_operators, _name):
+        _ = getattr(_operators, _name).default
+
 gc.freeze()  # or each rank's first collection would copy every page
+gc.enable()

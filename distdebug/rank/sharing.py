@@ -10,12 +10,14 @@ import pickle
 import sys
 import types
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from multiprocessing import context, heap, managers, synchronize
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
+
+import cloudpickle
 
 _REDUCERS = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
@@ -126,18 +128,18 @@ def _open_storage(manager: bytes, name: bytes, size: int) -> Any:
     return sys.modules["torch"].UntypedStorage._new_shared_filename_cpu(manager, name, size)
 
 
-class _StorageSharer(pickle.Pickler):
+class _StorageSharer(cloudpickle.Pickler):
     """Uses pickle only to walk through a value."""
 
     def persistent_id(self, value: Any) -> str | None:
         if (storage := _cpu_storage(value)) is not None and not storage.is_shared():
             storage.share_memory_()
-        is_storage = type(value).__module__ == "torch.storage"
         is_code = isinstance(value, (type, types.FunctionType, types.ModuleType))
-        return "" if is_storage or is_code or type(value).__module__.startswith("multiprocessing.") else None
+        is_leaf = str(type(value).__module__).startswith(("torch.storage", "multiprocessing."))
+        return "skipped" if is_code or is_leaf else None
 
 
 def share_tensors(value: Any) -> None:
     """Move the CPU tensors in a value to shared memory, as `torch.multiprocessing.spawn` does with its arguments."""
-    with open(os.devnull, "wb") as nowhere, suppress(pickle.PicklingError, TypeError):  # packing will say what is wrong
+    with open(os.devnull, "wb") as nowhere, Handles().collecting():
         _StorageSharer(nowhere).dump(value)

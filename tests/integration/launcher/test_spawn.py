@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import pytest
@@ -126,6 +127,7 @@ def test_a_job_without_a_group_has_logs_stacks_and_crash_findings():
         ("train.py", {}, "use launch"),
         (print, {"nprocs": 0}, "nprocs must be"),
         (print, {"args": 3}, "list or a tuple"),
+        (print, {"args": (1, threading.Lock())}, r"Cannot send args\[1\]"),
     ],
 )
 def test_bad_input_is_refused(function, options, message):

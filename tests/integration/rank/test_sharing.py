@@ -39,10 +39,10 @@ def test_launch_shares_only_the_shared_tensors_also_after_a_restart(mark, method
 def test_spawn_shares_every_tensor_in_its_arguments_but_no_global():
     given, captured = torch.zeros(2, dtype=torch.uint16), torch.zeros(2)  # newer dtypes are pickled differently
 
-    def work(rank, batch):
+    def work(rank, _names, batch):
         batch["x"][rank] = captured[rank] = 1
 
-    ok(distdebug.spawn(work, ({"x": given},), 2, env=WARM).wait())
+    ok(distdebug.spawn(work, ({}.keys(), {"x": given}), 2, env=WARM).wait())
     assert (given.tolist(), captured.tolist()) == ([1, 1], [0, 0])
 
 
