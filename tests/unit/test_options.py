@@ -30,7 +30,15 @@ def test_none_gives_the_default_and_values_are_converted():
 
 
 def test_run_has_the_flags_that_apply_to_a_script():
-    documented = {"out", "hang_timeout", "start_method", "simulate_gpus", "simulate_gpu_memory", "silent_checks"}
+    documented = {
+        "backend",
+        "out",
+        "hang_timeout",
+        "start_method",
+        "simulate_gpus",
+        "simulate_gpu_memory",
+        "silent_checks",
+    }
     assert {parameter.name for parameter in run.params} & set(OPTIONS) == documented
 
 
