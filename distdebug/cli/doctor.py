@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import click
 
 from distdebug import api
-from distdebug.launcher import nvml
+from distdebug.recording import nvml
 from distdebug.recording.folder import DEFAULT_PARENT
 from distdebug.text.words import count, size
 

@@ -9,9 +9,10 @@ import click
 from distdebug.cli.flags import option_flags
 from distdebug.cli.following import follow
 from distdebug.cli.report import json_option, strict_option
-from distdebug.launcher import nvml, targets
+from distdebug.launcher import targets
 from distdebug.launcher.session import LiveSession
 from distdebug.options import MOST_RANKS, Options
+from distdebug.recording import nvml
 
 
 def _nproc(_context: click.Context, _parameter: click.Parameter, value: str) -> int:

@@ -1,10 +1,10 @@
 """Pure functions from a recording to findings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from distdebug.diagnose.analysis import Analysis
-from distdebug.diagnose.findings import Finding
+from distdebug.diagnose.findings import Finding, title
 from distdebug.diagnose.pipeline import Pipeline
 from distdebug.recording.model import Recording
 
@@ -29,6 +29,8 @@ def assess(recording: Recording, now: float, hang_timeout: float | None = None) 
     job = Analysis(recording, hang_timeout)
     pipeline = Pipeline(job)
     findings = pipeline.run()
+    if job.crashed_instead:
+        findings = [replace(it, _title="Failed") if title(it) == "Hang" else it for it in findings]
     return Verdict(_status(job, findings, now), findings, list(dict.fromkeys(pipeline.notes)))
 
 
@@ -56,7 +58,7 @@ def _status(job: Analysis, findings: list[Finding], now: float) -> Status:
     raised = any(rank.error for rank in job.ranks)
     killed = any(rank.stopped or rank.vanished for rank in job.ranks)
     failed = errors[0].family == "crash" or (raised and (errors[0].family == "device" or not killed))
-    return "failed" if failed else "hung"
+    return "failed" if failed or job.crashed_instead else "hung"
 
 
 def _status_without_errors(job: Analysis, now: float) -> Status:

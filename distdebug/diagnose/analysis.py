@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from distdebug.diagnose import describe, waits
+from distdebug.diagnose.errors import lost_peer, timed_out
 from distdebug.diagnose.source import Source
 from distdebug.diagnose.topology import Topology
 from distdebug.recording.model import Recording
@@ -28,6 +29,22 @@ class Analysis:
         """Whether no rank can do anything more."""
         present = self.recording.recorded
         return bool(present) and all(self.recording.has_ended(rank) or rank.number in self.hung for rank in present)
+
+    @cached_property
+    def crashed_instead(self) -> bool:
+        """Whether ops that would hang a launched job have crashed one that distdebug only recorded.
+
+        gloo aborts on sizes that differ, and a rank that finishes takes its connections with it.
+        """
+        for rank in self.ranks if self.recording.manifest.source == "record" else ():
+            aborted = rank.stopped is not None and rank.stopped.signal == "SIGABRT"
+            cut_off = lost_peer(rank.error) and not timed_out(rank.error)
+            for op in waits.stopped_in(rank):
+                if aborted and op.slot.mismatched and "nccl" not in op.group.backend:
+                    return True
+                if cut_off and any(self.ranks[number].finished for number in self.missing(op)):
+                    return True
+        return False
 
     @property
     def over(self) -> bool:

@@ -1,7 +1,7 @@
 """What a diagnosis says."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
@@ -36,6 +36,8 @@ class Finding:
     evidence: str
     hint: str
     locations: list[Location]
+    _title: str = field(default="", compare=False, repr=False)
+    """Overrides the rule's title."""
 
     def __str__(self) -> str:
         return paragraphs(f"{title(self)}: {self.summary}", self.evidence, self.hint and f"Try: {self.hint}")
@@ -47,7 +49,7 @@ class Finding:
 def title(finding: Finding) -> str:
     """Return the word that a finding's text begins with, such as "Hang"."""
     rule = declaration(finding.rule, finding.severity)
-    return rule.title if rule else usual_title(finding.family, finding.severity)
+    return finding._title or (rule.title if rule else usual_title(finding.family, finding.severity))
 
 
 @dataclass(frozen=True)

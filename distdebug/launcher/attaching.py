@@ -13,9 +13,10 @@ import psutil
 from distdebug import loading
 from distdebug._version import __version__
 from distdebug.errors import UsageError
-from distdebug.launcher import machine, nvml
+from distdebug.launcher import machine
 from distdebug.launcher.stacks import SpyError, dump
 from distdebug.recording import events as ev
+from distdebug.recording import nvml
 from distdebug.recording.folder import FORMAT, MOST_RANKS, Folder, Manifest
 from distdebug.recording.sources import SourceFiles, in_worker
 from distdebug.recording.writer import EventWriter

@@ -12,8 +12,8 @@ from typing import Literal
 import psutil
 
 from distdebug.errors import UsageError
-from distdebug.launcher import nvml
 from distdebug.options import Options
+from distdebug.recording import nvml
 
 _CGROUP = Path("/sys/fs/cgroup")
 

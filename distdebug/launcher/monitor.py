@@ -9,10 +9,11 @@ from contextlib import nullcontext, suppress
 import psutil
 
 from distdebug.diagnose.waits import Stall, stalls
-from distdebug.launcher import machine, nvml
+from distdebug.launcher import machine
 from distdebug.launcher.stacks import StackTaker
 from distdebug.launcher.workers import WorkerGroup
 from distdebug.recording import events as ev
+from distdebug.recording import nvml
 from distdebug.views.session import Session
 
 _ALERT_TICK = 0.05

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -26,7 +26,7 @@ from distdebug.probes.recorder import Recorder
 from distdebug.rank import failures
 from distdebug.rank.output import copy_python_output
 from distdebug.rank.protocol import THREAD_PREFIX
-from distdebug.recording import attempts, environment
+from distdebug.recording import attempts, environment, nvml
 from distdebug.recording import events as ev
 from distdebug.recording.folder import node_id
 from distdebug.recording.model import SAMPLE_PERIOD
@@ -38,6 +38,8 @@ _TICK = 0.1
 _STALLED_AFTER = 1.0
 _CLOSELY_FOR = 60.0
 """For so many seconds of a stall, a sample is taken every second."""
+_EXITS = ("SystemExit", "SIGTERMException")
+"""The second is the subclass with which Lightning ends after a SIGTERM."""
 _UNSEEN_CODE = (
     "The program ended with `raise SystemExit`, whose exit code is not recorded: see the launcher's output. "
     "That of sys.exit() is."
@@ -77,6 +79,7 @@ class Observer:
         if dumping:  # it has one destination, and the program's wish comes first
             faulthandler.enable(2)
         self._fault, self._signalled = folder.fault(rank), False
+        self._sigterm: ev.Stopped | None = None
         self._program = _program()
         self._spawned = self._program is not None and _is_spawned(self._program)
         patches = Patches()
@@ -139,6 +142,9 @@ class Observer:
         with suppress(Exception):
             told = self._ending if isinstance(error, SystemExit) else None
             ending = self._quiet_ending() if error is None else told or self._ending_of(error)
+            self._look_for_sigterm()
+            if self._sigterm and (not isinstance(ending, ev.Failed) or ending.error.type in _EXITS):
+                ending = self._sigterm  # a program that was told to stop has not finished, however neatly it leaves
             self._context.call(Probe.on_run_end)
             ending.t = time.time()
             self.recorder.write(ending)
@@ -146,6 +152,13 @@ class Observer:
         self._context.call(Probe.on_exit)
 
     def _watch(self) -> None:
+        with ExitStack() as cleanup:
+            gpus = 0
+            with suppress(Exception):
+                gpus = cleanup.enter_context(nvml.session())
+            self._sample_until_end(gpus)
+
+    def _sample_until_end(self, gpus: int) -> None:
         recorder, process = self.recorder, psutil.Process()
         latest, still_since, sampled, seen = recorder.latest, time.time(), 0.0, None
         while not self._ended.wait(_TICK):
@@ -161,18 +174,29 @@ class Observer:
                 with suppress(Exception):
                     self._forget_survived_signal()
                     cpu = process.cpu_percent()
-                    recorder.write(ev.Alive(cpu, process.memory_info().rss))
+                    recorder.write(ev.Alive(cpu, process.memory_info().rss, self._read_gpus(gpus, process)))
                     seen = self._sample_stack(cpu, seen) if stalled >= _STALLED_AFTER else seen
                 self._context.call(Probe.on_sample)
             latest = recorder.latest
 
-    def _forget_survived_signal(self) -> None:
-        """SIGTERM leaves a stack in the fault file even if the program handles it and goes on."""
+    def _read_gpus(self, gpus: int, process: psutil.Process) -> tuple[ev.GpuReading, ...]:
+        readings = nvml.read_all(gpus, {self.recorder.rank: process})
+        return tuple(gpu for gpu in readings if gpu.processes or self._context.settings.local_rank == 0)
+
+    def _look_for_sigterm(self) -> bool:
+        """SIGTERM leaves a stack in the fault file even if the program handles it. Returns whether one is there."""
         with suppress(OSError):
-            if self._fault.stat().st_size and b"Fatal Python error" not in self._fault.read_bytes():
-                if self._signalled:
-                    os.truncate(self._fault, 0)
-                self._signalled = not self._signalled
+            if self._fault.stat().st_size and "Fatal Python error" not in (text := self._fault.read_text("utf-8")):
+                self._sigterm = ev.Stopped("SIGTERM", self.recorder.files.parse_fault(text), handled=True)
+                return True
+        return False
+
+    def _forget_survived_signal(self) -> None:
+        """Empty the fault file, or the reader would go on taking the rank for dead."""
+        if self._look_for_sigterm():
+            if self._signalled:
+                os.truncate(self._fault, 0)
+            self._signalled = not self._signalled
 
     def _sample_stack(self, cpu: float, before: ev.StackSample | None) -> ev.StackSample:
         """Record where a stalled rank is, since no launcher will ask it."""

@@ -176,6 +176,8 @@ class Alive(Event):
 
     cpu: float
     memory: int
+    gpus: "tuple[GpuReading, ...]" = ()
+    """What NVML says of the rank's GPUs. The first rank of a node reports all of them."""
 
 
 class Stopped(Event):
@@ -183,6 +185,8 @@ class Stopped(Event):
 
     signal: str
     stack: Stack = ()
+    handled: bool = False
+    """Whether the program handled the signal, and then ended by itself."""
 
 
 class RendezvousBegan(Event):
@@ -205,6 +209,12 @@ class RendezvousBegan(Event):
 
 class RendezvousEnded(Event):
     """init_process_group returned or raised."""
+
+
+class ChildIsRank(Event):
+    """A process that a launched rank had started called init_process_group. That process writes this, and stops."""
+
+    stack: Stack
 
 
 class Source(Event):

@@ -59,7 +59,7 @@ def _statuses(ranks: list[Rank]) -> list[tuple[bool, ...]]:
 
 def _infer_one(rank: Rank, recording: Recording, folder: Folder, alive: bool, mismatched: bool) -> None:
     rank.exited, rank.vanished, t = None, False, rank.last_heard
-    if rank.run.outcome or (rank.stopped and rank.stopped.signal == "SIGINT"):
+    if rank.run.outcome or (rank.stopped and (rank.stopped.handled or rank.stopped.signal == "SIGINT")):
         return
     rank.stopped = None
     fault, name = _fault(rank, folder)

@@ -6,6 +6,8 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable
 
+from msgspec.structs import replace
+
 from distdebug.recording import events as ev
 from distdebug.recording import signatures
 from distdebug.recording.checks import CHECK_EVENTS, Checks
@@ -31,6 +33,7 @@ class Recording:
         self.provenance = Provenance()
         self.annotations: list[ev.Noted] = []
         self._memberships: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self._gpu_numbers: dict[tuple[str, int], int] = {}
         self.call_keys: dict[Hashable, int] = {}
         self.trimmed = 0.0
         """The time before which details have been forgotten."""
@@ -60,6 +63,11 @@ class Recording:
     def unjoined(self) -> list[int]:
         """The ranks of a watched command that no process has taken."""
         return [rank.number for rank in self.ranks if self.run.is_command and not (rank.started or rank.exited)]
+
+    @property
+    def awaits_ranks(self) -> bool:
+        """Whether no rank of a watched command has joined, so that not even their number is known."""
+        return len(self.unjoined) == len(self.ranks) == 1
 
     @property
     def awaits_command(self) -> bool:
@@ -235,7 +243,19 @@ class Recording:
         index = bisect_left(self.samples, start, key=lambda sample: sample.t)
         if index == len(self.samples) or self.samples[index].t >= start + SAMPLE_PERIOD:
             self.samples.insert(index, ev.Sampled({}, t=event.t))
-        self.samples[index].ranks[rank.number] = (event.cpu, event.memory)
+        sample = self.samples[index]
+        sample.ranks[rank.number] = (event.cpu, event.memory)
+        readings = {gpu.index: gpu for gpu in sample.gpus}
+        for gpu in event.gpus:
+            number = self._gpu_number(rank, gpu.index)
+            others = readings[number].processes if number in readings else {}
+            readings[number] = replace(gpu, index=number, processes={**others, **gpu.processes})
+        sample.gpus = tuple(readings[number] for number in sorted(readings))
+
+    def _gpu_number(self, rank: Rank, index: int) -> int:
+        """Each node counts its GPUs from 0. One whose number is taken by another node's gets the next after them."""
+        key, taken = (rank.started.node if rank.started else "", index), self._gpu_numbers.values()
+        return self._gpu_numbers.setdefault(key, max(taken) + 1 if index in taken else index)
 
     def _plan(self, rank: Rank, call: ev.Call) -> tuple[ev.Call, ev.Group, ev.Stack, Channel, int]:
         group, stack = rank.groups[call.group], rank.sites[call.site]

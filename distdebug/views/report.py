@@ -44,7 +44,7 @@ class Report(View):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as `--json` writes it."""
-        findings = [asdict(finding) for finding in self.findings]
+        findings = [{k: v for k, v in asdict(it).items() if not k.startswith("_")} for it in self.findings]
         basics = {"format": JSON_FORMAT, "status": self.status, "simulated_gpus": self.simulated_gpus}
         return {**basics, "findings": findings, "notes": self.notes}
 
@@ -69,7 +69,7 @@ def title(recording: Recording) -> str:
 
 def setup(recording: Recording) -> str:
     """Describe the ranks, as in "2 ranks on gloo"."""
-    if len(recording.unjoined) == len(recording.ranks) == 1:
+    if recording.awaits_ranks:
         return "no ranks"
     groups = [group for rank in recording.ranks for group in rank.groups.values() if group.default]
     backend = f" on {groups[-1].backend}" if groups else ""
@@ -126,9 +126,10 @@ def _of_running_command(recording: Recording, now: float) -> Iterator[str]:
 
 
 def _without_launcher(recording: Recording, status: Status) -> Iterator[str]:
-    ends = {r.number: (r.stopped.signal, describe.at(r.stopped.stack)) for r in recording.ranks if r.stopped}
-    for ranks, (name, at) in group_ranks(ends)[:4]:
+    ends = {r.number: (by.signal, describe.at(by.stack), by.handled) for r in recording.ranks if (by := r.stopped)}
+    for ranks, (name, at, handled) in group_ranks(ends)[:4]:
         why = ": gloo aborts when sizes differ, and NCCL after a timeout" if name == "SIGABRT" else ""
+        why = ", which the program handled before it exited" if handled else why
         yield f"{capital(who(ranks, 'was', 'were'))} ended by {name}{at}{why}."
     unexplained = status not in ("failed", "hung")
     errors = {rank.number: rank.error for rank in recording.ranks if rank.error}

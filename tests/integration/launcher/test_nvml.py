@@ -13,8 +13,9 @@ import pytest
 from helpers import SUPPORT
 from made_up import LAUNCHER, MadeUpJob
 
-from distdebug.launcher import nvml
+import distdebug
 from distdebug.recording import events as ev
+from distdebug.recording import nvml
 from distdebug.views import tracks
 
 GIB = 2**30
@@ -132,3 +133,19 @@ def test_a_job_records_the_gpu_that_its_rank_is_on(library):
     env = {**os.environ, "LD_LIBRARY_PATH": str(library.parent), "PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, "-c", PROGRAM], env=env, stdout=subprocess.PIPE, check=True)
     assert json.loads(done.stdout) == ["GPU 2 (rank 0)"]
+
+
+@pytest.mark.slow
+def test_a_recorded_job_has_gpu_tracks(library, cluster):
+    body = """
+        os.environ["STUB_PID"] = str(os.getpid() * rank)
+        import distdebug; distdebug.record("out")
+        while '"gpus"' not in next(__import__("pathlib").Path("out").glob(f"*/rank{rank}.jsonl")).read_text():
+            time.sleep(0.05)
+        dist.barrier()
+    """
+    for process in cluster(body, command=["train.py"], LD_LIBRARY_PATH=str(library.parent)):
+        process.communicate()
+    figure = distdebug.load("out").timeline().figure()
+    texts = {text.get_text() for text in figure.findobj(lambda artist: hasattr(artist, "get_text"))}
+    assert any("GPU utilisation" in text for text in texts) and any("GPU power" in text for text in texts), texts

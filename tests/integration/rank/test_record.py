@@ -119,6 +119,7 @@ def test_a_mismatch_is_not_held_and_the_abort_is_not_blamed(cluster):
     assert any(code for _, code in finish(processes))
     finding = distdebug.load("out").report().findings[0]
     assert (finding.rule, finding.ranks) == ("different-shape", [1])
+    assert distdebug.load("out").report().status == "failed"
 
 
 @pytest.mark.slow
@@ -194,6 +195,7 @@ def test_a_rank_that_finishes_early_is_blamed_and_not_the_one_that_fails(cluster
     assert finish(cluster(body))[0][1] == 1
     finding = distdebug.load("out").report().findings[0]
     assert finding.rule == "uneven-batches" and "Rank 0 then failed" in str(finding)
+    assert str(finding).startswith("Failed: ")
 
 
 @pytest.mark.slow
@@ -251,6 +253,18 @@ def test_a_sigterm_that_is_handled_has_not_ended_the_rank(cluster):
     cluster(body, 1, command=["train.py"])
     eventually(Path("survived").exists, timeout=90)
     follow("out", lambda report: report.status == "running" and "SIGTERM" not in str(report))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("handler", ["stop.append(1)", "sys.exit(0)", "sys.exit(143)"])
+def test_a_program_that_stops_for_sigterm_has_not_finished(cluster, handler):
+    body = f"""
+        import signal; stop = []; signal.signal(signal.SIGTERM, lambda *_: {handler})
+        while not stop: os.kill(os.getpid(), signal.SIGTERM)
+    """
+    assert finish(cluster(body, 1))[0][1] == (143 if "143" in handler else 0)
+    report = distdebug.load("out").report()
+    assert report.status == "interrupted" and "SIGTERM at train.py:9, which the program handled" in str(report), report
 
 
 @pytest.mark.slow
