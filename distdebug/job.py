@@ -13,7 +13,7 @@ from distdebug.errors import UsageError
 from distdebug.export.writing import Exported, write
 from distdebug.launcher import inspecting, targets
 from distdebug.launcher.session import LiveSession
-from distdebug.options import checked, one_rank, positive, seconds, some_ranks
+from distdebug.options import MOST_RANKS, checked, one_rank, positive, seconds, some_ranks
 from distdebug.rank.protocol import Go
 from distdebug.recording.events import Noted
 from distdebug.recording.folder import COMMAND
@@ -69,6 +69,8 @@ class RecordedJob:
         logs = self._session.logs()
         if rank is None:
             return with_widget(Logs(logs), self._show)
+        if self._session.recording.awaits_ranks and rank in range(1, MOST_RANKS):
+            return ""
         is_command = rank == "command" and logs[-1].rank == COMMAND
         return logs[-1 if is_command else one_rank(rank, self.nproc)].read().decode(errors="replace")
 

@@ -24,7 +24,6 @@ from distdebug.rank import claims
 from distdebug.rank.output import LogClock
 from distdebug.recording.folder import COMMAND, Folder
 
-_STARTUP = Path(claims.__file__).with_name("startup")
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
 _LONGEST_TEMPORARY_FOLDER = 70
 """A socket's whole path has to fit in about a hundred bytes."""
@@ -99,7 +98,7 @@ class Command:
 
     def _environment(self, options: Options) -> dict[str, str]:
         env = environment_under_debugger(options) | dict(options.env)
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), env.get("PYTHONPATH")]))
+        env["PYTHONPATH"] = claims.with_startup_hook(env.get("PYTHONPATH"))
         env[claims.MEETING_PLACE] = self.meeting_place
         if options.simulate_gpus:
             env[claims.SIMULATED_GPUS] = f"{options.simulate_gpus} {options.simulate_gpu_memory or 0}"

@@ -24,7 +24,10 @@ from distdebug.recording import exit_status
 from distdebug.recording.folder import COMMAND
 from distdebug.recording.logs import Log, without_escapes
 from distdebug.text.words import printable, shorten
+from distdebug.views.placement import Placement
 from distdebug.views.report import Report
+from distdebug.views.session import Session
+from distdebug.views.stacks import Stacks
 
 _KEEP_FINISHED = 2.0
 """Seconds for which a finished rank is kept while others run, if its parent may be waiting for it alone."""
@@ -224,6 +227,12 @@ class WatchSession(LiveSession):
             raise UsageError("The job's ranks have ended: job.restart() runs the command again.")
         if self.workers.first is None:
             raise UsageError("The command has started no rank yet: job.wait() waits for it.")
+
+    def stacks(self, *, native: bool = False) -> Stacks:
+        return super().stacks(native=native) if self.workers.first else Session.stacks(self)
+
+    def placement(self) -> Placement:
+        return super().placement() if self.workers.first else Session.placement(self)
 
     def interrupt(self) -> Report:
         """Groups can be rebuilt only if all ranks are there. Otherwise the command is ended."""

@@ -8,6 +8,8 @@ MEETING_PLACE = "DISTDEBUG_WATCH"
 """The variable that names the job's private folder, which holds its socket."""
 SIMULATED_GPUS = "DISTDEBUG_SIMULATED_GPUS"
 """The variable that holds their number and the capacity of each, or 0 for no limit."""
+STARTED_BY = "DISTDEBUG_STARTED_BY"
+"""The variable that names the events of a launched rank, in the processes that it starts before it has a group."""
 _CLAIMED = "DISTDEBUG_CLAIMED"
 """The variable that tells a rank's helpers that the RANK which they inherit is not theirs."""
 
@@ -51,6 +53,11 @@ def claim_from_environment() -> Claim | None:
 def _number(name: str) -> int | None:
     value = os.environ.get(name, "")
     return int(value) if value.isdecimal() else None
+
+
+def with_startup_hook(pythonpath: str | None) -> str:
+    """Return a PYTHONPATH with which every Python runs `startup/sitecustomize.py`."""
+    return os.pathsep.join(filter(None, [os.path.join(os.path.dirname(__file__), "startup"), pythonpath]))
 
 
 def socket_path(meeting_place: str) -> str:

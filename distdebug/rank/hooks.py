@@ -8,11 +8,11 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from distdebug.rank.claims import SIMULATED_GPUS, Claim, claim_from_environment, rank_marker
-from distdebug.rank.import_hooks import after_import
+from distdebug.rank.import_hooks import after_import, wrap
 
 if TYPE_CHECKING:
     from distdebug.rank.member import Member
@@ -29,9 +29,9 @@ class _Hooks:
         if simulated := os.environ.get(SIMULATED_GPUS):
             after_import("torch", partial(_simulate, *map(int, simulated.split())))
         after_import("multiprocessing.process", self._follow_processes)
-        after_import("torch.multiprocessing.spawn", lambda it: _wrap(it, "start_processes", self._start_processes))
-        after_import("torch.distributed.distributed_c10d", lambda it: _wrap(it, "init_process_group", self._init))
-        _wrap(os, "waitpid", self._waitpid)
+        after_import("torch.multiprocessing.spawn", lambda it: wrap(it, "start_processes", self._start_processes))
+        after_import("torch.distributed.distributed_c10d", lambda it: wrap(it, "init_process_group", self._init))
+        wrap(os, "waitpid", self._waitpid)
         os.register_at_fork(after_in_child=lambda: setattr(self, "_member", None))
         # The first handler to be registered runs last, so the program's own count as part of its run.
         atexit.register(self._at_exit)
@@ -66,8 +66,8 @@ class _Hooks:
     # multiprocessing
 
     def _follow_processes(self, module: Any) -> None:
-        _wrap(module.BaseProcess, "start", self._start)
-        _wrap(module.BaseProcess, "_bootstrap", self._bootstrap)
+        wrap(module.BaseProcess, "start", self._start)
+        wrap(module.BaseProcess, "_bootstrap", self._bootstrap)
 
     def _start_processes(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("fn", "args", "nprocs", "join"), args, strict=False), **kwargs)
@@ -85,7 +85,7 @@ class _Hooks:
     def _bootstrap(self, original: Callable[..., int], process: Any, *args: Any, **kwargs: Any) -> int:
         """Run a child of multiprocessing, which reports its own exceptions and may skip exit handlers."""
         claim = vars(process).pop("_distdebug_claim", None)
-        _wrap(process, "run", partial(self._run, claim))
+        wrap(process, "run", partial(self._run, claim))
         code = original(process, *args, **kwargs)
         if self._member:
             self._member.end(None)
@@ -111,17 +111,6 @@ class _Hooks:
 
 def install(meeting_place: str) -> None:
     _Hooks(meeting_place).install()
-
-
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Route calls of `owner.name(*args)` to `wrapper(original, *args)`, as `Patches.wrap` does with torch's help."""
-    original = getattr(owner, name)
-
-    @wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, wrapped)
 
 
 _simulators: list[Any] = []

@@ -1,7 +1,8 @@
-"""Calls a function once a module has been imported. wrapt does the same, but takes too long to import everywhere."""
+"""Patches modules as they are imported. wrapt and `Patches` do too, but take too long to import in every process."""
 
 import sys
 from collections.abc import Callable
+from functools import wraps
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -18,6 +19,17 @@ def after_import(name: str, hook: Hook) -> None:
     _waiting.setdefault(name, []).append(hook)
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Route calls of `owner.name(*args)` to `wrapper(original, *args)`, as `Patches.wrap` does with torch's help."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
 
 
 class _Finder:

@@ -22,6 +22,7 @@ from distdebug.rank.import_hooks import after_import
 from distdebug.rank.init_arguments import rendezvous_of
 from distdebug.rank.output import LogClock, take_over
 from distdebug.recording import events as ev
+from distdebug.recording.writer import EventWriter
 
 if TYPE_CHECKING:
     from distdebug.rank.joined import JoinedServer
@@ -66,13 +67,18 @@ class Member:
 
     def _serve(self, _torch: object) -> None:
         if self._unserved and self._claim and self._program and os.getpid() == self._pid:
-            from distdebug.rank.joined import JoinedServer
-
-            unserved, self._unserved = self._unserved, None
+            (admission, clock), self._unserved = self._unserved, None
             self._program.find()
-            self._server = JoinedServer(*unserved)
-            # Probes cannot be taken out again, so they wait until it is certain which rank this is.
-            self._server.follow(with_probes=self._claim.certain)
+            try:
+                from distdebug.rank.joined import JoinedServer
+
+                server = JoinedServer(admission, clock)
+                # Probes cannot be taken out again, so they wait until it is certain which rank this is.
+                server.follow(with_probes=self._claim.certain)
+                self._server = server
+            except Exception as error:  # it would come out of the program's `import torch`
+                text = f"distdebug could not watch inside a rank, so this report may miss a fault ({error!r})."
+                EventWriter(admission.setup.folder.events(admission.setup.rank)).write(ev.Notice(text))
 
     def begin_rendezvous(self, init: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:

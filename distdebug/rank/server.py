@@ -28,7 +28,7 @@ from distdebug.probes.devices.placement import Placement
 from distdebug.probes.patches import Patches
 from distdebug.probes.pauses import Order, Pauses
 from distdebug.probes.recorder import Recorder
-from distdebug.rank import channel, inspection, shards, shipping, targets
+from distdebug.rank import channel, inspection, own_ranks, shards, shipping, targets
 from distdebug.rank import protocol as p
 from distdebug.rank.output import LogClock
 from distdebug.rank.runner import Runner
@@ -69,6 +69,7 @@ class Server:
             self._simulate()
         suite.install(self._context)
         self._rendezvous.install(Patches())
+        self._mark_children()
         targets.spare_library_finalizers()
         self._start_threads()
         self._answer_until_exit()
@@ -76,6 +77,10 @@ class Server:
         shipping.namespace().clear()
         gc.collect()
         os._exit(0)  # torch's own teardown can deadlock or abort
+
+    def _mark_children(self) -> None:
+        groups, events = self._context.get(Groups), str(self._setup.folder.events(self._setup.rank))
+        own_ranks.mark_children(events, lambda: groups.generation > 0, lambda it: self._recorder.write(ev.Notice(it)))
 
     def _simulate(self) -> None:
         """The simulator goes below the probes, which then see what they would see of real GPUs."""

@@ -1,14 +1,16 @@
-"""Small jobs of the transformers Trainer, accelerate and Lightning, launched by distdebug and recorded under torchrun.
+"""Small jobs of the transformers Trainer, accelerate and Lightning, launched, recorded under torchrun, and watched.
 
 In each, `--bug` lets only rank 0 reach a call that hides a collective.
 """
 
+import sys
 from pathlib import Path
 
 import pytest
 from cluster import RECORD, agent
 from harness import free_port
 from helpers import eventually, marked_lines, ok
+from watched import torchrun, watch
 
 import distdebug
 
@@ -73,16 +75,25 @@ class Model(lightning.LightningModule):
         return loss
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
-trainer = lightning.Trainer(
-    accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, logger=False, enable_progress_bar=False
-)
-trainer.fit(Model(), DataLoader(data, 2))
+if __name__ == "__main__":
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, logger=False, enable_progress_bar=False
+    )
+    trainer.fit(Model(), DataLoader(data, 2))
 """
+ACCELERATE_LAUNCH = [
+    *(sys.executable, "-c", "import loopback, accelerate.commands.launch as cli; cli.main()"),
+    *("--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1", "--main_process_port"),
+]
 
 
-@pytest.fixture(autouse=True, params=[TRAINER, ACCELERATE, LIGHTNING], ids=["trainer", "accelerate", "lightning"])
-def program(request, workspace, monkeypatch):
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture(params=[TRAINER, ACCELERATE, LIGHTNING], ids=["trainer", "accelerate", "lightning"])
+def program(request, workspace):
     Path("train.py").write_text(COMMON + request.param + ENDING)
 
 
@@ -101,15 +112,39 @@ def recorded(*args):
 
 
 @pytest.mark.parametrize("run", [launched, recorded])
-def test_a_correct_job_has_no_finding(run):
+def test_a_correct_job_has_no_finding(program, run):
     report = run()
     ok(report)
     assert report.notes == []
 
 
 @pytest.mark.parametrize("run", [launched, recorded])
-def test_a_bug_is_found_on_the_users_line(run):
-    report = run("--bug")
+def test_a_bug_is_found_on_the_users_line(program, run):
+    check_the_bug(run("--bug"))
+
+
+@pytest.mark.parametrize(
+    ("program", "launcher", "args"),
+    [
+        (TRAINER, "torchrun", ["--bug"]),
+        (ACCELERATE, "accelerate", []),
+        (LIGHTNING, "python", []),
+        (LIGHTNING.replace('"ddp"', '"ddp_spawn"'), "python", ["--bug"]),
+    ],
+    ids=["trainer", "accelerate-launch", "lightning-ddp", "lightning-ddp-spawn"],
+)
+def test_a_frameworks_own_command_is_watched(program, launcher, args):
+    Path("train.py").write_text("import loopback\n" + COMMON + program)
+    starts = {"torchrun": torchrun(), "accelerate": [*ACCELERATE_LAUNCH, free_port()], "python": [sys.executable]}
+    job = watch([*starts[launcher], "train.py", *args])
+    report = job.wait()
+    if args:
+        check_the_bug(report)
+    else:
+        assert len(ok(report)) == 2 and report.notes == [] and list(job.collectives())
+
+
+def check_the_bug(report):
     assert report.status in ("hung", "failed"), report
     finding, (line,) = report.findings[0], marked_lines()
     assert finding.rule == "conditional-collective" and 0 in finding.ranks, report

@@ -1,4 +1,4 @@
-"""A watched command failed outside its ranks, or ranks that it should have started never joined the job."""
+"""A watched command failed outside its ranks, or some ranks are out of distdebug's sight."""
 
 import signal
 
@@ -66,4 +66,21 @@ def no_rank(job: Analysis) -> Explanation | None:
         paragraphs("\n".join(exit.problems), _WHAT_IS_A_RANK),
         _KEEP_PYTHONPATH,
         [],
+    )
+
+
+@rule("own-ranks", "crash", Stage.SETUP, "A launched script starts ranks of its own, which only `watch` can follow.")
+def own_ranks(job: Analysis) -> Explanation | None:
+    calls = {rank.number: call for rank in job.ranks if (call := rank.run.last(ev.ChildIsRank))}
+    if not calls:
+        return None
+    stack = next(iter(calls.values())).stack
+    command = f"python {job.recording.manifest.target}"
+    return Explanation(
+        [*calls],
+        "this program starts its own ranks, so it has to be run with `distdebug watch`.",
+        f"A process that {who(calls)} had started called init_process_group{describe.at(stack)}, and was stopped. "
+        "`launch` and `run` see only the ranks that they start themselves.",
+        f'`distdebug watch {command} ARGS`, or in a notebook `distdebug.watch("{command}")`.',
+        locate([([*calls], stack)]),
     )

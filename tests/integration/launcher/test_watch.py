@@ -17,6 +17,7 @@ from watched import FORK, environment, torchrun, watch, watch_program, write
 
 import distdebug
 from distdebug.rank.claims import Claim
+from distdebug.widgets.dashboard import Dashboard
 
 slow = pytest.mark.slow
 SKIPS = """
@@ -118,6 +119,10 @@ def test_a_command_with_no_rank_is_never_ok_and_its_helpers_stay_light():
     job = watch([sys.executable, "-c", code], env={"PYTHONPATH": os.path.abspath("own")})
     check(job.wait(), "failed", "no-rank", [], "nothing was checked")
     assert job.logs("command") == "True set()\n"
+    dashboard = Dashboard(job._session, {}, None)
+    dashboard._update(["summary", *dashboard.shown])
+    assert dashboard.problem == [] and dashboard.logs["rows"] == [["command", [-1], "True set()"]]
+    assert "nothing was checked" in job.export("page.html").path.read_text()
     with pytest.raises(distdebug.UsageError, match="no rank"):
         job.eval("1")
     check(watch("sh -c 'echo no data; exit 3'").wait(), "failed", "command-failed", [], "code 3", "no data")
@@ -140,7 +145,7 @@ def test_only_processes_under_the_command_can_join():
         with pytest.raises((ConnectionError, EOFError)):
             stranger.sendall(len(claim).to_bytes(4, "big") + claim)
             pickle.loads(stranger.recv(4096)[4:])
-    assert "no ranks" in repr(job)
+    assert "no ranks" in repr(job) and job.logs(1) == ""
     assert job.interrupt().status == "interrupted" and not home.exists()
 
 
@@ -270,3 +275,15 @@ def test_simulated_gpus_stepping_and_a_repro(workspace):
     assert (report.status, report.findings[0].family, report.findings[0].ranks) == ("failed", "device", [1]), report
     notebook = job.export("repro.ipynb").path.read_text()
     assert "distdebug.watch(['python" in notebook and "%%writefile repro-code/train.py" in notebook
+
+
+@pytest.mark.parametrize(
+    "start",
+    [FORK, *(pytest.param(start, marks=slow) for start in ("mp.spawn(main, nprocs=2)", SUBPROCESSES))],
+    ids=["fork", "spawn", "subprocess"],
+)
+def test_launch_stops_a_script_that_starts_its_own_ranks(start):
+    write("init(rank); open('trained', 'w')", start)
+    report = distdebug.launch("train.py", 1, env={"PYTHONPATH": environment()["PYTHONPATH"]}).wait()
+    check(report, "failed", "own-ranks", [0], "distdebug watch python train.py", "train.py:4")
+    assert not Path("trained").exists()
