@@ -301,7 +301,8 @@ class Call(Event):
     """The other end of a send or recv (None: any source), or the rank given to init_process_group."""
     tag: int = 0
     communicator: int = 0
-    """NCCL starts a communicator for each GPU that a rank uses in a group. This counts them from 0."""
+    """Which of NCCL's communicators for the group it uses. There is one for each GPU that a rank uses, counted from 0.
+    A send or recv outside a batch uses another, 1, unless the group was given a `device_id`."""
     issuer: Issuer = Issuer.USER
     role: Role = Role.NONE
     via: str = ""

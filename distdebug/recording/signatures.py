@@ -25,7 +25,7 @@ def channel(call: Call, rank: int) -> str:
 
 
 def transfer_channel(call: Call, source: int | None, destination: int | None) -> str:
-    return f"{call.group} {source}>{destination} tag {call.tag}"
+    return f"{call.group} {source}>{destination} tag {call.tag}" + " unbatched" * call.communicator
 
 
 def signature(call: Call, rank: int, group: Group) -> dict[str, object]:

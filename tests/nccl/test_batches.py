@@ -66,3 +66,19 @@ def test_a_batch_with_a_buffer_of_the_wrong_size(script):
         torch.cuda.synchronize()
     """)
     hung(verdict(job), "different-shape")
+
+
+def test_a_send_outside_a_batch_never_meets_a_recv_in_one(script):
+    job = script("""
+        dist.init_process_group("nccl")
+        total(); ready()
+        dist.send(gpu(0), 1) if rank == 0 else batch((dist.irecv, gpu(0), 0))
+        torch.cuda.synchronize()
+    """)
+    assert "at both ends" in hung(verdict(job), "wait-cycle").hint
+
+
+def test_an_interrupt_says_that_a_batch_which_was_connecting_needs_a_restart(cells):
+    job = cells()
+    hung(job.run("batch((dist.irecv, gpu(0), 1 - rank))", timeout=10))
+    assert "job.restart()" in str(job.interrupt())

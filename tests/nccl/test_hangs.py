@@ -1,5 +1,6 @@
 """Under NCCL the host runs ahead of its ops. These hangs are found all the same, with no `hang_timeout`."""
 
+import pytest
 from gpu import PATIENCE, hung, needs_two_gpus, verdict
 from helpers import ok
 
@@ -117,6 +118,38 @@ def test_async_ops_in_opposite_orders_are_no_cycle_while_the_hosts_wait_for_long
         assert (x.item(), y.item()) == (2, 2)
     """)
     ok(verdict(job))
+
+
+@pytest.mark.parametrize("streams", ["side, default", "default, side"])
+def test_a_host_that_waits_for_one_stream_does_not_wait_for_an_op_on_another(script, streams):
+    job = script(f"""
+        dist.init_process_group("nccl")
+        groups, x, y = [dist.new_group([0, 1]), dist.new_group([0, 1])], gpu(1), gpu(1)
+        total(group=groups[0]); total(group=groups[1]); ready()
+        default, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        first, second = {streams}
+        with torch.cuda.stream(first):
+            dist.all_reduce(x, group=groups[rank])
+        with torch.cuda.stream(second):
+            torch.cuda._sleep(10**9)
+            y.item()
+            dist.all_reduce(y, group=groups[1 - rank])
+        torch.cuda.synchronize()
+    """)
+    ok(verdict(job))
+
+
+def test_a_rank_in_destroy_process_group_with_ddp_s_ops_still_followed_can_be_inspected(script):
+    job = script("""
+        dist.init_process_group("nccl")
+        model = DDP(nn.Linear(1, 1).to(device)); ready()
+        for step in range(4 + 2 * rank):
+            x = torch.ones(1).to(device)
+            model(x).sum().backward()
+        dist.destroy_process_group()
+    """)
+    hung(verdict(job))
+    assert job.eval("step")[0] == 3
 
 
 def test_a_host_that_only_sleeps_may_still_issue_on_another_stream(script):

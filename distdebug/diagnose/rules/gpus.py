@@ -13,6 +13,7 @@ from distdebug.diagnose.registry import Stage, rule
 from distdebug.diagnose.rules.placement import MAP_LOCATION, SEND_ON_CPU
 from distdebug.recording import events as ev
 from distdebug.recording.ranks import Rank
+from distdebug.recording.signatures import TRANSFERS
 from distdebug.text.words import group_ranks, paragraphs, size, who
 
 _NO_CUDA = re.compile(
@@ -134,7 +135,7 @@ def duplicate_gpu(failure: Failure) -> Explanation | None:
 )
 def different_gpu(divergence: Divergence) -> Explanation | None:
     ops = divergence.ops[0].slot.values() if divergence.kind == "mismatch" else ()
-    numbers = {op.call.communicator for op in ops}
+    numbers = {op.call.communicator for op in ops if op.call.op not in TRANSFERS}
     if len(numbers) < 2:
         return None
     moved = [op for op in ops if op.call.communicator > min(numbers)]

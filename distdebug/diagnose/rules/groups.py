@@ -31,12 +31,12 @@ def rendezvous(job: Analysis) -> Explanation | None:
     if len(op.group.members) > len(job.ranks):
         culprits = present
         summary = f"init_process_group was told of {len(op.group.members)} ranks, but the job has {len(job.ranks)}."
-        hint = "leave out `world_size`, so that it is read from the environment."
+        hint = "pass the number of ranks as `world_size`. Under torchrun or `launch`, you can leave it out."
     elif op.slot.mismatched:
         culprits = [rank for rank in present if op.slot[rank].call.peer != rank]
         summary = f"{who(culprits)} called init_process_group with another rank's number."
         rows = [describe.op_row([rank], op.slot[rank], f"as rank {op.slot[rank].call.peer}") for rank in present]
-        hint = "leave out `rank`, so that it is read from the environment."
+        hint = "pass each rank's own number as `rank`. Under torchrun or `launch`, you can leave it out."
     else:
         culprits = sorted(job.missing(op))
         summary = f"{who(culprits)} never called init_process_group."

@@ -4,6 +4,7 @@ from distdebug.diagnose import branches, describe
 from distdebug.diagnose.divergence import FALLBACK, Divergence, Side
 from distdebug.diagnose.findings import Explanation
 from distdebug.diagnose.registry import Stage, rule
+from distdebug.recording.events import Issuer
 from distdebug.recording.ops import Op
 from distdebug.recording.signatures import TRANSFERS
 from distdebug.text.words import who
@@ -42,7 +43,7 @@ def rank_finished(divergence: Divergence) -> Explanation | None:
         _FIRST_BATCH * (op.call.op == "connect"),
         {
             "connect": "call dist.barrier() on the group before its first batch.",
-            **dict.fromkeys(TRANSFERS, "give every send one recv, with the same tag."),
+            **dict.fromkeys(TRANSFERS, f"give every send one recv{', with the same tag' * (op.call.device == 'cpu')}."),
         }.get(op.call.op, f"look for a return or a branch that lets {who(gone)} pass by {describe.place(op.stack)}."),
     )
 
@@ -86,6 +87,16 @@ def _advice(ops: list[Op]) -> tuple[str, str]:
     tags = sorted({op.call.tag for op in ops})
     if "connect" in kinds:
         return _FIRST_BATCH, "call dist.barrier() on the group before its first batch."
+    if all(op.call.issuer is Issuer.PIPELINE for op in ops):
+        return (
+            "Each pipeline stage works out its sends and recvs from its own schedule, and theirs do not fit together.",
+            "give every stage the same kind of schedule, the same number of microbatches, and a `loss_fn`.",
+        )
+    if kinds <= {"send", "recv"} and len({op.call.communicator for op in ops}) > 1:
+        return (
+            "In NCCL, a send or recv in a batch never meets one outside a batch: they use different communicators.",
+            "use dist.batch_isend_irecv at both ends, or pass `device_id` to init_process_group.",
+        )
     if kinds <= {"send", "recv"} and all(map(_is_batched, ops)):
         return (
             "A batch ends only when each of its sends and recvs has met its other end.",

@@ -43,6 +43,8 @@ class Nccl(Backend):
         self._connected: set[Hashable] = set()
         self._last_step = self._last_backward = 0
         """The ids of the latest ops before the latest optimizer step, and before the end of the latest backward."""
+        self._current_stream: Any = None
+        """The main thread's, which no other thread can ask torch for. None is the default stream, whose id is 0."""
         self._finishing = False
         self._notes: list[str] = []
 
@@ -52,6 +54,7 @@ class Nccl(Backend):
             self.observe(dist.ProcessGroup, "_end_coalescing", self._end_batch)
             self.observe(dist.ProcessGroup, "split_group", self._split)
             self.observe(dist.ProcessGroup, "shutdown", self._shutdown)
+            self.observe(torch.cuda, "set_stream", self._set_stream)
             self.observe(torch.cuda.CUDAGraph, "capture_begin", self._begin_capture)
             self.observe(torch.cuda.CUDAGraph, "capture_end", self._end_capture)
 
@@ -93,7 +96,8 @@ class Nccl(Backend):
         if group := self._own(handle):
             op = self._groups.begin(group, "destroy_process_group")
             self.pending.block([op], "blocked")
-            yield from self._until_return(op)
+            with self._streams.closing_communicators():
+                yield from self._until_return(op)
 
     def _until_return(self, op: PendingOp) -> Observation:
         _, error = yield None
@@ -103,8 +107,10 @@ class Nccl(Backend):
     # Issuing ops
 
     def interpret(self, group: LiveGroup, arguments: Arguments) -> Arguments:
-        if arguments.op in (*TRANSFERS, "barrier"):  # NCCL ignores tags, and a barrier picks its own GPU
-            return arguments._replace(tag=0)
+        if arguments.op == "barrier":  # it picks its own GPU
+            return arguments
+        if arguments.op in TRANSFERS:  # NCCL ignores tags
+            return arguments._replace(tag=0, communicator=int(group.batch is None and not group.handle.bound_device_id))
         devices = self._devices.setdefault(group.event.id, {})
         number = devices.setdefault(arguments.device, len(devices))
         return arguments._replace(communicator=number) if number else arguments
@@ -154,7 +160,9 @@ class Nccl(Backend):
             self.pending.block(ops, "blocked")
             work, error = yield None
             self.pending.unblock(failed=error is not None)
-            if error is None:
+            if error is not None:  # torch goes on counting the batch as open
+                group.batch = []
+            else:
                 for op in ops if work is not None else ():
                     self.pending.attach(op, work)
                 self._streams.follow(self._streams.launches[ops[0]], work)
@@ -206,7 +214,8 @@ class Nccl(Backend):
             )
         elif running:
             scope = host_waits.waits_for(frame)
-            launches, kind = running if scope == "device" else blocking, "blocked" if scope else "device"
+            certain = running if scope == "device" else self._on_stream(blocking, frame) if scope else []
+            launches, kind = certain or blocking, "blocked" if certain else "device"
         else:
             return None
         ops = list(dict.fromkeys([*(op for launch in launches for op in launch.ops), *awaited]))
@@ -214,6 +223,22 @@ class Nccl(Backend):
         stalled = (op for it in queued for op in it.ops if it.is_issued or op.call.op == "barrier")
         firsts = {op.channel: op.id for op in reversed(list(stalled))}
         return Block(ops, kind, block.since if block else 0.0, tuple(sorted(firsts.values()))) if ops else None
+
+    def _on_stream(self, launches: list[Launch], frame: FrameType) -> list[Launch]:
+        """Return those that hold up the stream which a frame waits for. torch's wrappers join their streams to it."""
+        own = frame.f_locals.get("self") if frame.f_code.co_name == "synchronize" else None
+        stream = own if isinstance(own, torch.cuda.Stream) else self._current_stream
+        return [
+            it
+            for it in launches
+            if not it.ops[0].call.is_direct
+            or (it.stream and it.stream.stream_id == (stream.stream_id if stream else 0))
+        ]
+
+    def _set_stream(self, stream: Any) -> Observation:
+        if threading.current_thread() is threading.main_thread():
+            self._current_stream = stream
+        yield None
 
     def _is_awaited_natively(self, op: PendingOp) -> bool:
         native = op.call.issuer in (ev.Issuer.DDP, ev.Issuer.JOIN)
@@ -240,11 +265,12 @@ class Nccl(Backend):
             self._notes = [_UNREDUCED_STEP.format(rank=self.recorder.rank, op=aborted[0].ops[0].call.op)]
         # Aborting one communicator waits for the GPU, which may be stuck in another's op.
         threads = [threading.Thread(target=_abort, args=(backend,), daemon=True) for backend in backends]
-        for thread in threads:
-            thread.start()
         deadline = time.monotonic() + _ABORT_SECONDS
-        for thread in threads:
-            thread.join(max(deadline - time.monotonic(), 0))
+        with self._streams.closing_communicators():
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join(max(deadline - time.monotonic(), 0))
 
     def reconnect(self, group: LiveGroup, old: Any, store: Any) -> Any:
         if group.batch is not None:

@@ -1,7 +1,8 @@
 """Follows ops through CUDA's streams with events, and works out where a stream is stuck."""
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,8 @@ class Launch:
     gate: Any = None
     """An event just before the place where a stream waits for the launch. `end` is just after that place."""
     end: Any = None
+    stream: Any = None
+    """The stream that waits for it."""
     has_started: bool = False
     reached: float | None = None
 
@@ -40,6 +43,8 @@ class Streams:
         self.launches: dict[PendingOp, Launch] = {}
         self.captures = 0
         """How many CUDA graphs are being captured. Querying an event from any thread would invalidate them."""
+        self._closing = 0
+        """How many communicators are being shut down or aborted. Asking a Work would block then, holding the GIL."""
         self.fault: RuntimeError | None = None
         """What a query raised. After a kernel has faulted, every CUDA call does."""
 
@@ -61,7 +66,8 @@ class Streams:
     def follow(self, launch: Launch, work: Any) -> None:
         """Follow a launch that has just been issued. A synchronous one has no Work, and runs on the current stream."""
         if work is None:
-            launch.gate, launch.end = launch.start, self.mark(launch.ops[0].call.device)
+            launch.gate = launch.start
+            self._mark_end(launch)
         launch.work = work
         for op in launch.ops:
             op.is_complete = lambda: self._is_complete(launch)
@@ -69,9 +75,24 @@ class Streams:
     def waited(self, launch: Launch) -> None:
         """The current stream now waits for the launch, so an event there can take the place of the Work."""
         with self._pending.lock:
-            launch.end, launch.work = self.mark(launch.ops[0].call.device), None
+            self._mark_end(launch)
+            launch.work = None
             for op in launch.ops:
                 self._pending.detach(op)
+
+    def _mark_end(self, launch: Launch) -> None:
+        device = launch.ops[0].call.device
+        launch.stream, launch.end = torch.cuda.current_stream(device), self.mark(device)
+
+    @contextmanager
+    def closing_communicators(self) -> Iterator[None]:
+        with self._pending.lock:  # which a thread that is asking a Work holds
+            self._pending.poll()
+            self._closing += 1
+        try:
+            yield
+        finally:
+            self._closing -= 1
 
     def unfinished(self) -> list[Launch]:
         """Return the launches that have not been seen to finish, oldest first."""
@@ -103,11 +124,12 @@ class Streams:
                     running[key] = launch
                 if launch.end and key in running:
                     surveyed.add(key)
+                    running[key].stream = launch.stream
                     blocking += [running[key]] * at_gate
         return list(running.values()), blocking, queued
 
     def _is_complete(self, launch: Launch) -> bool:
-        return self._ask(launch.end.query if launch.end else launch.work.is_completed)
+        return self._ask(launch.end.query) if launch.end else not self._closing and self._ask(launch.work.is_completed)
 
     def _finish(self, op: PendingOp) -> float | None:
         """Return the time at which the GPU reached an op, measured from the op before it."""
