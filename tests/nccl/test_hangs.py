@@ -152,6 +152,18 @@ def test_a_rank_in_destroy_process_group_with_ddp_s_ops_still_followed_can_be_in
     assert job.eval("step")[0] == 3
 
 
+def test_a_rank_that_saves_a_tensor_behind_an_unmatched_op(script):
+    job = script("""
+        dist.init_process_group("nccl")
+        total(); x = gpu(1); ready()
+        if rank == 0:
+            dist.all_reduce(x)
+            torch.save(x, "x.pt")
+        dist.destroy_process_group()
+    """)
+    hung(verdict(job))
+
+
 def test_a_host_that_only_sleeps_may_still_issue_on_another_stream(script):
     job = script("""
         dist.init_process_group("nccl")

@@ -54,6 +54,7 @@ class Nccl(Backend):
             self.observe(dist.ProcessGroup, "_end_coalescing", self._end_batch)
             self.observe(dist.ProcessGroup, "split_group", self._split)
             self.observe(dist.ProcessGroup, "shutdown", self._shutdown)
+            self.observe(torch.storage._StorageBase, "cpu", self._copy_storage)
             self.observe(torch.cuda, "set_stream", self._set_stream)
             self.observe(torch.cuda.CUDAGraph, "capture_begin", self._begin_capture)
             self.observe(torch.cuda.CUDAGraph, "capture_end", self._end_capture)
@@ -155,17 +156,16 @@ class Nccl(Backend):
     def _end_batch(self, handle: Any, *_args: Any, **_kwargs: Any) -> Observation:
         if not (group := self._own(handle)):
             return
-        ops, group.batch = group.batch, None
-        if ops:
+        if ops := group.batch:
             self.pending.block(ops, "blocked")
             work, error = yield None
             self.pending.unblock(failed=error is not None)
             if error is not None:  # torch goes on counting the batch as open
-                group.batch = []
-            else:
-                for op in ops if work is not None else ():
-                    self.pending.attach(op, work)
-                self._streams.follow(self._streams.launches[ops[0]], work)
+                return
+            for op in ops if work is not None else ():
+                self.pending.attach(op, work)
+            self._streams.follow(self._streams.launches[ops[0]], work)
+        group.batch = None
 
     def _begin_capture(self, *_args: Any, **_kwargs: Any) -> Observation:
         with self.pending.lock:  # which a thread that is querying events holds
@@ -234,6 +234,13 @@ class Nccl(Backend):
             if not it.ops[0].call.is_direct
             or (it.stream and it.stream.stream_id == (stream.stream_id if stream else 0))
         ]
+
+    def _copy_storage(self, storage: Any) -> Observation:
+        """torch.save's copy holds the GIL while it waits for the stream, so nothing could notice that wait."""
+        if storage.is_cuda and self._streams.launches:
+            with suppress(RuntimeError):
+                torch.cuda.current_stream(storage.device).synchronize()
+        yield None
 
     def _set_stream(self, stream: Any) -> Observation:
         if threading.current_thread() is threading.main_thread():
