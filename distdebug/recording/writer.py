@@ -24,9 +24,10 @@ class EventWriter:
                 os.write(self._fd, b"\n")
 
     def write(self, event: Event) -> None:
-        # A full disk, or text that JSON cannot hold, must not stop the job.
-        with suppress(OSError, UnicodeEncodeError):
+        try:  # noqa: SIM105, since `suppress` would cost three calls for each event
             os.write(self._fd, msgspec.json.encode(event) + b"\n")
+        except (OSError, UnicodeEncodeError):
+            pass  # a full disk, or text that JSON cannot hold, must not stop the job
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1
