@@ -66,7 +66,18 @@ def guards(divergence: Divergence) -> tuple[str, list[Place]]:
     found = [(side.ranks, at) for side, other in divergence.pairs if (at := guard(source, side, other))]
     if len(found) == 2 and found[0][1] == found[1][1]:
         return f" They parted at `{found[0][1].code}` at {found[0][1].place}.", found
-    return "".join(f" {capital(who(ranks))} came through `{at.code}` at {at.place}." for ranks, at in found), found
+    stacks = {tuple(side.ranks): side.stack for side, _ in divergence.pairs}
+    ways = ((ranks, "the `else` of " * _is_in_else(source, stacks[tuple(ranks)], at), at) for ranks, at in found)
+    return "".join(f" {capital(who(it))} came through {way}`{at.code}` at {at.place}." for it, way, at in ways), found
+
+
+def _is_in_else(source: Source, stack: Stack, test: Frame) -> bool:
+    return any(
+        isinstance(node, ast.If) and node.lineno == test.line and syntax.block_covers(node.orelse, frame.line)
+        for frame in user_frames(stack)
+        if frame.file == test.file
+        for node in source.enclosing(frame)
+    )
 
 
 def jumps(source: Source, frame: Frame, loop: ast.AST, kinds: tuple[type[ast.stmt], ...]) -> list[Frame]:
