@@ -1,5 +1,6 @@
 """The ranks are in the same kind of op, and gave it different arguments."""
 
+import ast
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from distdebug.diagnose.divergence import WEAK, Divergence
 from distdebug.diagnose.findings import Explanation
 from distdebug.diagnose.registry import Check, Stage, rule
 from distdebug.diagnose.stacks import lines
-from distdebug.recording.events import Call
+from distdebug.recording.events import Call, user_frames
 from distdebug.recording.ops import Op, Slot
 from distdebug.recording.signatures import TRANSFERS
 from distdebug.text.words import unit_name, who
@@ -118,6 +119,14 @@ def different_shape(divergence: Divergence) -> Explanation | None:
             "The list of parts must be the same on every rank.",
             "make one buffer for each rank of the group, each the size of that rank's tensor.",
         )
+    if "gather" not in odd.op and _is_in_loop_over_mapping(divergence):
+        return calls.explain(
+            describe.tensors(odd),
+            describe.tensors(rest),
+            f"{odd.op} needs the same number of elements from every rank. This one is in a loop over a mapping, whose "
+            "order may differ between ranks. It does if the keys come from a set.",
+            "loop over sorted(...) keys, and give every rank the same keys and the same shape for each.",
+        )
     return calls.explain(
         describe.tensors(odd),
         describe.tensors(rest),
@@ -126,6 +135,14 @@ def different_shape(divergence: Divergence) -> Explanation | None:
         if "gather" in odd.op
         else "give the tensor the same shape on every rank; send the shape first if only one rank knows it.",
     )
+
+
+def _is_in_loop_over_mapping(divergence: Divergence) -> bool:
+    around = (
+        node for frame in user_frames(divergence.odd.stack)[-1:] for node in divergence.job.source.enclosing(frame)
+    )
+    iterated = (node.iter.func for node in around if isinstance(node, ast.For) and isinstance(node.iter, ast.Call))
+    return any(isinstance(it, ast.Attribute) and it.attr in ("keys", "values", "items") for it in iterated)
 
 
 def _transfer(divergence: Divergence) -> Explanation | None:

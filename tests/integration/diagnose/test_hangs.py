@@ -45,6 +45,28 @@ def test_in_a_tie_both_sides_are_blamed(script):
     check(script("dist.all_reduce(torch.ones(1 + rank))").wait(), "hung", "different-shape", [0, 1])
 
 
+def test_shapes_that_differ_in_a_loop_over_a_mapping_are_put_down_to_its_order(script):
+    report = script("""
+        sizes = [1, 2] if rank else [2, 1]
+        for tensor in {size: torch.ones(size) for size in sizes}.values():
+            dist.all_reduce(tensor)  # here
+    """).wait()
+    check(report, "hung", "different-shape", [0, 1], "sorted(...)")
+
+
+def test_a_side_that_took_an_else_is_said_to(script):
+    report = script("""
+        groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
+        if rank == 0:
+            dist.barrier(groups[0])
+        if rank == 5:
+            pass
+        else:
+            dist.all_reduce(torch.ones(1), group=groups[1])
+    """).wait()
+    check(report, "hung", "wait-cycle", [0, 1], "Rank 1 came through the `else` of `if rank == 5:`")
+
+
 def test_send_larger_than_its_recv(script):
     report = script("""
         if rank: dist.send(torch.ones(9), 0)  # here
