@@ -23,6 +23,7 @@ class JoinedServer(Server):
         self._rendezvous.file = admission.store
         self._run = admission.run
         self._is_meeting = False
+        self._script: str | None = getattr(sys.modules["__main__"], "__file__", None)
 
     def follow(self, *, with_probes: bool) -> None:
         """Begin to record the running program, and to answer the job."""
@@ -40,7 +41,7 @@ class JoinedServer(Server):
     def _claim_program(self) -> None:
         """Count the script or package as the user's wherever it is installed, and record the script's source."""
         main = vars(sys.modules["__main__"])
-        if path := main.get("__file__"):
+        if path := self._script:
             package = sys.modules.get((main.get("__package__") or "").partition(".")[0])
             self._recorder.files.claim(*getattr(package, "__path__", [os.path.abspath(path)]))
             self._recorder.stack([(os.path.abspath(path), 0, "")])
@@ -73,6 +74,8 @@ class JoinedServer(Server):
             self._context.call(Probe.on_run_end)
             self._recorder.write(ev.Exiting(self._recorder.error(ending).stack, raised=True))
         else:
+            if self._script:  # Python has removed it by now, and without it the script's classes look like a cell's
+                vars(sys.modules["__main__"]).setdefault("__file__", self._script)
             targets.flush_files()
             handler = signal.getsignal(signal.SIGINT)
             self._runner.end_followed(self._run, ending)

@@ -251,6 +251,7 @@ def test_torchrun_is_followed_into_its_next_attempt_and_held_in_its_last():
     check(report, "failed", "exception", [1], "attempt 1")
     assert "In attempt 1" in report.notes[0] and "attempt 0" in report.notes[0]
     assert dict(job.eval("attempt")) == {0: "1", 1: "1"}
+    assert job.eval("__file__", 1)[1].endswith("train.py")
 
 
 @slow
