@@ -225,6 +225,13 @@ def _torchrun(target, has_seen_enough):
     shutil.copytree("out", target)
 
 
+def watched():
+    Path("train.py").write_text(GLOO + TRAINING + textwrap.dedent(UNEVEN))
+    job = distdebug.watch([*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}", "train.py"])
+    job.wait(120)
+    return job
+
+
 def anonymize(folder):
     """Replace this machine's name and paths in a recording."""
     places = {
@@ -260,6 +267,7 @@ MAKERS = {
     **{f"{name}.zip": exported(lambda it=it: launch(it[0], **it[1])) for name, it in SCRIPTS.items()},
     "fsdp-walk.zip": exported(fsdp_walk),
     "interrupted.zip": exported(cells),
+    "watched.zip": exported(watched),
     "repro.ipynb": exported(repro),
     "record-interrupted": record,
     "record-hang": record_hang,
