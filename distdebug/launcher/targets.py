@@ -3,6 +3,7 @@
 import ast
 import inspect
 import os
+import queue
 import textwrap
 from collections.abc import Iterable, Mapping
 from importlib.machinery import PathFinder
@@ -93,6 +94,8 @@ def pack(value: Any, parts: Mapping[str, Any]) -> p.Shipment:
     except Exception as error:
         culprit = next((name for name, part in parts.items() if not _packs(part)), "the value")
         advice = "make it on the ranks instead"
+        if isinstance(parts.get(culprit), queue.Queue):
+            advice = 'a queue.Queue is for threads, so use torch.multiprocessing.get_context("spawn").Queue()'
         if isinstance(error, sharing.ForkOnlyError):
             advice = 'make it with torch.multiprocessing.get_context("spawn"), as torch.multiprocessing.spawn needs too'
         raise UsageError(f"Cannot send {culprit} to the ranks ({error}): {advice}.") from None

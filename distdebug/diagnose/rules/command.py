@@ -14,6 +14,7 @@ _WHAT_IS_A_RANK = (
     "A Python process becomes a rank when it starts with RANK and WORLD_SIZE, when mp.spawn starts it, or when it "
     "calls init_process_group. It has to be on this machine, be able to import distdebug, and keep its PYTHONPATH."
 )
+_START_RANKS = "if your processes make no process group, as in Hogwild, start them with mp.spawn. Otherwise, "
 _KEEP_PYTHONPATH = (
     "install distdebug in the Python that the command runs. Add to PYTHONPATH instead of replacing it, and leave out "
     "Python's -I, -E and -S. For ranks on several machines, use `distdebug record`."
@@ -64,7 +65,7 @@ def no_rank(job: Analysis) -> Explanation | None:
         if none
         else f"the command ended, but {who(unseen)} never joined the job, so a fault there would not show.",
         paragraphs("\n".join(exit.problems), _WHAT_IS_A_RANK),
-        _KEEP_PYTHONPATH,
+        _KEEP_PYTHONPATH if exit.problems or not none else _START_RANKS + _KEEP_PYTHONPATH,
         [],
     )
 

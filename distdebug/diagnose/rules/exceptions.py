@@ -32,6 +32,8 @@ def _hint(failure: Failure) -> str:
         return "if another rank writes this file, put a dist.barrier() between the write and the read."
     if error.type == "EOFError" and error.message == "EOF when reading a line":
         return "ranks have no keyboard, so input() gets nothing: pass the value as an argument."
+    if "gloo" in error.message and "rank < size" in error.message:
+        return "make `world_size` the number of processes that are started, and number them from 0."
     if error.type == "NameError" and job.recording.run.cell:
         return "ranks do not share the notebook's variables or imports: define the name in a cell, or job.push() it."
     if everyone:

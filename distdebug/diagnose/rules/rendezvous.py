@@ -7,6 +7,14 @@ from distdebug.diagnose.registry import Stage, rule
 from distdebug.recording import events as ev
 from distdebug.text.words import capital, group_ranks, paragraphs, who
 
+_RENUMBER = "make `world_size` the number of processes that are started, and number them from 0."
+
+
+def _outside(call: ev.RendezvousBegan) -> str:
+    return (
+        f"called init_process_group as rank {call.rank} of {call.world_size}, whose last rank is {call.world_size - 1}."
+    )
+
 
 def _is_hopeless(job: Analysis, calls: dict[int, ev.RendezvousBegan]) -> bool:
     """Whether each of the calls lacks a rank, and no process is left that could be it."""
@@ -43,11 +51,15 @@ def _odd_ones(values: dict[int, object]) -> list[int]:
     "rendezvous-mismatch",
     "desync",
     Stage.GROUPS,
-    "Under `watch`, ranks gave `init_process_group` different ports, files or world sizes, or the same rank.",
+    "Under `watch`, ranks gave `init_process_group` different ports, files or world sizes, the same rank, or a rank "
+    "outside the world.",
     order=10,
 )
 def rendezvous_mismatch(job: Analysis) -> Explanation | None:
     calls = rendezvous.waiting(job.recording)
+    if outside := [rank for rank, call in calls.items() if call.rank >= call.world_size > 0]:
+        call = calls[outside[0]]
+        return _explain(job, outside, f"rank {outside[0]} {_outside(call)}", "", _RENUMBER)
     if not _is_hopeless(job, calls):
         return None
     points: dict[int, object] = {rank: rendezvous.meeting_point(call) for rank, call in calls.items()}

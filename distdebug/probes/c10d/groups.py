@@ -174,7 +174,7 @@ class Groups(Probe):
             self._watching = not default or given["group_rank"] == self.recorder.rank
         if default and not self._watching:
             self.live.clear()
-            text = "init_process_group was given its own rank or world size, so collectives are not checked."
+            text = "Collectives are not checked, because init_process_group was given its own rank or world size."
             self.recorder.write(ev.Notice(text))
 
     def _begin_creation(self, given: dict[str, Any], default: bool) -> tuple[ev.Group, PendingOp]:

@@ -227,6 +227,12 @@ def test_faults_that_would_make_the_parent_kill_or_wait(main, status, rule, rank
 
 
 @slow
+def test_a_rank_outside_the_world_is_told_so_whether_it_waits_for_the_store_or_reaches_gloo():
+    (finding,) = watch_program("dist.init_process_group('gloo', rank=rank, world_size=1)").wait().findings
+    assert list(finding.ranks) == [1] and "number them from 0" in finding.hint
+
+
+@slow
 def test_a_rank_that_never_joins_needs_the_timeout():
     job = watch_program("init(rank)", "main(0)", hang_timeout=1)
     check(job.wait(), "hung", "rendezvous-incomplete", [1], "never joined the job", "file://")
