@@ -60,7 +60,7 @@ def test_a_probe_that_does_not_fit_says_so_and_the_rest_go_on():
         "import torch.nn.modules.module as module\ndel module.register_module_module_registration_hook\n"
     )
     job = distdebug.start(2, env={"PYTHONPATH": Path.cwd()})
-    assert "The silent probe does not fit this torch" in str(job.wait())
+    assert "The parameters probe failed and is off" in str(job.wait())
     assert job.run(PRELUDE + "if rank: dist.barrier()").status == "hung"
 
 
