@@ -86,4 +86,5 @@ def test_a_rank_stopped_inside_a_collective_is_the_one_waited_for(cells):
     eventually(lambda: re.search(r"ranks 0-1 have waited .* for rank 2, .* stopped by a signal", str(job.report())))
     check(job.interrupt(), "hung", "cannot-interrupt", [2], "SIGCONT")
     victim.resume()
+    eventually(lambda: job.interrupt().status == "interrupted")  # it first answers the interrupt that it slept through
     assert ok(job.run(SUM)) == {0: 300, 1: 300, 2: 300}
