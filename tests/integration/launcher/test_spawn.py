@@ -113,8 +113,11 @@ def test_a_job_without_a_group_has_logs_stacks_and_crash_findings():
     go = mp.get_context("spawn").Event()
     job = distdebug.spawn(work, (go,), 2, env=WARM)
     eventually(lambda: all(f"hello from {rank}" in job.logs(rank) for rank in range(2)))
-    waiting = {thread.rank for thread in job.stacks().threads if any(at.code == "go.wait()" for at in thread.stack)}
-    assert waiting == {0, 1}
+
+    def waiting():
+        return {thread.rank for thread in job.stacks().threads if any(at.code == "go.wait()" for at in thread.stack)}
+
+    eventually(lambda: waiting() == {0, 1})
     go.set()
     report = job.wait()
     assert (report.status, report.findings[0].ranks) == ("failed", [1]) and "SIGSEGV" in str(report)
