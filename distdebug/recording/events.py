@@ -633,6 +633,17 @@ class Configured(Event):
     machine: dict[str, str]
     salt: str = ""
     secrets: tuple[Secret, ...] = ()
+    assigned: dict[str, str] = {}
+    """The variables that the user's cells set, with a stand-in for each secret."""
+
+
+class Excerpt(Struct, frozen=True, omit_defaults=True):
+    """Statements from one of the user's cells or files, each on the line that it had there."""
+
+    file: str
+    line: int
+    """The number of the first line."""
+    code: str
 
 
 class Recipe(Struct, frozen=True, omit_defaults=True):
@@ -640,13 +651,17 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
 
     kind: Literal["script", "module", "function", "spawn", "cell", "push", "command"]
     name: str = ""
-    """The script's file as `Source` calls it, the module, or the expression for the function."""
+    """The script's file as `Source` calls it, the module, the cell's label, or the expression for the function."""
     args: tuple[str, ...] = ()
     """A script's arguments or a command's words; or the expressions for a function's, or for pushed values."""
     kwargs: dict[str, str] = {}
     code: str = ""
-    """A cell, or the definitions that the expressions need."""
+    """A cell, or the code to run between the excerpts and the expressions."""
     caveats: tuple[str, ...] = ()
+    excerpts: tuple[Excerpt, ...] = ()
+    """The user's statements that the expressions depend on, in the order in which they ran."""
+    modules: dict[str, str] = {}
+    """The text of the user's modules that the excerpts import, by relative path."""
 
 
 class RecipeAdded(Event):

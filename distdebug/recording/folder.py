@@ -45,6 +45,10 @@ class Manifest(_Versioned):
     """Under `record`, the same in the folders that different nodes wrote for one start of the job."""
     shared_gpus: int = 0
     """The number of GPUs, if the job has more NCCL ranks than that."""
+    shown_run: int = 0
+    """In an export, the run to report on. 0 stands for the latest."""
+    later_runs: int = 0
+    """How many runs the recording holds after that one."""
 
     @property
     def observed(self) -> bool:
@@ -76,6 +80,8 @@ class Folder:
     others: tuple[Path, ...] = ()
     """Other nodes' folders of the same attempt."""
     remarks: tuple[str, ...] = ()
+    archive: Path | None = None
+    """The zip or the notebook that this folder was unpacked from, if that holds no other recording."""
 
     @property
     def manifest(self) -> Path:

@@ -10,6 +10,8 @@ class Command:
     recipe: ev.Recipe
     ranks: tuple[int, ...] = ()
     cut_short: bool = False
+    launched: bool = False
+    """Whether the ranks were started for this command."""
 
 
 @dataclass
@@ -31,7 +33,7 @@ class Provenance:
                 if event.fresh:
                     self.commands = []
                 if event.recipe:
-                    self.commands.append(Command(event.recipe, event.ranks))
+                    self.commands.append(Command(event.recipe, event.ranks, launched=event.fresh))
             case ev.RecipeAdded():
                 self.commands.append(Command(event.recipe))
             case ev.Interrupted(midway=True):

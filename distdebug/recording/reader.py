@@ -3,7 +3,7 @@
 import gc
 import heapq
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import reduce
 from itertools import islice
@@ -14,7 +14,7 @@ import msgspec
 
 from distdebug.errors import UsageError
 from distdebug.recording import clocks, exit_status, migrations, trimming
-from distdebug.recording.events import Event
+from distdebug.recording.events import Closed, Event, Interrupted, RunStarted
 from distdebug.recording.folder import Folder
 from distdebug.recording.model import Recording
 from distdebug.recording.writer import EventWriter
@@ -99,6 +99,11 @@ class Reader:
         self.recording = Recording(folder.read_manifest())
         self._live = live
         self._aligned = self.recording.manifest.source != "record"
+        self.shown_run = self.recording.manifest.shown_run
+        """The run at whose end the recording is made to end, if it is not 0."""
+        self.on_run_end: Callable[[], None] | None = None
+        """Called just before the ranks are freed from a run that is over, or given the next."""
+        self._is_past_end = False
         self._rewind()
 
     def _rewind(self) -> None:
@@ -158,7 +163,17 @@ class Reader:
 
     def _read_in_time_order(self, tails: list[_Tail]) -> None:
         for tail, event in heapq.merge(*map(_stream, tails), key=lambda pair: getattr(pair[1], "t", 0)):
-            self._apply(tail, [event])
+            if isinstance(event, RunStarted) or (isinstance(event, Interrupted) and not event.midway):
+                self._end_run(event.t)
+            if not self._is_past_end or tail is self._notes:
+                self._apply(tail, [event])
+
+    def _end_run(self, t: float) -> None:
+        if self.on_run_end:
+            self.on_run_end()
+        if self.recording.run.run == self.shown_run > 0 and not self._is_past_end:
+            self._is_past_end = True
+            self.recording.apply(None, Closed(t=t))
 
     def _read_in_turns(self, tails: list[_Tail]) -> None:
         """With no launcher, one rank's events never depend on another's, and sorting millions would be slow."""
