@@ -13,9 +13,8 @@ from distdebug.errors import UsageError
 from distdebug.export.writing import Exported, write
 from distdebug.launcher import inspecting, targets
 from distdebug.launcher.session import LiveSession
-from distdebug.options import MOST_RANKS, checked, one_rank, positive, seconds, some_ranks
-from distdebug.rank.protocol import Go
-from distdebug.recording.events import Noted
+from distdebug.options import MOST_RANKS, checked, is_line, one_rank, positive, seconds, some_ranks
+from distdebug.recording.events import Goal, Noted, Order
 from distdebug.recording.folder import COMMAND
 from distdebug.text.words import count, printable
 from distdebug.views.collectives import Collectives
@@ -30,11 +29,12 @@ from distdebug.views.reproduction import Reproduction
 from distdebug.views.session import Session
 from distdebug.views.shards import Shards
 from distdebug.views.stacks import Stacks
+from distdebug.views.stepping import at_breakpoint
 from distdebug.views.timeline import Timeline
 from distdebug.views.values import Values
 
 Ranks = int | Iterable[int] | None
-_EVENTS = ("collective", "optimizer", "divergence")
+_EVENTS: tuple[Goal, ...] = ("collective", "optimizer", "divergence")
 
 
 class RecordedJob:
@@ -159,7 +159,7 @@ class Job(RecordedJob):
         ranks: Ranks = None,
         *,
         timeout: float | None = None,
-        pause_on: str | Sequence[str] | None = None,
+        pause_on: str | int | Sequence[str | int] | None = None,
     ) -> Report:
         """Run code, or call a function, among the ranks' variables, and wait for it."""
         limit, code = seconds("timeout", timeout, zero=True), code_or_function
@@ -197,33 +197,44 @@ class Job(RecordedJob):
 
     def step(self, count: int = 1, *, ranks: Ranks = None, timeout: float | None = None) -> Report:
         """Go on to the next pause point, such as the next FSDP transition, or `count` of them further."""
-        return self._go(Go(positive("count", count)), ranks, timeout)
+        return self._go(Order(count=positive("count", count)), ranks, timeout)
 
     def until(
         self,
-        event: str | None = None,
+        event: str | int | None = None,
         *,
         unit: str | None = None,
         state: str | None = None,
         ranks: Ranks = None,
         timeout: float | None = None,
     ) -> Report:
-        """Run to the next "collective", "optimizer" step or FSDP "divergence", or to a unit, a state or both."""
-        if (event is None) == (unit is None and state is None) or event not in (None, *_EVENTS):
-            raise UsageError(f"until takes one of {', '.join(map(repr, _EVENTS))}, or else unit= and state=.")
-        if event is None:
-            self.wait(timeout)
-            with self._session.read() as recording:
-                check_goal(recording, unit, state)
-        return self._go(Go(goal=event or "fsdp", unit=unit, state=state), ranks, timeout)
+        """Run to the next "collective", "optimizer" step or FSDP "divergence"; to a line; or to a unit or a state."""
+        if (event is None) == (unit is None and state is None) or not (event in (None, *_EVENTS) or is_line(event)):
+            events = ", ".join(map(repr, _EVENTS))
+            raise UsageError(f"until takes one of {events}, a line such as 'train.py:42', or else unit= and state=.")
+        if event in _EVENTS:
+            return self._go(Order(event), ranks, timeout)
+        self.wait(timeout)
+        if event is not None:
+            (place,) = self._session.resolved([str(event)])
+            return self._go(Order("place", place=place), ranks, timeout)
+        with self._session.read() as recording:
+            check_goal(recording, unit, state)
+        return self._go(Order("fsdp", unit=unit, state=state), ranks, timeout)
 
-    def next(self, *, ranks: Ranks = None, timeout: float | None = None) -> Report:
-        """Run to the next line of your own code."""
-        return self._go(Go(goal="line"), ranks, timeout)
+    def next(self, *, into: bool = False, ranks: Ranks = None, timeout: float | None = None) -> Report:
+        """Run to the next line of your own code. With `into`, that may be inside a function that this line calls."""
+        return self._go(Order("call" if into else "line"), ranks, timeout)
 
     def resume(self, *, timeout: float | None = None) -> Report:
-        """Run to the end, or to the next `breakpoint()`."""
-        return self._go(Go(goal="end"), None, timeout)
+        """Run to the end, or to the next breakpoint."""
+        return self._go(Order("end"), None, timeout)
+
+    def break_at(self, *lines: str | int) -> None:
+        """Stop at these lines from now on, and at no others: "train.py:42", or "In[3]:5" for a notebook's cell."""
+        if bad := [line for line in lines if not is_line(line)]:
+            raise UsageError(f"break_at takes lines such as 'train.py:42', not {bad[0]!r}.")
+        self._session.break_at(map(str, lines))
 
     def interrupt(self) -> Report:
         """Stop the running code, free blocked collectives and rebuild the groups. Cell variables survive."""
@@ -243,11 +254,26 @@ class Job(RecordedJob):
     def __exit__(self, *_error: object) -> None:
         self.close()
 
-    def _go(self, order: Go, ranks: Ranks, timeout: float | None) -> Report:
+    def _go(self, order: Order, ranks: Ranks, timeout: float | None) -> Report:
         return self._session.go(order, some_ranks(ranks, self.nproc), seconds("timeout", timeout, zero=True))
 
+    def _step_button(self, count: int = 1, ranks: Ranks = None, timeout: float | None = None) -> Report:
+        """Go one line at a breakpoint, where the next pause may be the end of the job."""
+        goal: Goal = "line" if at_breakpoint(self._session.recording) else "pause"
+        return self._go(Order(goal, positive("count", count)), ranks, timeout)
+
+    def _until_button(self, timeout: float | None = None, **goal: Any) -> Report:
+        """With "any unit" and "any state" in the menus, the goal is the next transition."""
+        return self.until(**goal, timeout=timeout) if any(goal.values()) else self._go(Order("fsdp"), None, timeout)
+
     def _buttons(self) -> dict[str, Callable[..., object]]:
-        steps: dict[str, Any] = {"Step": self.step, "Until": self.until, "Next line": self.next, "Resume": self.resume}
+        steps: dict[str, Any] = {
+            "Step": self._step_button,
+            "Until": self._until_button,
+            "Next line": self.next,
+            "Step into": partial(self.next, into=True),
+            "Resume": self.resume,
+        }
         # A button must not wait for the ranks, because the kernel is blocked while it handles a click.
         at_once = {label: partial(method, timeout=0) for label, method in steps.items()}
         return {**at_once, "Interrupt": self.interrupt, "Restart": self.restart, "Close": self.close}

@@ -18,6 +18,7 @@ from distdebug.errors import UsageError
 from distdebug.text.words import count
 
 MOST_RANKS = 64
+PAUSE_KINDS = ("fsdp", "placement", "collective")
 AnyPath = str | os.PathLike[str]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -65,7 +66,15 @@ def _one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
 
 def _pause_kinds(name: str, value: Any) -> frozenset[str]:
     kinds = value if isinstance(value, (list, tuple, set)) else [value]
-    return frozenset(_one_of(name, kind, ("fsdp", "placement", "collective")) for kind in kinds)
+    if bad := [kind for kind in kinds if kind not in PAUSE_KINDS and not is_line(kind)]:
+        choices = ", ".join(map(repr, PAUSE_KINDS))
+        raise UsageError(f"{name} must be {choices} or a line such as 'train.py:42', not {bad[0]!r}.")
+    return frozenset(map(str, kinds))
+
+
+def is_line(value: Any) -> bool:
+    """Whether a value names a line of code: by its number, after a file's or a cell's name and a colon or alone."""
+    return (isinstance(value, str) or _is_whole(value)) and bool(re.fullmatch(r"(.+:)?[0-9]{1,9}", str(value)))
 
 
 def _size(name: str, value: Any) -> int:
@@ -149,9 +158,10 @@ class Options:
     )
     pause_on: frozenset[str] = _option(
         frozenset(),
-        str | Sequence[str],
+        str | int | Sequence[str | int],
         _pause_kinds,
-        'Where to pause: "fsdp", "placement" or "collective". `job.step()` goes from one pause to the next.',
+        'Where to pause: "fsdp", "placement", "collective", or a line such as "train.py:42". '
+        "`job.step()` goes from one pause to the next.",
         "KIND",
         for_scripts=False,
         recorded=False,

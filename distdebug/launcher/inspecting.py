@@ -22,7 +22,7 @@ from distdebug.text.words import group_ranks
 from distdebug.views.comparison import Comparison, Difference
 from distdebug.views.profile import Profile
 from distdebug.views.shards import Shard, Shards
-from distdebug.views.values import NoValue, Values
+from distdebug.views.values import Appearance, NoValue, Values
 
 _ELEMENTS_COMPARED = 1 << 23
 """How many elements `compare` copies from all the ranks together."""
@@ -33,12 +33,17 @@ Ranks = tuple[int, ...]
 def values(session: LiveSession, expression: str, ranks: Ranks, timeout: float | None) -> Values:
     parcels = _evaluate(session, expression, ranks, timeout)
     copies = {rank: NoValue(it.text) if it.failed else unwrap(it) for rank, it in parcels.items()}
-    return session.labelled(Values(expression, copies, {rank: (it.text, it.checksum) for rank, it in parcels.items()}))
+    looks = {rank: Appearance(it.text, it.checksum, it.borrowed, it.remembered) for rank, it in parcels.items()}
+    return session.labelled(Values(expression, copies, looks))
 
 
 def _evaluate(session: LiveSession, code: str, ranks: Ranks, timeout: float | None, budget: int = 0) -> dict[int, Any]:
     seconds = timeout or threading.TIMEOUT_MAX - 1
-    request = p.Evaluate(checked_code(code, "eval"), seconds, session.frame_depth, budget)
+    with session.read() as recording:
+        # Between cells, the ranks are only idle.
+        is_idle = recording.run.cell and session.verdict.status in ("ok", "interrupted") and not recording.missed_goal
+        finished = tuple(rank.number for rank in recording.ranks if rank.finished and not is_idle)
+    request = p.Evaluate(checked_code(code, "eval"), seconds, session.frame_depth, budget, finished)
     silence = p.Refusal("no answer: the rank holds the GIL or is stopped; see job.stacks()")
     replies = dict.fromkeys(ranks, silence) | session.ask(request, ranks, seconds + 0.5)
     return {n: p.Parcel(it.reason, failed=True) if isinstance(it, p.Refusal) else it for n, it in replies.items()}

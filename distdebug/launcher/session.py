@@ -10,16 +10,17 @@ from dataclasses import replace
 from typing import Any
 
 from distdebug.errors import UsageError
-from distdebug.launcher import interrupting, machine, repro, targets
+from distdebug.launcher import breakpoints, interrupting, machine, repro, targets
 from distdebug.launcher.monitor import Monitor
 from distdebug.launcher.stacks import StackTaker
 from distdebug.launcher.workers import LaunchedWorkers, WorkerGroup, gather
-from distdebug.options import RECORDED, Options
+from distdebug.options import PAUSE_KINDS, RECORDED, Options
 from distdebug.rank import protocol as p
 from distdebug.rank import shipping
 from distdebug.recording import environment, folder
 from distdebug.recording import events as ev
 from distdebug.text.words import printable
+from distdebug.views import stepping
 from distdebug.views.placement import Placement
 from distdebug.views.report import Report
 from distdebug.views.session import Session
@@ -40,6 +41,7 @@ class LiveSession(Session):
 
     def __init__(self, options: Options, target: p.Target | None = None, name: str = "cells") -> None:
         machine.check_supports(options)
+        options = replace(options, pause_on=breakpoints.resolved(options.pause_on, target, {}))
         gpus = {"simulated_gpus": options.simulate_gpus, "shared_gpus": machine.shared_gpus(options)}
         super().__init__(folder.create(options.out, options.nproc, printable(name), **gpus), live=True)
         self.options = options
@@ -64,6 +66,7 @@ class LiveSession(Session):
         self.workers = LaunchedWorkers(self.options, self.folder, self._epoch, shared_gpus, p.is_spawned(self.target))
         pauses = self.options.pause_on if self.target else frozenset()
         self._dispatch(self.target or _JOIN_GROUP, self._all_ranks, pauses, fresh=True)
+        self._expect_breakpoint(pauses)
         self._start_monitor()
 
     def _start_monitor(self) -> None:
@@ -87,6 +90,7 @@ class LiveSession(Session):
         """Start a cell or a function on idle ranks, after recovering from an earlier failure if there was one."""
         with self._commanding:
             self.require_ranks()
+            pause_on = self.resolved(pause_on, target)
             if self.recording.run.fresh and self.recording.run.cell:
                 self.settle(None)
             report = self.report()
@@ -104,6 +108,7 @@ class LiveSession(Session):
                 self._dispatch(_JOIN_GROUP, self._all_ranks)  # a group needs every rank
                 self.settle(None)
             self._dispatch(target, ranks, pause_on or self.options.pause_on)
+            self._expect_breakpoint(pause_on)
             for text in (text for writer, text in notices if writer is None):
                 self.append(ev.Notice(text))
 
@@ -137,13 +142,40 @@ class LiveSession(Session):
                 raise UsageError(f"Rank {rank} could not take the values: {reply.reason}.")
         self.append(ev.RecipeAdded(repro.of_push(values)))
 
-    def go(self, order: p.Go, ranks: tuple[int, ...], timeout: float | None) -> Report:
-        """Wait for a pause, send the ranks on, and wait again."""
+    # Pausing
+
+    def go(self, order: ev.Order, ranks: tuple[int, ...], timeout: float | None) -> Report:
+        """Wait for a pause, send the ranks on, and wait again. The report has what they printed on the way."""
         if self.wait(timeout).status != "paused":
+            if order.goal == "end" and self.recording.missed_goal and not self._closed:
+                self.append(order)  # which lets the ranks exit
+                return self.wait(timeout)
             return self.report()
-        self.frame_depth = 0
-        self.ask(order, ranks, timeout=5)
-        return self.wait(timeout)
+        self.frame_depth, printed = 0, {log.rank: log.size() for log in self.logs()}
+        with self.read() as recording:
+            order.from_breakpoint = stepping.at_breakpoint(recording)
+            self.append(order)
+        self.ask(p.Go(order), ranks, timeout=5)
+        return self.labelled(replace(self.wait(timeout), _output=stepping.output_since(self.logs(), printed)))
+
+    def resolved(self, pause_on: Iterable[str], target: p.Target | None = None) -> frozenset[str]:
+        with self.read() as recording:
+            files = [os.path.join(self.workers.root, name) for name in recording.sources]
+        return breakpoints.resolved(pause_on, target or self.target, dict(self._cells.values()), files)
+
+    def break_at(self, lines: Iterable[str]) -> None:
+        """Replace the lines to stop at, in this run and in later ones."""
+        places = self.resolved(lines)
+        self.options = replace(self.options, pause_on=self.options.pause_on.intersection(PAUSE_KINDS) | places)
+        if not self._closed:
+            self.ask(p.BreakAt(places), self._all_ranks, timeout=5)
+
+    def _expect_breakpoint(self, pause_on: frozenset[str]) -> None:
+        """Make a line the run's goal, so that the report says so if no rank comes to it."""
+        if pause_on and pause_on.isdisjoint(PAUSE_KINDS):
+            self.append(ev.Order("place", place=min(pause_on)))
+
+    # Waiting
 
     def wait(self, timeout: float | None) -> Report:
         with self.interruptible():
@@ -202,12 +234,16 @@ class LiveSession(Session):
         return self.labelled(Stacks(sorted(threads, key=lambda thread: thread.rank), taken.notes))
 
     def move_frame(self, change: int) -> Stacks:
-        """Change which of the user's frames `eval` uses, and return the main threads' stacks down to that frame."""
-        threads = [replace(thread, stack=ev.user_frames(thread.stack)) for thread in self.stacks().threads]
-        deepest = max((len(thread.stack) for thread in threads), default=0)
+        """Change which of the user's frames `eval` uses, and return each rank's stack down to that frame."""
+        threads = {thread.rank: thread for thread in self.stacks().threads if thread.name == MAIN}
+        with self.read() as recording:
+            for rank in recording.ranks if self.verdict.status == "paused" else ():
+                if (pause := rank.run.paused) and (main := threads.get(rank.number)):
+                    threads[rank.number] = replace(main, name=pause.thread or MAIN, stack=rank.sites[pause.site])
+        users = [replace(thread, stack=ev.user_frames(thread.stack)) for thread in threads.values()]
+        deepest = max((len(thread.stack) for thread in users), default=0)
         depth = self.frame_depth = max(min(self.frame_depth + change, deepest - 1), 0)
-        outer = [replace(it, stack=it.stack[: max(len(it.stack) - depth, 1)]) for it in threads if it.name == MAIN]
-        return self.labelled(Stacks(outer))
+        return self.labelled(Stacks([replace(it, stack=it.stack[: max(len(it.stack) - depth, 1)]) for it in users]))
 
     # Stopping the ranks
 
@@ -253,8 +289,8 @@ class LiveSession(Session):
             open_jobs.remove(self)
 
     def _close_if_finished(self) -> None:
-        """End the ranks of a launch that went well. After a cell or a failure, they stay."""
-        if self.verdict.status == "ok" and not self.recording.run.cell:
+        """End the ranks of a launch that went well. After a cell, a failure or a step too far, they stay."""
+        if self.verdict.status == "ok" and not (self.recording.run.cell or self.recording.missed_goal):
             with self._commanding:
                 if self.verdict.status == "ok":  # a restart may have come first
                     self.close()

@@ -32,7 +32,8 @@ def target_of(target: Any, args: Any, kwargs: Any) -> tuple[p.Target, str]:
         raise UsageError(f"The target must be a function or a script's path, not {type(target).__name__!r}.")
     kwargs = dict(kwargs or {})
     _check_call(target, args, kwargs, "it gets only args= and kwargs=, and finds its rank with dist.get_rank()")
-    return p.Function(_pack_call(target, args, kwargs), repro.of_call(target, args, kwargs)), f"{_name(target)}()"
+    call, recipe = _pack_call(target, args, kwargs), repro.of_call(target, args, kwargs)
+    return p.Function(call, recipe, file=_file(target)), f"{_name(target)}()"
 
 
 def spawn_target(function: Any, args: Any) -> tuple[p.Target, str]:
@@ -47,11 +48,18 @@ def spawn_target(function: Any, args: Any) -> tuple[p.Target, str]:
     except Exception as error:
         _pack_call(function, args, {})  # names the argument, if the trouble is that it cannot be pickled
         raise UsageError(f"Cannot move the tensors in args to shared memory ({error}).") from None
-    return p.Function(_pack_call(function, args, {}), recipe, spawned=True), f"{_name(function)}()"
+    return p.Function(
+        _pack_call(function, args, {}), recipe, spawned=True, file=_file(function)
+    ), f"{_name(function)}()"
 
 
 def _name(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
+
+
+def _file(function: Any) -> str:
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    return code.co_filename if code else ""
 
 
 def _pack_call(function: Any, args: Any, kwargs: dict[str, Any]) -> p.Shipment:

@@ -7,7 +7,7 @@ from typing import Any
 
 from distdebug.options import Options
 from distdebug.rank.sharing import Handles
-from distdebug.recording.events import Failed, Finished, Recipe, Stack
+from distdebug.recording.events import Failed, Finished, Order, Recipe, Stack
 from distdebug.recording.folder import Folder
 from distdebug.recording.sources import SourceFiles
 from distdebug.text.words import printable
@@ -72,6 +72,10 @@ class Parcel:
     """Of a tensor's elements, most of which its repr leaves out."""
     failed: bool = False
     """There is no value, and `text` says why."""
+    borrowed: tuple[tuple[str, str], ...] = ()
+    """Each variable that an expression read from a caller's frame, with that caller's name."""
+    remembered: tuple[tuple[str, str], ...] = ()
+    """Likewise, those from a function that has returned."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,8 @@ class Function:
     recipe: Recipe
     spawned: bool = False
     """Call it as `torch.multiprocessing.spawn` does: with the rank first, and with no process group."""
+    file: str = ""
+    """The file name that the function was compiled under."""
 
 
 @dataclass(frozen=True)
@@ -141,6 +147,8 @@ class Evaluate:
     """How many of the user's frames to go up."""
     digest_budget: int = 0
     """Unless 0, the reply is not the value but a `Digest` of each tensor in it, with so many elements in all."""
+    finished: tuple[int, ...] = ()
+    """The ranks whose code has returned before the user could look at it."""
 
 
 @dataclass(frozen=True)
@@ -166,12 +174,14 @@ class Survey:
 
 @dataclass(frozen=True)
 class Go:
-    """How far a paused rank should run. The fields are those of `probes.pauses.Order`."""
+    order: Order
 
-    count: int = 1
-    goal: str = ""
-    unit: str | None = None
-    state: str | None = None
+
+@dataclass(frozen=True)
+class BreakAt:
+    """Replaces the lines that the current run stops at."""
+
+    places: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -243,4 +253,6 @@ class Refusal:
     reason: str
 
 
-Command = Run | Push | Evaluate | Look | Survey | Go | ListShards | SendNothing | Signal | Unwind | Rebuild | Exit
+Command = (
+    Run | Push | Evaluate | Look | Survey | Go | BreakAt | ListShards | SendNothing | Signal | Unwind | Rebuild | Exit
+)

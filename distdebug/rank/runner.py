@@ -56,7 +56,7 @@ class Runner:
                 shown = displays.finish() if isinstance(command.target, Cell) else []
             finally:
                 self._interruptible = False
-                self._context.get(Pauses).begin(frozenset())
+                self._context.get(Pauses).end()
             ending = ev.Finished(command.run, shorten(result.text, _LONGEST_RECORDED_RESULT), exit_stack)
         except BaseException as error:
             if not self._recorder.in_rank:  # a child from os.fork must not go on as a second rank
@@ -88,7 +88,7 @@ class Runner:
             except BaseException as late:
                 error = late
         self._interruptible = False
-        self._context.get(Pauses).begin(frozenset())
+        self._context.get(Pauses).end()
         if not self._recorder.interrupted.is_set():
             self.failure = error
             failed = None if error is None else ev.Failed(run, failures.describe(error, self._context))

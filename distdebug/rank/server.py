@@ -26,7 +26,7 @@ from distdebug.probes.c10d.rendezvous import Rendezvous
 from distdebug.probes.devices.gpus import Gpus
 from distdebug.probes.devices.placement import Placement
 from distdebug.probes.patches import Patches
-from distdebug.probes.pauses import Order, Pauses
+from distdebug.probes.pauses import Pauses
 from distdebug.probes.recorder import Recorder
 from distdebug.rank import channel, inspection, own_ranks, shards, shipping, targets
 from distdebug.rank import protocol as p
@@ -167,7 +167,11 @@ class Server:
                 with context.get(Gpus).reading():
                     return shards.local_shards(context, command.pattern)
             case p.Go():
-                return context.get(Pauses).go(Order(**vars(command)))
+                return context.get(Pauses).go(command.order)
+            case p.BreakAt():
+                if command.places:
+                    context.get(Groups).suspend_timeouts(True)
+                return context.get(Pauses).break_at(command.places)
             case p.SendNothing():
                 return recovery.send_nothing(context, command.group, command.destination, command.tag)
             case p.Signal():

@@ -472,6 +472,10 @@ class Paused(Event):
     kind: PauseKind
     text: str
     site: int
+    thread: str = ""
+    """The name of the thread that paused, unless it is the main one."""
+    early: bool = False
+    """Whether a breakpoint came before the goal of the latest `Order`."""
 
 
 class Unpaused(Event):
@@ -701,6 +705,22 @@ class RunStarted(Event):
     def is_command(self) -> bool:
         """Whether a watched command started the ranks. `ranks` are then all that this attempt has."""
         return self.recipe is not None and self.recipe.kind == "command"
+
+
+Goal = Literal["pause", "fsdp", "collective", "optimizer", "divergence", "line", "call", "place", "end"]
+"""The next point of `pause_on`; a transition of `unit` to `state`; one of three events; the next line; the next line,
+also inside a call; the line at `place`; or the end of the run."""
+
+
+class Order(Event):
+    """How far the ranks are to run before they pause. The launcher records it and sends it to them."""
+
+    goal: Goal = "pause"
+    count: int = 1
+    unit: str | None = None
+    state: str | None = None
+    place: str = ""
+    from_breakpoint: bool = False
 
 
 class CommandExited(Event):

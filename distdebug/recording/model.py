@@ -47,6 +47,8 @@ class Recording:
         """The number of records of each type that only a later release knows."""
         self.timed_out: ev.TimedOut | None = None
         self.command_exit: ev.CommandExited | None = None
+        self.order: ev.Order | None = None
+        """The latest order of this run."""
         self.stopped_at = 0.0
         """When the run was interrupted or closed."""
         self.interrupted = False
@@ -72,7 +74,12 @@ class Recording:
     @property
     def awaits_command(self) -> bool:
         """Whether a watched command still runs. It may yet fail, or start more ranks."""
-        return self.run.is_command and not self.command_exit
+        return self.run.is_command and not self.command_exit and not self.missed_goal
+
+    @property
+    def missed_goal(self) -> bool:
+        """Whether the ranks finished on their way to a pause. They are then kept, for the user to inspect."""
+        return self.order is not None and self.order.goal != "end" and all(rank.finished for rank in self.ranks)
 
     @property
     def is_restarting(self) -> bool:
@@ -124,6 +131,8 @@ class Recording:
                 self.samples.append(event)
             case ev.TimedOut():
                 self.timed_out = event
+            case ev.Order():
+                self.order = event
             case ev.CommandExited():
                 self.command_exit = event
             case ev.Interrupted():
@@ -148,7 +157,7 @@ class Recording:
                 rank.creations.clear()
         self.run = run
         self.notices, self.checks = [], Checks()
-        self.timed_out = self.command_exit = None
+        self.timed_out = self.command_exit = self.order = None
         self.stopped_at = 0.0
         self.interrupted = self.closed = False
 

@@ -11,7 +11,7 @@ from distdebug.diagnose.findings import Finding
 from distdebug.recording.events import Configured, Noted, user_frames
 from distdebug.recording.model import Recording
 from distdebug.text.words import capital, count, group_ranks, listing, paragraphs, shorten, size, who
-from distdebug.views import tracks
+from distdebug.views import stepping, tracks
 from distdebug.views.display import View
 from distdebug.views.fsdp import at_pause
 from distdebug.views.markdown import prose
@@ -41,6 +41,8 @@ class Report(View):
     """The job's environment, by which `markdown` recognises its secrets."""
     _reprs: dict[int, str] = field(default_factory=dict, compare=False)
     """The results' reprs, made on the ranks, because one that fails or blocks here would take the report with it."""
+    _output: str = field(default="", compare=False)
+    """What the ranks printed during the step that returned this report."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as `--json` writes it."""
@@ -60,7 +62,8 @@ class Report(View):
         headline = None if self._preface == _DUMPS else headline
         shown = {rank: shorten(text, 200) for rank, text in self._reprs.items() if text not in ("None", "")}
         results = "\n".join(f"{capital(who(ranks))} returned {text}" for ranks, text in group_ranks(shown)[:8])
-        return paragraphs(headline, results if self.status == "ok" else self._preface, *findings, "\n".join(self.notes))
+        opening = results if self.status == "ok" else self._preface
+        return paragraphs(self._output, headline, opening, *findings, "\n".join(self.notes))
 
 
 def title(recording: Recording) -> str:
@@ -78,7 +81,7 @@ def setup(recording: Recording) -> str:
 
 
 def notes(recording: Recording, status: Status, now: float) -> list[str]:
-    found = list(dict.fromkeys(text for _, text in recording.notices))
+    found = [*stepping.goal_notes(recording, status), *dict.fromkeys(text for _, text in recording.notices)]
     found += [f"{name} has {count(n, 'damaged record')}; the rest is shown." for name, n in recording.damaged.items()]
     if recording.unknown:
         skipped = f"{count(recording.unknown.total(), 'record')} ({listing(sorted(recording.unknown), 3)})"
@@ -190,8 +193,9 @@ def _pauses(recording: Recording) -> str:
         if (pause := rank.run.paused)
     }
     lines = []
-    for ranks, (pause, frame) in group_ranks(pauses, lambda pair: (pair[0].text, pair[1])):
-        lines.append(f"Paused on {who(ranks)}{f': {pause.text}' if pause.text else ''}.")
+    for ranks, (pause, frame) in group_ranks(pauses, lambda pair: (pair[0].text, pair[0].thread, pair[1])):
+        thread = pause.thread and f", in the thread {pause.thread}"
+        lines.append(f"Paused on {who(ranks)}{thread}{f': {pause.text}' if pause.text else ''}.")
         lines += [f"  {frame.place}  {frame.code}"] if frame else []
     return "\n".join([*lines, *blocked_by_pauses(recording)])
 
@@ -201,7 +205,9 @@ def pause_details(recording: Recording) -> str:
     kinds = {rank.run.paused.kind for rank in recording.ranks if rank.run.paused}
     sharded = kinds - {"placement", "breakpoint"} and any(rank.fsdp.units for rank in recording.ranks)
     return paragraphs(
-        str(Placement.of(recording)) if "placement" in kinds else "", at_pause(recording) if sharded else ""
+        str(Placement.of(recording)) if "placement" in kinds else "",
+        at_pause(recording) if sharded else "",
+        stepping.how_to_go_on(recording),
     )
 
 

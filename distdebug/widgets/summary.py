@@ -41,7 +41,7 @@ def actions(session: Session) -> list[str]:
     """Return the labels of the buttons that apply to the job as it is now."""
     if not session.live:
         return []
-    steps = ["Step", "Until", "Next line", "Resume"] if session.verdict.status == "paused" else []
+    steps = ["Step", "Until", "Next line", "Step into", "Resume"] if session.verdict.status == "paused" else []
     return ["Restart"] if session.recording.closed else [*steps, "Interrupt", "Restart", "Close"]
 
 
