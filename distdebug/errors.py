@@ -13,4 +13,5 @@ class RankError(RuntimeError):
 
     def _render_traceback_(self) -> list[str]:
         headline, *rest = str(self).splitlines()
-        return [f"\x1b[1;31m{headline}\x1b[0m", *rest]
+        # Bold and not red, because JupyterLab's dark theme would draw that dark red on dark red.
+        return [f"\x1b[1m{headline}\x1b[0m", *rest]

@@ -42,6 +42,7 @@ def execute(notebook, folder):
 def scrub(text, folder):
     """Without colours, this machine's paths, or the date in a recording's name."""
     text = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", text)
+    text = re.sub(r"^As of \d.*\n\n", "", text)  # points to a recording that the reader does not have
     roots = {sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")}
     roots |= {str(folder), str(folder.resolve()), str(Path(distdebug.__file__).parents[1])}
     for root in sorted(roots, key=len, reverse=True):

@@ -16,6 +16,7 @@ STAMP = struct.Struct("<Qd")
 """A record of the times file: the log's bytes from this offset on were written at this time or later."""
 
 LONGEST_LINE = 2_000
+_CONTEXT = 200
 _BLOCK = 1 << 16
 _CURSOR_UP = b"\x1b[A"
 _ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
@@ -38,12 +39,19 @@ def without_escapes(text: str) -> str:
     return _ESCAPE.sub("", text)
 
 
-def as_shown(raw: bytes) -> str:
-    """What a terminal would be left showing of a line: the last redraw, with colours as its only escapes."""
+def as_shown(raw: bytes, wanted: str = "") -> str:
+    """What a terminal would be left showing of a line: the last redraw, with colours as its only escapes.
+
+    A line that is too long is cut so that it keeps `wanted`, which is in folded case.
+    """
     redraws = raw.replace(_CURSOR_UP, b"").rstrip(b"\r")
     last = redraws[redraws.rfind(b"\r") + 1 :]
     text = last[: LONGEST_LINE * 4].decode(errors="replace")
     text = _ESCAPE.sub(lambda match: match[0] if match[0].endswith("m") else "", text)
+    if wanted and len(last) > LONGEST_LINE:
+        text = without_escapes(last.decode(errors="replace"))
+        skipped = text.casefold().find(wanted) - _CONTEXT
+        text = f"… {text[skipped:]}" if skipped > 0 else text
     return text if len(text) <= LONGEST_LINE else text[:LONGEST_LINE] + " … (cut; see job.logs)"
 
 
@@ -73,7 +81,7 @@ class Log:
         wanted = search.casefold()
         found: list[tuple[int, str]] = []
         for offset, raw in _redrawn(self._backwards(start, self.size() if end is None else end, wanted)):
-            text = as_shown(raw)
+            text = as_shown(raw, wanted)
             if not wanted or wanted in without_escapes(text).casefold():
                 found.append((offset, text))
                 if len(found) == count:
@@ -102,9 +110,10 @@ class Log:
             pieces = data.split(b"\n")
             rest = pieces.pop(0) if position > start else b""
             offset = position + len(rest) + 1 if position > start else position
-            if len(rest) > _BLOCK:  # keep the last redraw of a bar, or the start of a very long line
+            if len(rest) > _BLOCK:  # keep the last redraw of a bar, or the start or match of a very long line
                 redraw = rest.rstrip(b"\r").rfind(b"\r")
-                rest = rest[max(redraw, 0) :][:_BLOCK]
+                match = rest.lower().find(wanted.encode(), max(redraw, 0))
+                rest = rest[max(redraw, match - _CONTEXT * 4, 0) :][:_BLOCK]
             if wanted and wanted not in without_escapes(data.decode(errors="replace")).casefold():
                 continue
             located = []

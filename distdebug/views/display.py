@@ -32,9 +32,9 @@ class View:
     def __str__(self) -> str:
         return f"{self._text()}\n\n{_SIMULATED}" if self._simulated else self._text()
 
-    def _repr_html_(self) -> str | None:
-        html = self._html()
-        return f"{html}<p>{_SIMULATED}</p>" if html and self._simulated else html
+    def _repr_html_(self) -> str:
+        html = self._html() or wrapped(self._text())
+        return f"{html}<p>{_SIMULATED}</p>" if self._simulated else html
 
     def __repr__(self) -> str:
         return str(self)
@@ -97,6 +97,12 @@ class TableView(View):
 
     def _html(self) -> str | None:
         return "".join(table.html() for table in self._tables) or None
+
+
+def wrapped(text: str) -> str:
+    """Return text as HTML that wraps between words. JupyterLab wraps plain text inside them."""
+    style = "white-space:pre-wrap;word-break:normal;overflow-wrap:break-word"
+    return f'<pre class="tex2jax_ignore mathjax_ignore" style="{style}">{escape(text)}</pre>'
 
 
 def tables_of(view: TableView) -> Sequence[Table]:

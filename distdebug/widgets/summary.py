@@ -18,31 +18,64 @@ from distdebug.views.timeline import blamed
 Data = dict[str, Any]
 _EVIDENCE = {"crash": "logs", "device": "placement", "stuck": "stacks", "slow": "timeline", "silent": "timeline"}
 _MOST_SPELLED_OUT, _MOST_SINGLED_OUT = 12, 4
+DESTRUCTIVE = ("Restart", "Close")
+"""The buttons that discard the ranks' variables."""
 
 
 def summary(session: Session, _query: Data) -> Data:
     with session.read() as recording:
         report = session.report(with_results=False)
         at_fault = blamed(recording, report.findings)
-        chips = [_chip(rank, recording, rank.number in at_fault) for rank in recording.ranks]
+        freed = _freed(session)
+        ranks = [] if recording.awaits_ranks else recording.ranks
+        chips = [_chip(rank, recording, rank.number in at_fault) for rank in ranks]
         return {
             "title": title(recording),
             "status": report.status,
+            "run": recording.run.run,
+            "superseded": False,
+            "load": load_call(session),
             "ranks": chips,
             "groups": _groups(chips) if len(chips) > _MOST_SPELLED_OUT else [],
-            "findings": list(map(_card, report.findings)),
+            "findings": [_card(finding, freed) for finding in report.findings],
             "preface": preface(recording, report.status),
             "notes": list(map(code_spans, report.notes)),
             "actions": [label for label in actions(session) if label != "Until"],
+            "destructive": () if recording.closed else DESTRUCTIVE,
         }
+
+
+def superseded(last: Data) -> Data:
+    """Turn the last summary of a run into what is still true once the ranks have gone on to another."""
+    cards = [{**card, "past": card["severity"] == "error"} for card in last["findings"]]
+    note = code_spans("The ranks have run other code since. `%distdebug status` shows them as they are now.")
+    emptied: Data = {name: [] for name in ("ranks", "groups", "actions")}
+    return (
+        last
+        | emptied
+        | {"superseded": True, "status": "interrupted", "findings": cards, "preface": "", "notes": [note]}
+    )
+
+
+def load_call(session: Session) -> str:
+    return f"distdebug.load({session.location!r})"
 
 
 def actions(session: Session) -> list[str]:
     """Return the labels of the buttons that apply to the job as it is now."""
     if not session.live:
         return []
-    steps = ["Step", "Until", "Next line", "Step into", "Resume"] if session.verdict.status == "paused" else []
-    return ["Restart"] if session.recording.closed else [*steps, "Interrupt", "Restart", "Close"]
+    if session.recording.closed:
+        return ["Restart"]
+    status = session.verdict.status
+    steps = ["Step", "Until", "Next line", "Step into", "Resume"] if status == "paused" else []
+    return [*steps, *(() if status == "ok" or _freed(session) else ["Interrupt"]), *DESTRUCTIVE]
+
+
+def _freed(session: Session) -> bool:
+    """Tell whether an interrupt has ended the run on every rank."""
+    recording = session.recording
+    return recording.interrupted and not any(rank.run.interrupt_failed for rank in recording.ranks)
 
 
 def code_spans(text: str) -> list[str]:
@@ -50,7 +83,7 @@ def code_spans(text: str) -> list[str]:
     return re.split(r"`([^`\n]+)`", text)
 
 
-def _card(finding: Finding) -> Data:
+def _card(finding: Finding, freed: bool) -> Data:
     # A paragraph with indented lines is a table or quotes code, and has to keep its layout.
     evidence = [
         {"preformatted": text} if re.search(r"(?m)^  ", text) else {"spans": code_spans(text)}
@@ -58,6 +91,7 @@ def _card(finding: Finding) -> Data:
     ]
     return {
         "severity": finding.severity,
+        "past": freed and finding.severity == "error",
         "title": findings.title(finding),
         "summary": code_spans(finding.summary),
         "evidence": evidence,
@@ -84,13 +118,15 @@ def _activity(rank: Rank, recording: Recording) -> _Activity:
     if lost_peer(rank.error):
         return _Activity("victim", "lost a peer")
     if rank.error:
-        return _Activity("failed", rank.error.type)
+        return _Activity("failed", rank.error.type, rank.error.stack)
     if exited and not (rank.finished and not recording.run.cell):
         return _Activity("failed", exited.signal or f"exit code {exited.code}")
     if rank.run.interrupt_failed:
         return _Activity("failed", "cannot be interrupted")
-    if recording.has_ended(rank) or (recording.interrupted and lives_on):
-        return _Activity("done", "idle" if (recording.run.cell or recording.interrupted) and lives_on else "done")
+    if recording.interrupted:
+        return _Activity("idle", "idle" if lives_on else "ended")
+    if recording.has_ended(rank):
+        return _Activity("done", "idle" if recording.run.cell and lives_on else "done")
     if rank.run.paused:
         return _Activity("paused", "paused", rank.sites[rank.run.paused.site])
     if ops := rank.waits_for:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict, astuple
 
+from distdebug.recording.folder import COMMAND
 from distdebug.recording.logs import label
 from distdebug.recording.phase_totals import SUMMED
 from distdebug.text.words import size
@@ -23,7 +24,8 @@ _PAGE_CHARACTERS = 100_000
 
 def log_page(session: Session, query: Data) -> Data:
     """Return the last rows of the logs of `ranks` (by default all), before the offsets in `end` if there are any."""
-    chosen = [log for log in session.logs() if not query.get("ranks") or log.rank in query["ranks"]]
+    every = session.logs()
+    chosen = [log for log in every if not query.get("ranks") or log.rank in query["ranks"]]
     end = {log.rank: (query.get("end") or {}).get(str(log.rank), log.size()) for log in chosen}
     rows = _PAGE_ROWS
     while True:
@@ -35,7 +37,16 @@ def log_page(session: Session, query: Data) -> Data:
         "rows": [[label(row.lines), sorted(row.lines), row.text] for row in page.rows],
         "end": {str(rank): offset for rank, offset in end.items()},
         "earlier": page.earlier and {str(rank): offset for rank, offset in page.earlier.items()},
+        "empty": _no_lines(query),
+        "has_command": every[-1].rank == COMMAND,
     }
+
+
+def _no_lines(query: Data) -> str:
+    """Say that a page is empty, and how much of the logs that speaks for."""
+    what = "No line matches" if query.get("search") else "No output"
+    whose = " in the chosen logs" if query.get("ranks") else ""
+    return what + whose + (" up to here. Tick Follow to include later lines." if query.get("end") else " so far.")
 
 
 def timeline_window(session: Session, query: Data) -> Data:

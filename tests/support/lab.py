@@ -31,6 +31,9 @@ class Lab:
 
     def reopen_without_its_kernel(self):
         self.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        self.reload()
+
+    def reload(self):
         self.save()
         self.page.reload()
         self.wait_for_kernel()

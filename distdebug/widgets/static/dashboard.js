@@ -3,6 +3,7 @@
 import { element, labelled } from "./dom.js";
 import { fsdpPanel } from "./fsdp.js";
 import { logPanel } from "./logs.js";
+import { requests, unansweredNotice } from "./requests.js";
 import { summaryPanel } from "./summary.js";
 import { tablePanel } from "./tables.js";
 import { timelinePanel } from "./timeline.js";
@@ -17,25 +18,29 @@ const PANELS = {
 };
 
 // What a panel knows of the widget: its own data, and its own query.
-function connection(model, name) {
+function connection(model, name, send) {
   const query = () => model.get("queries")[name] ?? {};
   const ask = (changes) => {
     model.set("queries", { ...model.get("queries"), [name]: { ...query(), ...changes } });
     model.save_changes();
   };
-  const send = (action, options) => model.send({ action, options });
-  return { data: () => model.get(name), query, ask, send, ranks: () => model.get("summary").ranks.length };
+  const isAnswered = () => JSON.stringify(model.get("answered")[name] ?? {}) === JSON.stringify(query());
+  const summary = () => model.get("summary");
+  return { data: () => model.get(name), query, ask, isAnswered, send, summary, ranks: () => summary().ranks.length };
 }
 
 export function dashboard(model) {
   const names = model.get("shown");
+  const request = requests(model);
   const select = (name) => {
     model.set("tab", name);
     model.save_changes();
   };
   const tabs = names.map((name, index) => {
     const [label, make] = PANELS[name];
-    const panel = make(connection(model, name));
+    const tab = connection(model, name, request.press);
+    const [panel, notice] = [make(tab), unansweredNotice(tab)];
+    panel.node.append(notice.node);
     const handle = element("button", "dd-tab", label);
     handle.setAttribute("role", "tab");
     labelled(panel.node, label).setAttribute("role", "tabpanel");
@@ -49,9 +54,9 @@ export function dashboard(model) {
       next.handle.focus();
     });
     model.on(`change:${name}`, panel.update);
-    model.on("change:queries", panel.update);
+    for (const { update } of [panel, notice]) model.on("change:queries change:answered", update);
     panel.update();
-    return { name, handle, ...panel };
+    return { name, handle, ask: tab.ask, ...panel };
   });
   const showTab = () => {
     for (const { name, handle, node } of tabs) {
@@ -61,17 +66,22 @@ export function dashboard(model) {
     }
   };
   const showEvidence = (name, ranks) => {
-    if (name === "logs") connection(model, name).ask({ ranks, search: "", end: null });
+    const { handle, node, ask } = tabs.find((tab) => tab.name === name);
+    if (name === "logs") ask({ ranks, search: "", end: null });
     select(name);
-    const { handle, node } = tabs.find((tab) => tab.name === name);
     handle.focus({ preventScroll: true });
     node.scrollIntoView({ block: "nearest" });
   };
-  const top = summaryPanel(model, { showEvidence, label: (name) => PANELS[name][0] });
+  const top = summaryPanel(model, { showEvidence, label: (name) => PANELS[name][0] }, request.press);
   const list = element("div", "dd-tabs", ...tabs.map(({ handle }) => handle));
   list.setAttribute("role", "tablist");
-  const above = names.length > 1 ? [...Object.values(top), list] : [top.title, top.notes];
-  const root = element("div", "distdebug", ...above, ...tabs.map(({ node }) => node));
+  const panels = tabs.map(({ node }) => node);
+  const whole = [...Object.values(top), request.node, list, ...panels];
+  const root = element("div", "distdebug", ...(names.length > 1 ? whole : [top.title, top.notes, ...panels, request.node]));
+  const showAge = () => root.classList.toggle("dd-superseded", model.get("summary").superseded);
+  model.on("change:summary", showAge);
+  model.on("comm_live_update", () => root.classList.add("dd-offline"));
+  showAge();
   root.dataset.lmSuppressShortcuts = "true"; // keys typed here are not notebook commands
   model.on("change:tab", showTab);
   showTab();

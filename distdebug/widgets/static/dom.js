@@ -34,9 +34,9 @@ export function redraw(node, data, children) {
   node.drawn = key;
   const focused = node.contains(document.activeElement);
   if (focused && node !== document.activeElement) node.wanted = document.activeElement.textContent;
-  const open = node.querySelector("details")?.open;
+  const open = [...node.querySelectorAll("details")].map((each) => each.open);
   node.replaceChildren(...children());
-  if (open) node.querySelector("details")?.setAttribute("open", "");
+  node.querySelectorAll("details").forEach((each, index) => (each.open = open[index]));
   // A button may go away for a moment, as Step does while the ranks run, so the node holds the focus meanwhile.
   if (focused) {
     node.setAttribute("tabindex", node.tabIndex); // makes it focusable, without changing the order of Tab

@@ -13,6 +13,11 @@ async function importModule(entry, sources) {
 }
 
 export default {
+  // This runs even if the dashboard's cell is never scrolled into view.
+  async initialize({ model }) {
+    const { keepCopySaved } = await importModule("saving.js", model.get("modules"));
+    keepCopySaved(model);
+  },
   async render({ model, el }) {
     const { dashboard } = await importModule("dashboard.js", model.get("modules"));
     el.append(dashboard(model));

@@ -3,6 +3,7 @@
 import { button, element, labelled, onResize, rankColour, redraw } from "./dom.js";
 
 const ESCAPE = /\x1b\[([0-9;]*)m/;
+const COMMAND = -1; // stands for a rank, in the logs of a watched command
 const ANSI_NAMES = ["black", "red", "green", "yellow", "blue", "magenta", "cyan", "white"];
 
 function indexedColour(index) {
@@ -58,12 +59,15 @@ export function logPanel(tab) {
     choice.classList.add("dd-rank-choice");
     return rankColour(choice, rank);
   };
+  const command = button("Command", (event) => choose(COMMAND, event.shiftKey || event.ctrlKey || event.metaKey));
+  command.title = "Only what the command's other processes wrote";
   const search = labelled(element("input", "dd-search"), "Search logs");
   Object.assign(search, { type: "search", placeholder: "Search logs", value: asked().search });
   let typing;
+  let searched = search.value;
   search.addEventListener("input", () => {
     clearTimeout(typing);
-    typing = setTimeout(() => ask({ search: search.value, end: null }), 200);
+    typing = setTimeout(() => ask({ search: (searched = search.value), end: null }), 200);
   });
   const follow = Object.assign(element("input", ""), { type: "checkbox" });
   follow.addEventListener("change", () => ask({ end: follow.checked ? null : tab.data().end }));
@@ -82,29 +86,32 @@ export function logPanel(tab) {
     // The ranks of a watched command may join after the panel is made.
     while (choices.length < tab.ranks()) {
       choices.push(choiceOf(choices.length));
-      search.before(choices.at(-1));
+      command.before(choices.at(-1));
     }
     all.setAttribute("aria-pressed", !query.ranks.length);
     choices.forEach((choice, rank) => choice.setAttribute("aria-pressed", query.ranks.includes(rank)));
+    command.hidden = !page.has_command;
+    command.setAttribute("aria-pressed", query.ranks.includes(COMMAND));
+    if (query.search !== searched) search.value = searched = query.search; // a click on a finding clears it
     follow.checked = !query.end;
     earlier.disabled = !page.earlier;
     // A busy kernel answers only when its cell ends, so filter what is already here meanwhile.
     const needle = query.search.toLowerCase();
-    const rows = page.rows.filter(
-      ([, ranks, text]) =>
-        (!query.ranks.length || ranks.some((rank) => query.ranks.includes(rank))) &&
-        text.replace(new RegExp(ESCAPE, "g"), "").toLowerCase().includes(needle),
-    );
+    const fits = ([, ranks, text]) =>
+      (!query.ranks.length || ranks.some((rank) => query.ranks.includes(rank))) &&
+      text.replace(new RegExp(ESCAPE, "g"), "").toLowerCase().includes(needle);
+    const rows = tab.isAnswered() ? page.rows : page.rows.filter(fits);
+    const partial = needle ? "Only the lines on this page have been searched so far." : "The lines have not been read yet.";
+    const remark = tab.isAnswered() ? (rows.length ? "" : page.empty) : needle || !rows.length ? partial : "";
     const line = ([label, ranks, text]) => {
       const gutter = element("span", "dd-gutter", label);
       if (ranks.length === 1 && ranks[0] >= 0) rankColour(gutter, ranks[0]);
       return element("div", "dd-line", gutter, element("span", "dd-text", ...coloured(text)));
     };
-    const empty = element("div", "dd-empty", needle ? "No line matches." : "No output.");
-    if (redraw(lines, [rows, needle], () => (rows.length ? rows.map(line) : [empty]))) {
+    if (redraw(lines, [rows, remark], () => [...rows.map(line), remark ? element("div", "dd-empty", remark) : ""])) {
       requestAnimationFrame(() => (lines.scrollTop = lines.scrollHeight));
     }
   };
-  const bar = element("div", "dd-bar", all, search, earlier, element("label", "", follow, "Follow"));
+  const bar = element("div", "dd-bar", all, command, search, earlier, element("label", "", follow, "Follow"));
   return { node: element("div", "", bar, lines), update };
 }

@@ -6,14 +6,16 @@ import { button, element, rankColour, redraw } from "./dom.js";
 const spans = (pieces) => pieces.map((piece, index) => (index % 2 ? element("code", "", piece) : piece));
 const doing = ({ what, where }) => (where ? `${what} at ${where}` : what);
 
-function findingCard({ severity, title, summary, evidence, hint, tab, ranks }, tabs) {
-  const headline = element("button", "dd-headline", `${title}: `, ...spans(summary));
+function findingCard({ severity, title, summary, evidence, hint, tab, ranks, past }, tabs) {
+  const headline = element("button", "dd-headline", `${past ? "Before the interrupt" : title}: `, ...spans(summary));
   headline.title = `Show the evidence in ${tabs.label(tab)}`;
   const head = element("div", "dd-finding-head", headline, element("span", "dd-evidence", `${tabs.label(tab)} ›`));
   head.addEventListener("click", () => tabs.showEvidence(tab, ranks));
   const blocks = evidence.map((it) => (it.spans ? element("p", "", ...spans(it.spans)) : element("pre", "", it.preformatted)));
   const advice = hint ? element("p", "", element("b", "", "Try: "), ...spans(hint)) : "";
-  return element("div", `dd-finding dd-${severity}`, head, ...blocks, advice);
+  // The evidence speaks of ranks that are waiting, which they no longer are.
+  const body = past ? [element("details", "", element("summary", "", "How the ranks stood then"), ...blocks)] : blocks;
+  return element("div", `dd-finding dd-${past ? "past" : severity}`, head, ...body, advice);
 }
 
 function findingCards(findings, tabs) {
@@ -40,22 +42,23 @@ function rankChips(ranks, groups) {
   return [element("div", "dd-chips", ...alone), ...grouped];
 }
 
-export function summaryPanel(model, tabs) {
+export function summaryPanel(model, tabs, press) {
   const names = ["title", "ranks", "preface", "findings", "notes", "actions"];
   const parts = Object.fromEntries(names.map((name) => [name, element("div", `dd-${name}`)]));
   parts.title.setAttribute("role", "status");
   const draw = (name, data, children) => redraw(parts[name], data, children);
   const update = ({ offline } = {}) => {
-    const { title, status, ranks, groups, preface, findings } = model.get("summary");
-    const gone = offline ? ["The kernel is gone, so this is how the job last stood."] : [];
+    const { title, status, ranks, groups, preface, findings, load } = model.get("summary");
+    const gone = offline ? ["The kernel is gone, so this is how the job last stood. To read its recording, run ", load, "."] : [];
+    const word = offline && ["running", "paused", "hung"].includes(status) ? `was ${status}` : status;
     const notes = [...model.get("summary").notes, model.get("problem"), gone].filter((pieces) => pieces.length);
     const actions = offline ? [] : model.get("summary").actions;
-    draw("title", [title, status], () => [element("span", `dd-status dd-${status}`, status), title]);
+    draw("title", [title, word], () => [element("span", `dd-status dd-${status}`, word), element("span", "", title)]);
     draw("ranks", [ranks, groups], () => rankChips(ranks, groups));
     draw("preface", preface, () => (preface ? [element("pre", "", preface)] : []));
     draw("findings", findings, () => findingCards(findings, tabs));
     draw("notes", notes, () => notes.map((note) => element("p", "", ...spans(note))));
-    draw("actions", actions, () => actions.map((action) => button(action, () => model.send({ action }))));
+    draw("actions", actions, () => actions.map((action) => button(action, () => press(action))));
   };
   model.on("change:summary", () => update());
   model.on("change:problem", () => update());

@@ -10,6 +10,8 @@ from helpers import eventually
 from lab import running_lab
 from playwright.sync_api import expect
 
+import distdebug
+
 LAUNCH = """
 import os, time, distdebug
 def train():
@@ -243,5 +245,68 @@ def test_many_ranks_share_a_caption_resume_keeps_the_focus_and_a_lost_kernel_is_
         expect(resume).to_be_focused()
         lab.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
         expect(widget.locator(".dd-notes")).to_contain_text("The kernel is gone")
+        expect(widget.locator(".dd-status")).to_have_text("was paused")
         expect(resume).to_have_count(0)
         assert lab.errors == []
+
+
+FAILS_LATER = """
+import os, time, distdebug
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.05)
+def train():
+    print("needle", *range(1000), sep="\\n")
+    wait_for("fail")
+    assert os.environ["RANK"] == "0", "bad shard"
+job = distdebug.launch(train, 2, env={"CUDA_VISIBLE_DEVICES": ""})
+job
+"""
+BUSY = "print('kernel', 'busy', flush=True); wait_for('free'); os.remove('free')"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_a_busy_kernel_and_a_reloaded_page_mislead_nobody(workspace):
+    with running_lab(workspace, [FAILS_LATER, BUSY]) as lab:
+        page = lab.page
+        widget, static = page.locator(".distdebug"), page.locator(".dd-static")
+        lab.run_cell(0)
+        expect(widget.locator(".dd-text").last).to_have_text("999")
+
+        lab.run_cell(1)
+        expect(page.locator(".jp-Cell").nth(1)).to_contain_text("kernel busy")
+        widget.get_by_role("button", name="Restart").click()
+        expect(widget.locator(".dd-request")).to_contain_text("Restart is waiting for the kernel")
+        widget.get_by_label("Search logs").fill("needle")
+        expect(widget.locator(".dd-empty")).to_have_text("Only the lines on this page have been searched so far.")
+        Path("free").touch()
+        expect(widget.locator(".dd-notes")).to_contain_text("Restart was pressed while a cell ran, and was not done")
+        expect(widget.locator(".dd-text").first).to_have_text("needle")
+        (recording,) = Path("distdebug-runs").glob("2*")
+        assert distdebug.load(recording).logs(0).count("needle") == 1
+        widget.get_by_label("Search logs").fill("haystack")
+        expect(widget.locator(".dd-empty")).to_have_text("No line matches so far.")
+
+        lab.reload()
+        expect(widget.locator(".dd-status")).to_have_text("running")
+        expect(static).to_contain_text(re.compile(rf"As of \d.*distdebug.load\('{recording}'\).*no verdict yet", re.S))
+        Path("fail").touch()
+        expect(widget.locator(".dd-status")).to_have_text("failed")
+        lab.save()
+        copy = nbformat.read("test.ipynb", 4).cells[0].outputs[-1].data
+        assert all("rank 1 raised AssertionError: bad shard" in copy[kind] for kind in ("text/plain", "text/html"))
+
+        lab.run_cell(1)
+        expect(page.locator("#jp-main-statusbar")).to_contain_text("| Busy")
+        widget.get_by_role("button", name="Interrupt", exact=True).click()
+        expect(widget.locator(".dd-request")).to_contain_text("Interrupt is waiting for the kernel")
+        Path("free").touch()
+        expect(widget.locator(".dd-headline")).to_contain_text("Before the interrupt: rank 1 raised")
+        expect(widget.locator(".dd-actions button")).to_have_text(["Restart", "Close"])
+        expect(widget.locator(".dd-blamed")).to_have_css("box-shadow", re.compile(r"rgb\(2\d\d, 1\d\d, 0\)"))
+        assert lab.errors == []
+
+        lab.reopen_without_its_kernel()
+        expect(static).to_be_visible()
+        expect(static).to_contain_text("rank 1 raised AssertionError: bad shard")

@@ -37,6 +37,13 @@ def test_a_very_long_line_is_cut_and_its_neighbours_stay():
     assert len(long) < 3_000
 
 
+def test_a_search_covers_the_whole_of_a_long_line():
+    for before in (3_000, 100_000, 1_000_000):
+        logs = write_logs([(1, b"first\n" + b"x" * before + b" Needle " + b"y" * 300_000 + b"\nlast\n")])
+        (found,) = shown(logs, search="needle")
+        assert "x Needle y" in found and len(found) < 3_000
+
+
 def test_paging_back_visits_every_line_once():
     both = write_logs(
         *([(n + rank / 2, b"%d of %d %s\n" % (n, rank, b"." * 500)) for n in range(200)] for rank in range(2))
