@@ -61,4 +61,4 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Register the magics. `%load_ext distdebug` calls this."""
-    shell.register_magics(import_module("distdebug.magics").RankMagics)
+    import_module("distdebug.notebook.magics").register(shell)

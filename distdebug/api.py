@@ -9,9 +9,10 @@ from typing import Any
 from distdebug import loading
 from distdebug.errors import RankError, UsageError
 from distdebug.job import Job, RecordedJob, job_of
-from distdebug.launcher import attaching, targets
+from distdebug.launcher import attaching, definitions, targets
 from distdebug.launcher.session import LiveSession, current_session
 from distdebug.launcher.watching import WatchSession
+from distdebug.notebook.jobs import notebook_jobs
 from distdebug.options import MOST_RANKS, AnyPath, Options, checked, positive, takes_command_options, takes_options
 from distdebug.recording import events as ev
 from distdebug.views.display import labelled
@@ -33,7 +34,10 @@ def launch(
     A function is called as `target(*args, **kwargs)` with the process group ready; a script makes its own.
     The ranks exit when all finish well. After a failure or a hang they stay for inspection until `close`.
     """
-    return job_of(LiveSession(Options.of(nproc, **options), *targets.target_of(target, args, kwargs)))
+    session = LiveSession(Options.of(nproc, **options), *targets.target_of(target, args, kwargs))
+    if callable(target):
+        session.pack_again = lambda: targets.target_of(*definitions.latest_call(target, args, kwargs))[0]
+    return _handed_out(session)
 
 
 @takes_options
@@ -54,16 +58,18 @@ def spawn(
     """
     chosen = Options.of(positive("nprocs", nprocs, MOST_RANKS), **options)
     session = LiveSession(chosen, *targets.spawn_target(fn, args))
+    session.pack_again = lambda: targets.spawn_target(*definitions.latest_call(fn, args, None)[:2])[0]
+    job = _handed_out(session)
     session.joins_at_exit = not (join or daemon or "ipykernel" in sys.modules)
     if join and (report := session.wait(None)).status in ("failed", "hung"):
         raise RankError(str(report))
-    return job_of(session)
+    return job
 
 
 @takes_options
 def start(nproc: int = 2, **options: Any) -> Job:
     """Start idle ranks that keep their variables from cell to cell."""
-    return job_of(LiveSession(Options.of(nproc, **options)))
+    return _handed_out(LiveSession(Options.of(nproc, **options)))
 
 
 @takes_command_options
@@ -73,11 +79,16 @@ def watch(command: str | Sequence[Any], **options: Any) -> Job:
     `command` is a list of words, or a string that is split as a shell would split it. Each Python process under it
     that becomes a rank joins the job. After a failure or a hang the ranks stay for inspection until `close`.
     """
-    return job_of(WatchSession(Options.of(1, **options), command))
+    return _handed_out(WatchSession(Options.of(1, **options), command))
+
+
+def _handed_out(session: LiveSession) -> Job:
+    notebook_jobs()  # from now on, a notebook is told of ranks that it loses sight of
+    return job_of(session)
 
 
 def current() -> Job:
-    """Return the open job that was started last, which is the one that `%%ranks` uses."""
+    """Return the job that `%%ranks` uses: the open one that was last started, or chosen with `%distdebug use`."""
     return job_of(current_session())
 
 

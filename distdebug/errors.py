@@ -12,6 +12,15 @@ class RankError(RuntimeError):
     """A `%%ranks` cell, or a `spawn` with `join=True`, failed or hung. The message is the report."""
 
     def _render_traceback_(self) -> list[str]:
-        headline, *rest = str(self).splitlines()
-        # Bold and not red, because JupyterLab's dark theme would draw that dark red on dark red.
-        return [f"\x1b[1m{headline}\x1b[0m", *rest]
+        return _as_traceback(str(self))
+
+
+def shown_as(error: BaseException, text: str) -> None:
+    """Have a notebook show a text in the place of an exception's traceback."""
+    vars(error)["_render_traceback_"] = lambda: _as_traceback(text)
+
+
+def _as_traceback(text: str) -> list[str]:
+    headline, *rest = text.splitlines()
+    # Bold and not red, because JupyterLab's dark theme would draw that dark red on dark red.
+    return [f"\x1b[1m{headline}\x1b[0m", *rest]

@@ -241,7 +241,7 @@ class Job(RecordedJob):
         return self._session.interrupt()
 
     def restart(self) -> None:
-        """Replace the ranks with fresh processes. A launched target or a watched command runs again."""
+        """Replace the ranks with fresh processes. A launched target runs again, with its latest code."""
         self._session.restart()
 
     def close(self) -> None:
@@ -267,16 +267,17 @@ class Job(RecordedJob):
         return self.until(**goal, timeout=timeout) if any(goal.values()) else self._go(Order("fsdp"), None, timeout)
 
     def _buttons(self) -> dict[str, Callable[..., object]]:
+        job = Job(self._session)  # not `self`, because a dashboard must not count as the user's hold on the job
         steps: dict[str, Any] = {
-            "Step": self._step_button,
-            "Until": self._until_button,
-            "Next line": self.next,
-            "Step into": partial(self.next, into=True),
-            "Resume": self.resume,
+            "Step": job._step_button,
+            "Until": job._until_button,
+            "Next line": job.next,
+            "Step into": partial(job.next, into=True),
+            "Resume": job.resume,
         }
         # A button must not wait for the ranks, because the kernel is blocked while it handles a click.
         at_once = {label: partial(method, timeout=0) for label, method in steps.items()}
-        return {**at_once, "Interrupt": self.interrupt, "Restart": self.restart, "Close": self.close}
+        return {**at_once, "Interrupt": job.interrupt, "Restart": job.restart, "Close": job.close}
 
 
 _jobs: WeakValueDictionary[LiveSession, Job] = WeakValueDictionary()
@@ -285,3 +286,11 @@ _jobs: WeakValueDictionary[LiveSession, Job] = WeakValueDictionary()
 def job_of(session: LiveSession) -> Job:
     """Return the session's Job, which is the same object for as long as the user holds it."""
     return _jobs.setdefault(session, Job(session))
+
+
+def held_job(session: LiveSession) -> Job | None:
+    return _jobs.get(session)
+
+
+def session_of(job: Job) -> LiveSession:
+    return job._session

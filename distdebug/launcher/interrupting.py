@@ -23,8 +23,11 @@ def recover(session: Session, workers: WorkerGroup, epoch: int, stack_taker: Cal
         for rank in ranks:
             session.append(ev.InterruptFailed(rank, stack_taker().main_stack(rank), workers.ranks[rank].is_suspended))
 
+    with session.read() as recording:
+        running = [rank.number for rank in recording.ranks if rank.started and not recording.has_ended(rank)]
+    stacks = stack_taker().quick_stacks(running)
     with session.changed:
-        session.append(ev.Interrupted(midway=session.verdict.status in ("running", "paused")))
+        session.append(ev.Interrupted(session.verdict.status in ("running", "paused"), stacks))
         on_nccl = any(group.timeout for rank in session.recording.ranks for group in rank.groups.values())
         messages = _open_receives(session.recording)
     everyone = range(session.nproc)

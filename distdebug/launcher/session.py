@@ -1,22 +1,25 @@
 """The owner of a running job: its processes, its monitor and what it has been told to run."""
 
 import atexit
+import itertools
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from distdebug.errors import UsageError
-from distdebug.launcher import breakpoints, interrupting, machine, repro, targets
+from distdebug.errors import UsageError, shown_as
+from distdebug.launcher import breakpoints, definitions, interrupting, machine, repro, targets
 from distdebug.launcher.monitor import Monitor
 from distdebug.launcher.stacks import StackTaker
 from distdebug.launcher.workers import LaunchedWorkers, WorkerGroup, gather
 from distdebug.options import PAUSE_KINDS, RECORDED, Options
 from distdebug.rank import protocol as p
 from distdebug.rank import shipping
+from distdebug.rank.autoreload import autoreloads
+from distdebug.rank.output import write_line
 from distdebug.recording import environment, folder
 from distdebug.recording import events as ev
 from distdebug.text.words import printable
@@ -29,7 +32,10 @@ from distdebug.views.stacks import MAIN, Stacks
 _EXIT_GRACE = 2.0
 _JOIN_GROUP = p.Cell("start", "")
 """An empty cell. Like any cell, it makes the ranks create their process group if they have none."""
+_RESTARTED = "--- distdebug: the ranks were restarted ---"
+_numbers = itertools.count(1)
 open_jobs: list["LiveSession"] = []
+"""The current job comes last."""
 
 
 class LiveSession(Session):
@@ -38,12 +44,16 @@ class LiveSession(Session):
     workers: WorkerGroup
     joins_at_exit = False
     """Whether this process waits for running ranks before it exits, as multiprocessing does for its children."""
+    pack_again: Callable[[], p.Target] | None = None
+    """Packs a launched function as the notebook defines it now."""
 
     def __init__(self, options: Options, target: p.Target | None = None, name: str = "cells") -> None:
         machine.check_supports(options)
         options = replace(options, pause_on=breakpoints.resolved(options.pause_on, target, {}))
         gpus = {"simulated_gpus": options.simulate_gpus, "shared_gpus": machine.shared_gpus(options)}
         super().__init__(folder.create(options.out, options.nproc, printable(name), **gpus), live=True)
+        self.number = next(_numbers)
+        self.restarts = 0
         self.options = options
         self.target = target
         self._commanding = threading.RLock()
@@ -57,6 +67,8 @@ class LiveSession(Session):
         options = self.options
         self._epoch += 1
         self._closed = False
+        self._definitions: dict[int, Any] = {}
+        """The notebook's functions and classes that these ranks have been sent, by token."""
         self.append(environment.configured({name: getattr(options, name) for name in RECORDED}, dict(options.env)))
         self._start_ranks()
         open_jobs.append(self)
@@ -81,10 +93,10 @@ class LiveSession(Session):
 
     # Running code
 
-    def cell(self, code: str, label: str = "", *, copy_result: bool = True) -> p.Cell:
-        """Check code, and give it a label that no earlier cell has."""
+    def cell(self, code: str, label: str = "", to_python: Callable[[str], str] | None = None) -> p.Cell:
+        """Check code, and give it a label that no earlier cell has. With `to_python`, it is an IPython cell."""
         unique = label if label and f"<{label}>" not in self._cells else f"{label or 'run'}#{self.recording.run.run}"
-        return p.Cell(unique, targets.checked_code(code, "exec"), copy_result)
+        return p.Cell(unique, targets.checked_code(code, "exec", to_python or str), ipython=bool(to_python))
 
     def submit(self, target: p.Target, ranks: tuple[int, ...], pause_on: frozenset[str]) -> None:
         """Start a cell or a function on idle ranks, after recovering from an earlier failure if there was one."""
@@ -116,10 +128,11 @@ class LiveSession(Session):
         self, target: p.Target, ranks: tuple[int, ...], pauses: frozenset[str] = frozenset(), *, fresh: bool = False
     ) -> None:
         last = fresh and self.target is not None
-        if isinstance(target, p.Function):
-            self._cells.update(target.call.cells)
-            self._lent += target.call.handles.owners
-        elif isinstance(target, p.Cell):
+        redefined = definitions.redefined(self._definitions)
+        sent = self._note_sent(target.call) if isinstance(target, p.Function) else {}
+        for definition in sent.values():
+            redefined.pop(definition.__qualname__, None)
+        if isinstance(target, p.Cell):
             self._cells[f"<{target.label}>"] = (target.label, target.source)
         with self.changed:
             number = self.recording.run.run + 1
@@ -128,14 +141,28 @@ class LiveSession(Session):
             self._recovered = False
             self.frame_depth = 0
             self._copied: dict[int, Any] = {}
+            command = p.Run(number, target, last, pauses, autoreloads(), redefined)
             for rank, worker in enumerate(self.workers.ranks):
-                worker.outcome = worker.ask(p.Run(number, target, last, pauses)) if rank in ranks else None
+                worker.shown.clear()
+                worker.outcome = worker.ask(command) if rank in ranks else None
+            self._warn_of_old_code(sent)
         self.workers.activity.set()
+
+    def _note_sent(self, shipment: p.Shipment) -> dict[int, Any]:
+        self._cells.update(shipment.cells)
+        self._lent += shipment.handles.owners
+        sent = shipping.definitions_in(shipment)
+        self._definitions.update(sent)
+        return sent
+
+    def _warn_of_old_code(self, sent: dict[int, Any]) -> None:
+        for name in definitions.redefined(sent):
+            why = "something that they were sent was made from it earlier, and has to be made again"
+            self.append(ev.Notice(f"The notebook has redefined `{name}`, but the ranks run the old code: {why}."))
 
     def push(self, values: Mapping[str, Any]) -> None:
         shipment = targets.pack(values, {f"`{name}`": value for name, value in values.items()})
-        self._cells.update(shipment.cells)
-        self._lent += shipment.handles.owners
+        self._note_sent(shipment)
         replies = self.ask(p.Push(shipment), self._all_ranks, timeout=60)
         for rank in self._all_ranks:
             if reply := replies.get(rank, p.Refusal("it does not answer")):
@@ -252,8 +279,8 @@ class LiveSession(Session):
         """Make Jupyter's stop button interrupt the ranks as well as the cell."""
         try:
             yield
-        except KeyboardInterrupt:
-            self.interrupt()
+        except KeyboardInterrupt as error:
+            shown_as(error, str(self.interrupt()))
             raise
 
     def interrupt(self) -> Report:
@@ -270,8 +297,18 @@ class LiveSession(Session):
 
     def restart(self) -> None:
         with self._commanding:
+            problem = None
+            try:
+                self.target = self.pack_again() if self.pack_again else self.target
+            except UsageError as error:
+                problem = ev.Notice(f"The restart runs the old code, as it was first launched. {error}")
             self.close()
+            self.restarts += 1
+            for rank in self._all_ranks:
+                write_line(self.folder, rank, _RESTARTED)
             self._start()
+            if problem:
+                self.append(problem)
         for notify in self.on_restart:
             notify()
 
@@ -294,6 +331,10 @@ class LiveSession(Session):
             with self._commanding:
                 if self.verdict.status == "ok":  # a restart may have come first
                     self.close()
+
+
+def make_current(session: LiveSession) -> None:
+    open_jobs.sort(key=lambda each: each is session)
 
 
 def current_session() -> LiveSession:

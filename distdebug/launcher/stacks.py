@@ -50,6 +50,7 @@ class StackTaker:
     def __init__(self, workers: WorkerGroup, cells: Mapping[str, tuple[str, str]], sources: Mapping[str, str]) -> None:
         self._workers = workers
         self.files = SourceFiles(workers.root)
+        self.files.claim(*{path for worker in workers.ranks for path in worker.claimed})
         self.files.labels = {filename: label for filename, (label, _) in cells.items()}
         self.files.texts = {**sources, **dict(cells.values())}
 
@@ -65,6 +66,11 @@ class StackTaker:
         if threads is None:
             threads = self._take(rank, native=False)[0]
         return threads[0].stack if threads else ()
+
+    def quick_stacks(self, ranks: Iterable[int]) -> dict[int, Stack]:
+        """Return the main thread's stack of each rank that answers at once."""
+        replies = self._workers.ask(p.Look(), ranks, timeout=0.5)
+        return {rank: reply[0].stack for rank, reply in replies.items() if isinstance(reply, list) and reply}
 
     def loader_stacks(self, rank: int) -> list[Thread]:
         """Return the stacks of the rank's DataLoader workers."""

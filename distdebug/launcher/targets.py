@@ -5,7 +5,7 @@ import inspect
 import os
 import queue
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import Any
@@ -117,12 +117,13 @@ def _packs(value: Any) -> bool:
     return True
 
 
-def checked_code(source: Any, mode: str) -> str:
+def checked_code(source: Any, mode: str, to_python: Callable[[str], str] = str) -> str:
+    """Refuse code that does not parse. `to_python` translates the magics of a `%%ranks` cell."""
     if not isinstance(source, str):
         raise UsageError(f"Give the code as a string, not as {type(source).__name__!r}.")
     source = source.strip() if mode == "eval" else textwrap.dedent(source) if _is_indented(source) else source
     try:
-        ast.parse(source, mode=mode)
+        ast.parse(to_python(source), mode=mode)
     except (SyntaxError, ValueError) as error:
         what = "an expression" if mode == "eval" else "valid Python"
         line = f" on line {error.lineno}: {(error.text or '').strip()}" if isinstance(error, SyntaxError) else ""

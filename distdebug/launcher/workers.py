@@ -12,6 +12,7 @@ import time
 import uuid
 import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
@@ -31,6 +32,7 @@ from distdebug.recording.folder import Folder
 
 _TORCHRUN_ONLY = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 """How the variables begin that torchrun sets and `torch.multiprocessing.spawn` does not."""
+_MOST_UNTAKEN_DISPLAYS = 10_000
 _lifelines: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
@@ -116,6 +118,9 @@ class Worker(Child):
         self._outbox: queue.SimpleQueue[tuple[int, p.Command] | None] = queue.SimpleQueue()
         self._asked: dict[int, Future[Any]] = {}
         self._gone = False
+        self.shown: deque[p.Shown | p.Cleared] = deque(maxlen=_MOST_UNTAKEN_DISPLAYS)
+        """What the latest run has displayed, and its cell has yet to take."""
+        self.claimed: tuple[str, ...] = ()
         self._threads = [threading.Thread(target=loop, daemon=True) for loop in (self._send, self._receive)]
         for thread in self._threads:
             thread.start()
@@ -142,8 +147,13 @@ class Worker(Child):
         with suppress(EOFError, OSError):
             while True:
                 id, value = self._control.recv()
-                self._asked.pop(id).set_result(value)
-                self._on_reply()
+                if id is not None:
+                    self._asked.pop(id).set_result(value)
+                    self._on_reply()
+                elif isinstance(value, p.Claimed):
+                    self.claimed = value.paths
+                else:
+                    self.shown.append(value)
         self._gone = True
         self._refuse_all()
         self._on_reply()

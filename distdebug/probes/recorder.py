@@ -106,6 +106,10 @@ class Recorder:
             self._sources.add(filename)
         return self.files.stack(listed)
 
+    def forget_source(self, filename: str) -> None:
+        """Have a file's text recorded again, because its module is being reloaded."""
+        self._sources.discard(filename)
+
     def error(self, error: BaseException, *, callers: bool = False) -> ev.Error:
         """Describe an exception. With `callers`, its stack includes the frames that it has yet to pass through."""
         passed = list(traceback.walk_tb(error.__traceback__))

@@ -6,18 +6,21 @@ A file rather than a pipe: nothing has to drain it, and unbuffered writes surviv
 import ctypes
 import io
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
 from distdebug.recording.folder import COMMAND, Folder
-from distdebug.recording.logs import STAMP
+from distdebug.recording.logs import STAMP, Log
 from distdebug.recording.writer import open_for_append
 
 _RESOLUTION = 0.0002
+_BAR_LENGTH = 1_000
+_TQDM_TIMES = re.compile(r"\[[\d:]+[<,]")
 _UNBUFFERED = 2  # _IONBF
 
 
@@ -28,6 +31,7 @@ class LogClock:
         self._stamped = (-1, 0.0)
         self._looked = (0, 0.0)
         self._last_size = 0
+        self._bar: tuple[object, str] | None = None
         self.on_truncation: Callable[[], None] = lambda: None
 
     def stamp(self) -> None:
@@ -35,6 +39,16 @@ class LogClock:
         now = time.time()
         if now - self._stamped[1] > _RESOLUTION:
             self._write(self._size(), now)
+
+    def leave_bar(self, stream: object, text: str) -> None:
+        """Before a write: if a progress bar is on the line, have other text draw over it and not follow it."""
+        if self._bar and text and not text.startswith(("\r", "\n", "\x1b")):
+            drawn_by, bar = self._bar
+            if stream != drawn_by or _TQDM_TIMES.search(bar):
+                with suppress(OSError):
+                    os.write(self.log, b"\r")
+        if text:
+            self._bar = (stream, text) if text.startswith("\r") and "\n" not in text else None
 
     def look(self) -> None:
         """Date what C++ or a child process has written, by the last time that it was not there."""
@@ -71,8 +85,19 @@ class _StampedFile(io.FileIO):
         self._clock = clock
 
     def write(self, data: Any) -> int:
+        self._clock.leave_bar(self, bytes(data[:_BAR_LENGTH]).decode(errors="replace"))
         self._clock.stamp()
         return super().write(data)
+
+
+def write_line(folder: Folder, rank: int, text: str) -> None:
+    """Add a line of the launcher's to the log of a rank that is not running."""
+    log = Log(folder, rank)
+    is_mid_line = log.read(max(log.size() - 1, 0)) not in (b"", b"\n")
+    with suppress(OSError), closing(LogClock(folder, rank)) as clock:
+        os.write(clock.log, b"\n" * is_mid_line)
+        clock.stamp()
+        os.write(clock.log, f"{text}\n".encode())
 
 
 def copy_python_output(folder: Folder, rank: int) -> None:
@@ -110,6 +135,7 @@ def take_over(folder: Folder, rank: int) -> LogClock:
 
 
 def _write_stamped(write: Callable[[str], int], clock: LogClock, text: str) -> int:
+    clock.leave_bar(write, text)
     clock.stamp()
     return write(text)
 

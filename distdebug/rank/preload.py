@@ -15,6 +15,8 @@ for _name in ("torch", "torch._dynamo", "torch.distributed.fsdp", "distdebug.ran
     import_module(_name)
 
 import_module("distdebug.probes.suite").discover()
+if "JPY_PARENT_PID" in os.environ:  # under a Jupyter kernel, whose ranks may get `%%ranks` cells
+    import_module("distdebug.rank.shell")
 
 # torch makes an operator's Python object on first use, which would cost each rank 2 MB of copied pages.
 _operators = import_module("torch").ops.c10d

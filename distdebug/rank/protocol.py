@@ -1,4 +1,7 @@
-"""The messages between the launcher and a rank. A request is (id, command), and its reply (id, value)."""
+"""The messages between the launcher and a rank. A request is (id, command), and its reply (id, value).
+
+A rank sends `News` unasked, with None for the id.
+"""
 
 import os
 from dataclasses import dataclass, field
@@ -60,6 +63,8 @@ class Shipment:
     cells: dict[str, tuple[str, str]]
     """File name -> (label, text)."""
     handles: Handles
+    tokens: tuple[int, ...] = ()
+    """Of the notebook's functions and classes that it holds."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +109,8 @@ class Function:
 class Cell:
     label: str
     source: str
-    copy_result: bool = True
+    ipython: bool = False
+    """Whether it is a `%%ranks` cell, which IPython's shell runs. Its value is displayed, and not sent back."""
 
 
 Target = Script | Function | Cell
@@ -121,6 +127,10 @@ class Run:
     last: bool
     """End as a program ends: wait for its threads and call its exit handlers."""
     pause_on: frozenset[str]
+    autoreload: bool = False
+    """Whether the notebook is under `%autoreload 2`."""
+    redefined: dict[str, int] = field(default_factory=dict)
+    """The tokens of the definitions that were sent earlier and that the notebook has replaced since, by name."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +141,36 @@ class Outcome:
     ending: Finished | Failed | None = None
     """Also in the recording, unless the disk is full."""
     result: Parcel | None = None
-    displays: list[Bundle] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A cell has displayed something."""
+
+    offset: int
+    """How long the rank's log was, which places the display among the printed lines."""
+    bundle: Bundle
+    metadata: dict[str, Any]
+    display_id: str | None = None
+    update: bool = False
+
+
+@dataclass(frozen=True)
+class Cleared:
+    """A cell has called `clear_output`."""
+
+    offset: int
+    wait: bool
+
+
+@dataclass(frozen=True)
+class Claimed:
+    """The rank counts these paths as the user's code, although they may look like a library's."""
+
+    paths: tuple[str, ...]
+
+
+News = Shown | Cleared | Claimed
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -18,9 +19,9 @@ from distdebug.probes.c10d.rendezvous import Rendezvous
 from distdebug.probes.devices.placement import Placement
 from distdebug.probes.pauses import Pauses
 from distdebug.rank import differences, failures, inspection, shipping, targets
-from distdebug.rank.displays import Displays
+from distdebug.rank.edits import Edits
 from distdebug.rank.endings import is_success
-from distdebug.rank.protocol import Bundle, Cell, Function, Outcome, Parcel, Run, Script, is_spawned
+from distdebug.rank.protocol import Cell, Function, News, Outcome, Parcel, Run, Script, is_spawned
 from distdebug.recording import events as ev
 from distdebug.text.words import shorten
 
@@ -29,11 +30,13 @@ _LONGEST_RECORDED_RESULT = 1_000
 
 
 class Runner:
-    def __init__(self, context: Context, rendezvous: Rendezvous, port: int) -> None:
+    def __init__(self, context: Context, rendezvous: Rendezvous, port: int, send: Callable[[News], None]) -> None:
         self._context = context
         self._recorder = context.recorder
         self._rendezvous = rendezvous
         self.store_port = port
+        self._send = send
+        self.edits = Edits(self._recorder)
         self._interruptible = False
         self.failure: BaseException | None = None
         """The exception that ended the latest run, kept with its frames for `job.eval`."""
@@ -42,18 +45,15 @@ class Runner:
 
     def run(self, command: Run) -> Outcome:
         self._begin(command.run, command.pause_on)
-        displays = Displays(command.target.source if isinstance(command.target, Cell) else "")
         signal.signal(signal.SIGINT, self._on_interrupt)
         ending: ev.Finished | ev.Failed
         result: Parcel | None = None
-        shown: list[Bundle] = []
         try:
             try:
                 self._interruptible = True
                 if self._recorder.interrupted.is_set():
                     raise KeyboardInterrupt
-                result, exit_stack = self._execute(command, displays)
-                shown = displays.finish() if isinstance(command.target, Cell) else []
+                result, exit_stack = self._execute(command)
             finally:
                 self._interruptible = False
                 self._context.get(Pauses).end()
@@ -69,7 +69,7 @@ class Runner:
                 with suppress(Exception):  # the program may have closed stderr
                     failures.print_uncaught(error)
         self._record_end(ending, last=command.last)
-        return Outcome(dist.is_initialized(), ending, result, shown)
+        return Outcome(dist.is_initialized(), ending, result)
 
     def follow(self, run: int, pause_on: frozenset[str]) -> None:
         """Take the program that the main thread is running already for this run."""
@@ -112,7 +112,7 @@ class Runner:
                 self._context.get(Placement).survey(inspection.scope(self._recorder, self.failure))
         self._recorder.write(ending)
 
-    def _execute(self, command: Run, displays: Displays) -> tuple[Parcel, ev.Stack]:
+    def _execute(self, command: Run) -> tuple[Parcel, ev.Stack]:
         target, files = command.target, self._recorder.files
         value: Any = None
         exit_stack: ev.Stack = ()
@@ -122,19 +122,20 @@ class Runner:
                     targets.run_script(target, files, self._recorder)
             else:
                 shipping.ship_definitions_to_workers()
+                self.edits.check(command.redefined, autoreload=command.autoreload)
                 if not is_spawned(target):
                     self._rendezvous.provide_group()
                 if isinstance(target, Function):
                     value = targets.run_function(target, files, self._recorder.rank)
-                elif (value := targets.run_cell(target, files)) is not None:
-                    displays.show(value)
+                else:
+                    value = targets.run_cell(target, files, self._send)
         except SystemExit as exit:
             if exit.code not in (None, 0):
                 raise
             exit_stack = self._recorder.error(exit).stack
         self._wait_for_backends()
-        copy = not isinstance(target, Cell) or target.copy_result
-        result = shipping.wrap(value) if copy else Parcel(shipping.safe_repr(value))
+        displayed = isinstance(target, Cell) and target.ipython
+        result = Parcel(shipping.safe_repr(value)) if displayed else shipping.wrap(value)
         if command.last:
             targets.end_program()
         return result, exit_stack

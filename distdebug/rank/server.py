@@ -7,6 +7,7 @@ import gc
 import itertools
 import os
 import queue
+import signal
 import sys
 import threading
 import time
@@ -59,12 +60,13 @@ class Server:
         settings = Settings(options.nproc, setup.folder, options.silent_checks, setup.rank, setup.epoch, signatures_fd)
         self._context = Context(self._recorder, settings)
         self._rendezvous = Rendezvous(self._context, setup.port, options.backend)
-        self._runner = Runner(self._context, self._rendezvous, setup.port)
+        self._runner = Runner(self._context, self._rendezvous, setup.port, self._tell)
+        self._recorder.files.on_claim = lambda paths: self._tell(p.Claimed(paths))
 
     def serve(self) -> None:
         _reseed()
         targets.new_main_module()
-        targets.notice_quick_edits()
+        self._runner.edits.watch_imports()
         if self._setup.options.simulate_gpus:
             self._simulate()
         suite.install(self._context)
@@ -143,8 +145,20 @@ class Server:
             reply = p.Refusal(f"{type(error).__name__}: {error}")
         if not self._recorder.in_rank:  # a child from os.fork ran to the end of the script
             os._exit(0)
+        self._send(id, reply)
+
+    def _send(self, id: int | None, value: Any) -> None:
         with self._sending, suppress(OSError):  # the launcher may have hung up
-            self._control.send((id, reply))
+            self._control.send((id, value))
+
+    def _tell(self, news: p.News) -> None:
+        if self._recorder.in_rank:
+            # An interrupt in the middle of a message would leave the channel unreadable.
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            try:
+                self._send(None, news)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def _carry_out(self, command: p.Command) -> Any:
         context, recorder, runner = self._context, self._recorder, self._runner

@@ -6,6 +6,7 @@ shared memory, whereas multiprocessing's own pickler would move every tensor the
 """
 
 import ctypes
+import inspect
 import io
 import linecache
 import marshal
@@ -44,7 +45,7 @@ def namespace() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
 
 
-def _is_definition(value: Any) -> bool:
+def is_definition(value: Any) -> bool:
     return isinstance(value, (type, types.FunctionType)) and value.__module__ == "__main__"
 
 
@@ -62,7 +63,7 @@ class _Packer(cloudpickle.Pickler):
         return "namespace" if value is _NAMESPACE else None
 
     def reducer_override(self, value: Any) -> Any:
-        if _is_definition(value):
+        if is_definition(value):
             self.definitions[id(value)] = _sent[id(value)] = value
         # cloudpickle takes along submodules that share a name with a variable, and cannot pickle torch's `config`.
         if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
@@ -103,7 +104,7 @@ def pack(value: Any) -> Shipment:
     packer.dump([token for token, each in packer.definitions.items() if namespace().get(each.__qualname__) is each])
     labels = {name: label for name in packer.files if (label := _cell_label(name))}
     cells = {name: (label, "".join(linecache.getlines(name))) for name, label in labels.items()}
-    return Shipment(file.getvalue(), cells, packer.handles)
+    return Shipment(file.getvalue(), cells, packer.handles, (*packer.definitions,))
 
 
 def _cell_label(filename: str) -> str | None:
@@ -138,6 +139,17 @@ def unpack(shipment: Shipment) -> Any:
     return value
 
 
+def definitions_in(shipment: Shipment) -> dict[int, Any]:
+    """In the notebook: return the functions and classes that went into a shipment, by their tokens."""
+    return {token: _sent[token] for token in shipment.tokens if token in _sent}
+
+
+def holds(name: str, token: int) -> bool:
+    """On a rank: whether a name still stands for the definition that came under this token."""
+    value: Any = namespace().get(name)
+    return is_definition(value) and token in (_tokens.get(value), _tokens.get(inspect.unwrap(value)))
+
+
 def define(values: dict[str, Any]) -> None:
     namespace().update(values)
     _delivered.update(values)
@@ -147,7 +159,7 @@ def ship_definitions_to_workers() -> None:
     """A spawned worker cannot import what a cell defined, so send it the definition itself."""
 
     def reducer_override(_pickler: Any, value: Any) -> Any:
-        if not (_is_definition(value) and (popen := get_spawning_popen())):
+        if not (is_definition(value) and (popen := get_spawning_popen())):
             return NotImplemented
         shipment = pack(value)
         vars(popen).setdefault("handles", []).append(shipment.handles)  # open until the worker has been started
@@ -166,7 +178,7 @@ class _Returner(cloudpickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         """The notebook's own classes go back by name, so that a copy does not overwrite their methods."""
-        return _tokens.get(value) if _is_definition(value) else None
+        return _tokens.get(value) if is_definition(value) else None
 
 
 class _OutOfPatience(BaseException):

@@ -12,35 +12,28 @@ import sys
 import threading
 import types
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from importlib.machinery import SourceFileLoader
-from importlib.util import cache_from_source, find_spec
+from importlib.util import find_spec
 from typing import Any
 
 from distdebug.probes.recorder import Recorder
 from distdebug.rank import shipping
-from distdebug.rank.protocol import Cell, Function, Script, Shipment
+from distdebug.rank.protocol import Cell, Function, News, Script, Shipment
 from distdebug.recording.sources import SourceFiles
 
 
 def new_main_module() -> None:
     module = types.ModuleType("__main__")
     vars(module)["__builtins__"] = builtins
+    vars(builtins)["display"] = _display  # a notebook's functions expect it
     sys.modules["__main__"] = sys.modules["__mp_main__"] = module
 
 
-def notice_quick_edits() -> None:
-    """Python trusts bytecode whose source has the same size and second. A relaunch is quicker than that."""
-    get_code = SourceFileLoader.get_code
-
-    def get_fresh_code(loader: SourceFileLoader, name: str) -> Any:
-        with suppress(OSError, NotImplementedError):
-            cached = cache_from_source(loader.path)
-            if os.stat(loader.path).st_mtime_ns >= os.stat(cached).st_mtime_ns:
-                return loader.source_to_code(loader.get_data(loader.path), loader.path)
-        return get_code(loader, name)
-
-    SourceFileLoader.get_code = get_fresh_code  # type: ignore[method-assign, assignment]
+def _display(*values: Any, **options: Any) -> Any:
+    return import_module("IPython.display").display(*values, **options)
 
 
 def script_path(script: Script) -> list[str]:
@@ -84,11 +77,15 @@ def run_function(target: Function, files: SourceFiles, rank: int) -> Any:
     return function(*args, **kwargs)
 
 
-def run_cell(cell: Cell, files: SourceFiles) -> Any:
+def run_cell(cell: Cell, files: SourceFiles, send: Callable[[News], None]) -> Any:
     """Run a cell, and return the value of its last expression."""
     filename = f"<{cell.label}>"
     files.labels[filename] = cell.label
     shipping.register_source(filename, cell.source)
+    if cell.ipython:
+        from distdebug.rank.shell import rank_shell  # here, because other ranks need no IPython
+
+        return rank_shell(send).run(cell.source, filename)
     tree = ast.parse(cell.source, filename)
     last = tree.body[-1] if tree.body else None
     if not isinstance(last, ast.Expr) or cell.source.rstrip().endswith(";"):

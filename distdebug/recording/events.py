@@ -782,6 +782,8 @@ class TimedOut(Event):
 class Interrupted(Event):
     midway: bool = False
     """Whether the run had neither ended nor hung."""
+    stacks: dict[int, Stack] = {}
+    """Where the ranks were that were still running code."""
 
 
 class InterruptFailed(Event):

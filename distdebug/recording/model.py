@@ -139,6 +139,7 @@ class Recording:
                 self.interrupted, self.stopped_at = True, self.stopped_at or event.t
                 for rank in self.ranks:
                     rank.run.interrupt_failed = None
+                    rank.run.interrupted_at = rank.run.interrupted_at or event.stacks.get(rank.number, ())
                     rank.phases.end_all(event.t)
                     for op in rank.unfinished.values():
                         op.given_up = event.t

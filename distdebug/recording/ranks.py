@@ -33,6 +33,7 @@ class RunState:
     wait: Wait | None = None
     outcome: ev.Finished | ev.Failed | None = None
     sample: ev.StackSample | None = None
+    interrupted_at: ev.Stack = ()
     interrupt_failed: ev.InterruptFailed | None = None
     paused: ev.Paused | None = None
     unpaused: float = 0.0

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -44,11 +44,13 @@ class SourceFiles:
         """The names of notebook cells, by the file name that they were compiled under."""
         self.texts: Mapping[str, str] = {}
         """The source as the ranks read it, by label, for a process that has not read it itself."""
+        self.on_claim: Callable[[tuple[str, ...]], None] = lambda paths: None
         self.claim()
 
     def claim(self, *paths: str) -> None:
         """Count the job's script or package as the user's code wherever it is installed, with its project."""
         self.user_paths = paths
+        self.on_claim(paths)
         if self._local:
             own = [self._root, *paths]
             self._libraries = {

@@ -1,25 +1,47 @@
 """Questions about the shape of the user's source. The text is parsed, never run."""
 
 import ast
+import re
 import symtable
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 LOOPS = (ast.For, ast.While)
+_TIMED = re.compile(r"(?m)^([ \t]*)%time +")
+_IPYTHON_LINE = re.compile(r"(?m)^([ \t]*)(?:(?:\w+ *= *)?(?:%%?\w|![^=]).*|\?.*|[\w.]+\?\??)$")
 
 
 @lru_cache(maxsize=32)
 def parse(source: str) -> ast.Module:
+    """Parse a file or a cell. A cell's magics count as `pass`, apart from the statement that `%time` runs."""
+    tree = _parsed(source) or _parsed(_IPYTHON_LINE.sub(r"\1pass", _TIMED.sub(r"\1", source)))
+    return tree or ast.Module(body=[], type_ignores=[])
+
+
+def is_python(source: str) -> bool:
+    return _parsed(source) is not None
+
+
+def leading_blank_lines(source: str) -> int:
+    return source[: len(source) - len(source.lstrip())].count("\n")
+
+
+def keeping_lines(cell: str, transform: Callable[[str], str]) -> str:
+    """Translate a cell with IPython, which drops the blank lines at its start, and put those back."""
+    return "\n" * leading_blank_lines(cell) + transform(cell)
+
+
+def _parsed(source: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return ast.Module(body=[], type_ignores=[])
+        return None
 
 
 def covers(node: ast.AST, line: int) -> bool:

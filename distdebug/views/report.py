@@ -10,7 +10,7 @@ from distdebug.diagnose.errors import lost_peer
 from distdebug.diagnose.findings import Finding
 from distdebug.recording.events import Configured, Noted, user_frames
 from distdebug.recording.model import Recording
-from distdebug.text.words import capital, count, group_ranks, listing, paragraphs, shorten, size, who
+from distdebug.text.words import capital, columns, count, group_ranks, listing, paragraphs, shorten, size, who
 from distdebug.views import stepping, tracks
 from distdebug.views.display import View
 from distdebug.views.fsdp import at_pause
@@ -183,7 +183,18 @@ def preface(recording: Recording, status: Status) -> str:
     gone = [rank.number for rank in recording.ranks if rank.exited]
     if gone and recording.interrupted and not recording.closed:
         return f"Nothing more can run without {who(gone)}: job.restart() gives fresh ranks. Earlier:"
+    if status == "interrupted" and recording.interrupted:
+        return _interruption(recording)
     return _pauses(recording) if status == "paused" else ""
+
+
+def _interruption(recording: Recording) -> str:
+    """Say where an interrupt found the ranks, and what has become of them."""
+    stacks = {rank.number: stack for rank in recording.ranks if (stack := rank.run.interrupted_at)}
+    frames = {rank: describe.innermost(stack) or stack[-1] for rank, stack in stacks.items()}
+    rows = [[f"{who(ranks, 'was', 'were')} at", frame.place, frame.code] for ranks, frame in group_ranks(frames)[:8]]
+    freed = "" if recording.closed else "The ranks were freed, and are ready for the next cell."
+    return paragraphs(columns(rows), freed)
 
 
 def _pauses(recording: Recording) -> str:

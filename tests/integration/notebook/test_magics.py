@@ -5,44 +5,7 @@ import re
 import psutil
 import pytest
 from helpers import eventually, is_gone
-from jupyter_client.manager import start_new_kernel
-
-
-class Kernel:
-    def __init__(self):
-        self.manager, self.client = start_new_kernel()
-        self.run("%load_ext distdebug\nimport distdebug")
-
-    def run(self, code, on_text=lambda text: None):
-        """Returns the cell's status, its text as it finally stands, and its rich outputs."""
-        outputs = {}
-
-        def collect(message):
-            content = message["content"]
-            data = content.get("data") or {"text/plain": content.get("text") or "\n".join(content.get("traceback", []))}
-            if message["msg_type"] in ("stream", "error", "display_data", "update_display_data", "execute_result"):
-                outputs[content.get("transient", {}).get("display_id", len(outputs))] = data
-                on_text(data["text/plain"])
-
-        reply = self.client.execute_interactive(code, output_hook=collect, timeout=60, stop_on_error=False)
-        text = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(data["text/plain"] for data in outputs.values()))
-        return reply["content"]["status"], text, list(outputs.values())
-
-
-@pytest.fixture(scope="module")
-def shared_kernel(tmp_path_factory):
-    kernel = Kernel()
-    kernel.run(f"%cd {tmp_path_factory.mktemp('kernel')}")
-    yield kernel
-    kernel.client.stop_channels()
-    kernel.manager.shutdown_kernel()
-
-
-@pytest.fixture
-def kernel(shared_kernel):
-    assert "Ready: 3 ranks on gloo" in shared_kernel.run("%distdebug start -n 3 --backend gloo")[1]
-    shared_kernel.run("%%ranks\nimport time, torch, torch.distributed as dist\nrank = dist.get_rank()")
-    return shared_kernel
+from notebook_kernel import Kernel
 
 
 def test_prints_and_last_expressions_fold(kernel):
@@ -81,7 +44,9 @@ def test_the_stop_button_frees_ranks_that_wait_for_a_slow_one(kernel):
             pressed.append(kernel.manager.interrupt_kernel())
 
     pressed = []
-    assert kernel.run("%%ranks\ntime.sleep(600 * (rank == 2))\ndist.barrier()", stop_once_explained)[0] == "error"
+    status, text, _ = kernel.run("%%ranks\ntime.sleep(600 * (rank == 2))\ndist.barrier()", stop_once_explained)
+    assert status == "error" and "The ranks were freed" in text and "Traceback" not in text
+    assert re.search(r"ranks 0-1 were at +In\[\d+\]:3 +dist.barrier\(\)\n +rank 2 was at +In\[\d+\]:2", text)
     assert kernel.run("%%ranks\nt = torch.tensor(rank); dist.all_reduce(t); t")[1] == "ranks 0-2: tensor(3)"
 
 
@@ -113,8 +78,7 @@ def test_nothing_outlives_a_kernel_that_is_shut_down_or_killed(now):
     kernel.run("%%ranks 0\nimport torch; torch.distributed.barrier()")
     family = psutil.Process(kernel.manager.provisioner.pid).children(recursive=True)
     assert len(family) >= 4
-    kernel.client.stop_channels()
-    kernel.manager.shutdown_kernel(now=now)
+    kernel.close(now)
     eventually(lambda: all(map(is_gone, family)), timeout=3)
 
 

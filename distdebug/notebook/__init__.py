@@ -1,0 +1,1 @@
+"""What distdebug adds to a notebook's kernel: the magics, and a watch over the jobs that are open."""
