@@ -91,7 +91,7 @@ class RecordedJob:
 
     def fsdp(self) -> Fsdp:
         """Show the state of every FSDP unit on every rank, and the history of their transitions."""
-        return with_widget(self._session.view(Fsdp), self._show)
+        return with_widget(self._session.fsdp(), self._show)
 
     def placement(self) -> Placement:
         """Map the device and dtype of every model's tensors on each rank, and mark those on the wrong device."""

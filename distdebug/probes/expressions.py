@@ -48,5 +48,5 @@ def _field(owner: Any, name: str) -> Any:
     for table in (fields, *(fields.get(table, {}) for table in ("_parameters", "_buffers", "_modules"))):
         if name in table:
             return table[name]
-    children = fields.get("_modules", {})
+    children = fields.get("_modules", {}) if isinstance(owner, torch.nn.Module) else {}
     return next((_field(children[key], name) for key in hidden_attributes() & children.keys()), None)

@@ -450,6 +450,8 @@ class Transition(Event):
     before: str
     after: str
     recomputing: bool = False
+    cut_short: bool = False
+    """Whether the unit went back to IDLE because of an exception or an interrupt."""
 
 
 class UnitAction(Event):

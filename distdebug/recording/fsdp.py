@@ -16,6 +16,7 @@ class StateChange:
     after: str
     t: float
     recomputing: bool
+    cut_short: bool
     actions: list[ev.UnitAction]
     calls: list[ev.Call]
 
@@ -32,7 +33,8 @@ class FsdpHistory:
 
     def add_transition(self, event: ev.Transition) -> None:
         unit, done = self.units[event.unit], (self._early_actions, self._early_calls)
-        self.changes.append(StateChange(unit, event.before, event.after, event.t, event.recomputing, *done))
+        how = event.recomputing, event.cut_short
+        self.changes.append(StateChange(unit, event.before, event.after, event.t, *how, *done))
         self._early_actions, self._early_calls = [], []
 
     def add_action(self, action: ev.UnitAction) -> None:

@@ -1,10 +1,12 @@
 """FSDP's state machine on every rank: now, or after any number of transitions."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
-from distdebug.diagnose.fsdp import first_difference
+from distdebug.diagnose.findings import Finding
+from distdebug.diagnose.fsdp import Parting, earlier_transitions, parting
 from distdebug.errors import UsageError
 from distdebug.recording import events as ev
 from distdebug.recording.fsdp import StateChange
@@ -47,6 +49,8 @@ class Cell:
     bytes: int = 0
     changed: bool = False
     prefetched: bool = False
+    skipped: bool = False
+    """Whether the rank passed over this unit, where its peers ran it."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,11 @@ class Grid:
     sentences: list[str]
     latest: StateChange | None
 
+    @property
+    def totals(self) -> list[int]:
+        """The bytes of parameters that each rank holds."""
+        return [sum(cell.bytes for cell in column if cell) for column in zip(*self.cells, strict=True)]
+
 
 class History(NamedTuple):
     """One rank's transitions. The list belongs to the recording and goes on growing, so `length` fixes the end."""
@@ -66,6 +75,16 @@ class History(NamedTuple):
     changes: list[StateChange]
     length: int
     units: dict[int, ev.Unit]
+    start: int
+    """Where the latest run begins."""
+    lag: int
+    """How many fewer transitions than some other rank this one made in earlier runs."""
+
+    def made_by(self, number: int | None) -> int:
+        """Return how many transitions the rank had made at the one with this number, or has made by now."""
+        if number is None:
+            return self.length
+        return number if number <= self.start else min(max(number - self.lag, self.start), self.length)
 
 
 class Fsdp(Panel):
@@ -73,13 +92,15 @@ class Fsdp(Panel):
 
     _tab = "fsdp"
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, findings: Sequence[Finding] = ()) -> None:
         self._ranks = histories(recording)
+        self._parting = parting_of(recording)
+        self._error = next((finding for finding in findings if finding.severity == "error"), None)
 
     @property
     def transitions(self) -> list[Transition]:
         found = []
-        for rank, (moments, length, units) in enumerate(self._ranks):
+        for rank, (moments, length, units, *_) in enumerate(self._ranks):
             unsharded: set[int] = set()
             for moment in moments[:length]:
                 for action in moment.actions:
@@ -97,35 +118,55 @@ class Fsdp(Panel):
         return sorted(found, key=lambda transition: transition.time)
 
     def _text(self) -> str:
-        frame = grid(self._ranks)
+        frame = grid(self._ranks, self._parting)
         if not frame.units:
             return "No FSDP unit has run yet."
-        sides = group_ranks({rank: tuple(_word(row[rank]) for row in frame.cells) for rank in range(len(self._ranks))})
-        rows: list[list[str]] = []
-        marked: list[int] = []
-        lines = zip(labels(frame.units), frame.cells, zip(*(words for _, words in sides), strict=True), strict=True)
-        for (words, changed, held), run in groupby(lines, key=lambda line: (line[2], *_summary(line[1]))):
-            names = [name for name, _, _ in run]
-            marked += [len(rows)] * changed
-            rows.append(
-                [" to ".join(dict.fromkeys((names[0], names[-1]))), *words, size(held) + " each" * (len(names) > 1)]
-            )
-        header = [f"{frame.units[0].library} unit", *(who(ranks) for ranks, _ in sides), "holds"]
-        return paragraphs("\n".join(frame.sentences), Table(header, rows, marked).text())
+        return paragraphs("\n".join(frame.sentences), _table(frame).text(), str(self._error or self._parting or ""))
+
+
+def _table(frame: Grid) -> Table:
+    """Lay a grid out with a column for each group of ranks that are alike, and a row for each stretch of like units."""
+    looks = [tuple(cell and (_word(cell), cell.bytes) for cell in column) for column in zip(*frame.cells, strict=True)]
+    sides = [ranks for ranks, _ in group_ranks(dict(enumerate(looks)))]
+    shown = ([row[ranks[0]] for ranks in sides] for row in frame.cells)
+    rows: list[list[str]] = []
+    marked: list[int] = []
+    for cells, run in groupby(zip(labels(frame.units), shown, strict=True), key=lambda line: line[1]):
+        names = [name for name, _ in run]
+        marked += [len(rows)] * any(cell and (cell.changed or cell.skipped) for cell in cells)
+        held = [size(cell.bytes) + " each" * (len(names) > 1) if cell else "" for cell in cells]
+        rows.append([" to ".join(dict.fromkeys((names[0], names[-1])))])
+        rows[-1] += (text for pair in zip(map(_word, cells), held, strict=True) for text in pair)
+    rows.append(["in all", *(text for ranks in sides for text in ("", size(frame.totals[ranks[0]])))])
+    header = [f"{frame.units[0].library} unit", *(text for ranks in sides for text in (who(ranks), "holds"))]
+    return Table(header, rows, marked)
 
 
 def histories(recording: Recording) -> list[History]:
-    return [History(rank.fsdp.changes, len(rank.fsdp.changes), dict(rank.fsdp.units)) for rank in recording.ranks]
+    earlier = earlier_transitions(recording.ranks)
+    return [
+        History(fsdp.changes, len(fsdp.changes), dict(fsdp.units), start, earlier - start)
+        for fsdp, start in ((rank.fsdp, rank.run.first_change) for rank in recording.ranks)
+    ]
 
 
-def grid(histories: list[History], position: int | None = None) -> Grid:
-    """Return the units' states after each rank's first `position` transitions, or after all of them."""
+def parting_of(recording: Recording) -> Parting | None:
+    """Return where the ranks part, unless they are meant to, as the stages of a pipeline with their own units are."""
+    paths = {frozenset(unit.path for unit in rank.fsdp.units.values()) for rank in recording.ranks}
+    return parting(recording.ranks, stopped=False) if len(paths) == 1 else None
+
+
+def grid(histories: list[History], parted: Parting | None, position: int | None = None) -> Grid:
+    """Return the units' states after the transition with this number, or as they are now."""
     columns, sentences, latest = [], {}, None
     units: dict[tuple[str, str], ev.Unit] = {}
-    for rank, (moments, length, known) in enumerate(histories):
-        end = length if position is None else min(position, length)
+    skip = parted.skip if parted and (position is None or position >= parted.number) else None
+    for rank, history in enumerate(histories):
+        moments, known, end = history.changes, history.units, history.made_by(position)
         cells = _cells(moments, end, known)
         columns.append({(unit.model, unit.path): cells[unit.id] for unit in known.values()})
+        if skip and rank in skip.ranks and (key := (skip.unit.model, skip.unit.path)) in columns[-1]:
+            columns[-1][key] = replace(columns[-1][key], skipped=True)
         units.update({(unit.model, unit.path): unit for unit in known.values()})
         if end:
             latest = latest or moments[end - 1]
@@ -154,20 +195,8 @@ def labels(units: list[ev.Unit]) -> list[str]:
     return [f"{unit.model}: {unit.path}" if several else unit.path for unit in units]
 
 
-def at_pause(recording: Recording) -> str:
-    ranks = recording.ranks
-    shortest = min(len(rank.fsdp.changes) - rank.run.first_change for rank in ranks)
-    # A rank that is only behind, because it was not stepped, has not diverged.
-    return paragraphs(str(Fsdp(recording)), first_difference(ranks, within=shortest))
-
-
-def _summary(cells: list[Cell | None]) -> tuple[bool, int]:
-    present = [cell for cell in cells if cell]
-    return any(cell.changed for cell in present), max(cell.bytes for cell in present)
-
-
 def _word(cell: Cell | None) -> str:
-    return "" if cell is None else cell.state + (", unsharded" if cell.unsharded else "")
+    return "" if cell is None else cell.state + ", unsharded" * cell.unsharded + ", skipped" * cell.skipped
 
 
 def _bytes(unit: ev.Unit, unsharded: bool) -> int:
@@ -223,6 +252,9 @@ def _what_happened(moment: StateChange, cell: Cell) -> str:
     did = {action.what for action in moment.actions if action.unit == unit.id}
     issued = {call.op for call in moment.calls if call.unit == unit.path}
     full = f"its full {size(unit.full_bytes)} of parameters"
+    if moment.cut_short:
+        phase = "backward" if "BACKWARD" in moment.before and "FORWARD" not in moment.before else "forward"
+        return f"was stopped in the middle of its {phase}, and set back to IDLE"
     if not unit.full_bytes:
         return f"has no parameters of its own, and went from {moment.before} to {after}"
     if after == "IDLE":

@@ -13,7 +13,7 @@ from distdebug.recording.model import Recording
 from distdebug.text.words import capital, columns, count, group_ranks, listing, paragraphs, shorten, size, who
 from distdebug.views import stepping, tracks
 from distdebug.views.display import View
-from distdebug.views.fsdp import at_pause
+from distdebug.views.fsdp import Fsdp
 from distdebug.views.markdown import prose
 from distdebug.views.placement import Placement
 from distdebug.views.scrubbing import Scrubber
@@ -217,7 +217,7 @@ def pause_details(recording: Recording) -> str:
     sharded = kinds - {"placement", "breakpoint"} and any(rank.fsdp.units for rank in recording.ranks)
     return paragraphs(
         str(Placement.of(recording)) if "placement" in kinds else "",
-        at_pause(recording) if sharded else "",
+        str(Fsdp(recording)) if sharded else "",
         stepping.how_to_go_on(recording),
     )
 

@@ -20,6 +20,7 @@ from distdebug.recording.reader import Reader, collector_paused
 from distdebug.text.words import paragraphs
 from distdebug.views import report, stacks, timeline
 from distdebug.views.display import AnyView, labelled
+from distdebug.views.fsdp import Fsdp
 from distdebug.views.placement import Placement
 from distdebug.views.timeline_data import Window
 
@@ -125,6 +126,9 @@ class Session:
 
     def placement(self) -> Placement:
         return self.view(Placement.of)
+
+    def fsdp(self) -> Fsdp:
+        return self.view(lambda recording: Fsdp(recording, self.verdict.findings))
 
     def window(self, bounds: Sequence[float] | None = None) -> Window:
         with self.read() as recording:

@@ -12,7 +12,6 @@ from IPython.display import display
 from distdebug.recording.logs import without_escapes
 from distdebug.text.words import paragraphs
 from distdebug.views.display import wrapped
-from distdebug.views.fsdp import Fsdp
 from distdebug.views.logs import Logs
 from distdebug.views.report import title
 from distdebug.views.session import Session
@@ -55,7 +54,7 @@ class Fallback:
         if self._only == "timeline":
             return str(session.labelled(Timeline(session.window())))
         if self._only == "fsdp":
-            return str(session.view(Fsdp))
+            return str(session.fsdp())
         return paragraphs("" if self._only else self._verdict(), str(Logs(session.logs())))
 
     def _verdict(self) -> str:

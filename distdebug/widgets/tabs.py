@@ -1,21 +1,19 @@
 """The data behind each tab. Each function takes the session and what the page has asked for, and gives JSON."""
 
 from collections.abc import Callable
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 
 from distdebug.recording.folder import COMMAND
 from distdebug.recording.logs import label
 from distdebug.recording.phase_totals import SUMMED
-from distdebug.text.words import size
 from distdebug.views import logs
 from distdebug.views.collectives import Collectives
 from distdebug.views.display import TableView, tables_of
-from distdebug.views.fsdp import CYCLES, Fsdp, grid, histories, labels
 from distdebug.views.placement import Placement
-from distdebug.views.report import blocked_by_pauses
 from distdebug.views.session import Session
 from distdebug.views.timeline_data import PHASES
 from distdebug.views.tracks import busy_only_waiting
+from distdebug.widgets.stepper import stepper
 from distdebug.widgets.summary import Data
 
 _PAGE_ROWS = 300
@@ -90,34 +88,11 @@ def placement(session: Session, query: Data) -> Data:
     return _tables(view, "\n".join(view.problems[:8]))
 
 
-def fsdp(session: Session, query: Data) -> Data:
-    """Return the grid of units after `position` transitions, or by default as it is now."""
-    with session.read() as recording:
-        ranks, state = histories(recording), session.verdict.status
-        frame = grid(ranks, query.get("position"))
-        notes = blocked_by_pauses(recording) if state == "paused" else []
-    units = []
-    for unit, name, row in zip(frame.units, labels(frame.units), frame.cells, strict=True):
-        held = max(cell.bytes for cell in row if cell)
-        share = held / (unit.shard_bytes + unit.full_bytes or 1)
-        cells = [cell and astuple(cell) for cell in row]
-        units.append({"path": unit.path, "label": name, "held": size(held), "share": share, "cells": cells})
-    return {
-        "status": state,
-        "length": max(history.length for history in ranks),
-        "sentences": [*frame.sentences, *notes] if units else [str(session.view(Fsdp))],
-        "cycle": CYCLES[frame.units[0].library] if units else (),
-        "latest": frame.latest and [frame.latest.unit.path, frame.latest.before, frame.latest.after],
-        "ranks": session.nproc,
-        "units": units,
-    }
-
-
 TABS: dict[str, Callable[[Session, Data], Data]] = {
     "logs": log_page,
     "timeline": timeline_window,
     "collectives": collectives,
     "stacks": stacks,
-    "fsdp": fsdp,
+    "fsdp": stepper,
     "placement": placement,
 }

@@ -1,36 +1,71 @@
-"""An FSDP unit was skipped, was in the wrong state, or had its parameters read while it was sharded."""
+"""An FSDP unit was skipped, or had its parameters read while it was sharded."""
 
-from difflib import SequenceMatcher
-from itertools import takewhile, zip_longest
+from dataclasses import replace
 
-from distdebug.diagnose import branches, describe
-from distdebug.diagnose.divergence import Divergence
+from distdebug.diagnose import branches
+from distdebug.diagnose.divergence import Divergence, Side
 from distdebug.diagnose.failure import Failure
 from distdebug.diagnose.findings import Explanation
+from distdebug.diagnose.fsdp import Skip, parting
 from distdebug.diagnose.registry import Stage, rule
-from distdebug.recording import events as ev
-from distdebug.recording.fsdp import StateChange
-from distdebug.text.words import columns, paragraphs, unit_name, who
+from distdebug.diagnose.stacks import forwards
+from distdebug.recording.events import Frame
+from distdebug.text.words import unit_name, who
 
-_SHOWN_TRANSITIONS = 6
+_SAME_UNITS = "A unit's parameters are gathered from all ranks, so all must run the same units in the same order."
+_RUN_EVERY_UNIT = (
+    "run every unit on every rank, on a dummy input multiplied by 0 where there is no data, "
+    "or shard only the module around the branch."
+)
 
 
-@rule("skipped-layer", "desync", Stage.DIVERGENCE, "The ranks are at different FSDP units.", order=40, panel="fsdp")
+@rule(
+    "skipped-layer",
+    "desync",
+    Stage.DIVERGENCE,
+    "Some ranks skipped an FSDP unit, or the ranks are at different units.",
+    order=40,
+    panel="fsdp",
+)
 def skipped_layer(divergence: Divergence) -> Explanation | None:
     odd, rest = divergence.odd, divergence.rest
+    if not divergence.peers or len(odd.forwards) != len(rest.forwards) or not (odd.call.unit or rest.call.unit):
+        return None
+    found = parting([divergence.job.ranks[rank] for rank in divergence.ranks], stopped=False)
+    if found and found.skip:
+        return _explain_skip(divergence, found.skip)
     ours, theirs = odd.call.unit, rest.call.unit
-    if not (divergence.peers and ours and theirs) or ours == theirs or len(odd.forwards) != len(rest.forwards):
+    if not (ours and theirs) or ours == theirs:
         return None
     branches_taken, guards = branches.guards(divergence)
     return divergence.explain(
         f"{who(odd.ranks, 'is', 'are')} at FSDP unit {unit_name(ours)} "
         f"while {who(rest.ranks, 'is', 'are')} at {unit_name(theirs)}.",
-        "A unit's parameters are gathered from all ranks, so all must run the same units in the same order."
-        + branches_taken,
-        "run every unit on every rank, on a dummy input multiplied by 0 where there is no data, "
-        "or shard only the module around the branch.",
+        _SAME_UNITS + branches_taken,
+        _RUN_EVERY_UNIT,
         guards,
     )
+
+
+def _explain_skip(divergence: Divergence, skip: Skip) -> Explanation:
+    runner = next((side for side in divergence.sides if side.call.unit == skip.unit.path), None)
+    guard = _guard(divergence, runner) if runner and skip.is_one_sided else None
+    taken, guards = (branches.depends_on(guard), [(skip.ranks, guard)]) if guard else branches.guards(divergence)
+    breaks_tie = skip.is_one_sided and len(skip.ranks) == len(skip.runners)
+    return divergence.explain(
+        f"{skip}.", _SAME_UNITS + taken, _RUN_EVERY_UNIT, guards, culprits=skip.ranks if breaks_tie else None
+    )
+
+
+def _guard(divergence: Divergence, runner: Side) -> Frame | None:
+    """Return the `if` that decides on the call of the runner's unit, within the forward that calls it."""
+    stack, calls = runner.stack, forwards(runner.stack)
+    depth = max((index for index, frame in enumerate(stack) if frame.user and frame in calls), default=None)
+    if runner.op is None or depth is None:
+        return None
+    # The skipper may be on the runner's line by now, so the runner is compared with a rank outside that forward.
+    outside = replace(runner, op=replace(runner.op, stack=stack[:depth]))
+    return branches.guard(divergence.job.source, runner, outside)
 
 
 @rule(
@@ -53,65 +88,3 @@ def sharded_parameter(failure: Failure) -> Explanation | None:
         f"call {unit} as a module instead of reaching into it, or shard it together with the code that reads it. "
         "To read it outside a step, use .full_tensor() (FSDP2) or summon_full_params (FSDP1) on every rank.",
     )
-
-
-@rule(
-    "fsdp-state",
-    "crash",
-    Stage.EXCEPTION,
-    "One of FSDP's state assertions failed, also behind a `SystemError`. Shows the unit's last transitions beside "
-    "those of a healthy unit.",
-    order=30,
-    panel="fsdp",
-)
-def wrong_state(failure: Failure) -> Explanation | None:
-    error, history, refused = failure.error, failure.first.fsdp, failure.first.run.last(ev.StateRefused)
-    if refused is None or not (error.type == "SystemError" or "state" in error.message):
-        return None
-    unit = history.units[refused.unit]
-    by_unit: dict[int, list[StateChange]] = {}
-    for change in history.changes:
-        by_unit.setdefault(change.unit.id, []).append(change)
-    own = by_unit.pop(unit.id, [])[-_SHOWN_TRANSITIONS:]
-    # The nearest unit in the tree that did get to such a state in its latest step.
-    healthy = [each for each in by_unit.values() if any(change.after in refused.expected for change in each[-2:])]
-    sibling = max(healthy, key=lambda each: SequenceMatcher(None, each[0].unit.path, unit.path).ratio(), default=[])
-    header = [unit_name(unit.path), f"{unit_name(sibling[0].unit.path)}, which is healthy" if sibling else ""]
-    rows = [[_arrow(a), _arrow(b)] for a, b in zip_longest(own, sibling[-_SHOWN_TRANSITIONS:])]
-    why, hint = _cause(unit, own, refused)
-    return failure.explain(
-        f"on {who(failure.ranks)}, FSDP unit {unit_name(unit.path)} is in {refused.actual}, "
-        f"where {unit.library} expects {' or '.join(refused.expected)}.",
-        "",
-        hint,
-        traceback=paragraphs(
-            f"Its last transitions:\n{columns([header, *rows])}",
-            f"The transition {refused.actual} → {refused.expected[0]} never came. {why}",
-            "The SystemError hides this assertion, which failed inside autograd." * (error.type == "SystemError"),
-            describe.brief_exception(error),
-        ),
-    )
-
-
-def _was_recomputed(change: StateChange) -> bool:
-    return any(action.what == "recompute" and action.unit == change.unit.id for action in change.actions)
-
-
-def _arrow(change: StateChange | None) -> str:
-    return f"{change.before} → {change.after}{' (then recomputed)' * _was_recomputed(change)}" if change else ""
-
-
-def _cause(unit: ev.Unit, changes: list[StateChange], refused: ev.StateRefused) -> tuple[str, str]:
-    if "BACKWARD_POST" not in refused.expected:
-        return (
-            "Something ran on this unit in the middle of its step, or an exception cut an earlier step short.",
-            "finish each forward and backward before you call the model, summon its parameters or clip its "
-            "gradients; and after an exception inside a step, build the model again.",
-        )
-    step = list(takewhile(lambda change: change.before != "BACKWARD_POST", reversed(changes)))
-    facts = ["was recomputed by activation checkpointing"] * any(map(_was_recomputed, step))
-    facts += ["was called more than once in this step"] * (sum(change.after == "FORWARD" for change in step) > 1)
-    why = "It is made by a hook on the gradients of the unit's parameters, and that hook did not run."
-    why += f" The unit {' and '.join(facts)}, which can leave the hook behind." if facts else ""
-    flatten = "keep flatten_parameters=True, put checkpoint_wrapper inside the unit, " * (unit.library == "fairscale")
-    return why, f"{flatten}call each unit once in a step, and make sure that its parameters reach the loss."

@@ -44,6 +44,12 @@ class SharedSignatures:
             posted.append((row, cell))
         return posted
 
+    def is_complete(self, posted: list[tuple[int, int]]) -> bool:
+        """Whether every rank has posted these terms, with whatever values."""
+        return all(
+            other ^ cell <= _VALUE_MASK for row, cell in posted for other in self._cells[row : row + self._nproc]
+        )
+
     def conflict(self, posted: list[tuple[int, int]]) -> bool:
         """Call this after a system call, whose fence makes one of two racing ranks see the other."""
         return any(

@@ -8,6 +8,7 @@ import ast
 import math
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -20,7 +21,7 @@ from distdebug.probes.c10d.callers import Callers, FindUnit
 from distdebug.probes.c10d.shared_signatures import SharedSignatures, digest
 from distdebug.probes.devices.placement import Placement
 from distdebug.probes.expressions import Expression
-from distdebug.probes.frames import entries, user_variables
+from distdebug.probes.frames import entries, user_variables, variables
 from distdebug.probes.patches import uncompiled
 from distdebug.probes.pauses import Pauses
 from distdebug.probes.tensors import in_backward
@@ -29,6 +30,8 @@ from distdebug.recording import events as ev
 
 # These set a unit's state, start its gather, and set the state back. That is no transition.
 _PREFETCHERS = ("_prefetch_handle", "use_training_state")
+_WAIT_FOR_PEERS = 5.0
+"""Seconds for which a rank waits for its peers' transitions. A peer may be paused, or have no FSDP unit to run."""
 _SHARD_ERRORS = re.compile(r"and DTensor|size|shape|2-D|matrix|dimension|storage|has no attribute|is a view")
 
 
@@ -78,6 +81,7 @@ class FsdpProbe(Probe):
         self._owners: Any = WeakIdKeyDictionary()
         self._announced: Any = WeakIdKeyDictionary()
         self._run = self._transitions = 0
+        self._peers_keep_up = True
         self._fields: dict[type, str] = {}
 
     def handles(self, module: Any) -> list[Any]:
@@ -112,6 +116,8 @@ class FsdpProbe(Probe):
     def _unit(self, handle: Any) -> _Unit | None:
         if (unit := self._units.get(handle)) or (module := self.module_of(handle)) is None:
             return unit
+        if not self.context.models.place_of(module)[0] and self._announce_uncalled(module):
+            return self._unit(handle)
         shards = list(self.shards_of(handle))
         local = sum(shard.local.numel() * shard.local.element_size() for shard in shards)
         full = sum(math.prod(shard.full_shape) * shard.local.element_size() for shard in shards)
@@ -136,16 +142,27 @@ class FsdpProbe(Probe):
             vars(handle)[attribute] = state
         unit.recomputed = False
         recomputing = state.name.startswith("FORWARD") and before.name != "IDLE" and in_backward()
-        self.recorder.write(ev.Transition(unit.event.id, before.name, state.name, recomputing))
+        cut_short = state.name == "IDLE" and (self.recorder.interrupted.is_set() or _forward_has_raised())
+        self.recorder.write(ev.Transition(unit.event.id, before.name, state.name, recomputing, cut_short))
         self._transitions += 1
+        diverges = self._pauses.is_stepped and self._differs_from_peers(unit.event.path, state.name)
         if self._pauses.wanted("fsdp"):
-            shared = self.context.get(SharedSignatures)
-            term = digest((self.name, self._run)), digest((unit.event.path, state.name))
-            diverges = shared.conflict(shared.post([term], self._transitions))
             self._pauses.pass_transition(unit.event, state.name, diverges=diverges)
             # Nothing follows from IDLE, and the gather that follows a divergence would never end.
             if state.name == "IDLE" or diverges:
                 self._pauses.stop_if_due()
+
+    def _differs_from_peers(self, path: str, state: str) -> bool:
+        """Post a transition, and compare it with the peers'. A rank that looks for a divergence waits for theirs."""
+        shared, pauses = self.context.get(SharedSignatures), self._pauses
+        posted = shared.post([(digest((self.name, self._run)), digest((path, state)))], self._transitions)
+        deadline = time.monotonic() + _WAIT_FOR_PEERS * self._peers_keep_up
+        while pauses.order.goal == "divergence" and time.monotonic() < deadline:
+            if shared.is_complete(posted) or shared.conflict(posted) or self.recorder.interrupted.is_set():
+                break
+            time.sleep(0.0002)
+        self._peers_keep_up = pauses.order.goal != "divergence" or shared.is_complete(posted)
+        return shared.conflict(posted)
 
     def _gather_or_free(self, handle: Any, *_args: Any, **_kwargs: Any) -> Observation:
         _, error = yield None
@@ -174,6 +191,16 @@ class FsdpProbe(Probe):
         if unit := self._unit(handle):
             self.recorder.write(ev.StateRefused(unit.event.id, expected, actual))
 
+    def refusal_in(self, message: str) -> tuple[tuple[str, ...], str] | None:
+        """Return the expected states and the actual one, if a message is from an assertion that is not observed."""
+        return None
+
+    def _record_unobserved_refusal(self, exception: BaseException, message: str) -> None:
+        if states := self.refusal_in(message):
+            values = (value for it in reversed(entries(exception)) for value in variables(it.tb_frame).values())
+            if (holder := next((it for it in values if isinstance(it, tuple(self._fields))), None)) is not None:
+                self.record_refusal(next(iter(self.handles(holder)), holder), *states)
+
     def on_forward(self, forward: Forward) -> None:
         if forward.model.wrapper.kind == "FSDP":
             self._announce(forward.module)
@@ -184,6 +211,17 @@ class FsdpProbe(Probe):
             self._announced[model] = True
             for handle in (handle for module in model.modules() for handle in self.handles(module)):
                 self._unit(handle)
+
+    def _announce_uncalled(self, module: Any) -> bool:
+        """Find a unit's model before its first forward, as when a state dict is loaded. Returns whether that worked."""
+        frames = self.recorder.frames(sys._getframe(1))
+        values = (it for frame in frames for it in variables(frame).values() if isinstance(it, torch.nn.Module))
+        around = [it for it in values if self.handles(it) and any(part is module for part in it.modules())]
+        if around:
+            model = max(around, key=lambda it: len(list(it.modules())))
+            self.context.models.register(model, frames)
+            self._announce(model)
+        return bool(self.context.models.place_of(module)[0])
 
     def shards(self) -> Iterator[tuple[ev.Unit, bool, Shard]]:
         """Yield every parameter under its full path, with its unit and whether that is unsharded now."""
@@ -220,6 +258,10 @@ class FsdpProbe(Probe):
         return notes
 
     def on_error(self, exception: BaseException, error: ev.Error) -> None:
+        self._record_unobserved_refusal(exception, error.message)
+        self._find_sharded_use(exception, error)
+
+    def _find_sharded_use(self, exception: BaseException, error: ev.Error) -> None:
         """Look for a parameter of a sharded unit among what the failing expression reads."""
         if isinstance(exception, (NameError, KeyError)) or not _SHARD_ERRORS.search(error.message):
             return
@@ -242,6 +284,12 @@ class FsdpProbe(Probe):
                 for unit, shard in (sharded[name] for name in names if name in sharded):
                     error.sharded_use = ev.ShardedUse(shard.name, unit.path, shard.full_shape, tuple(shard.local.shape))
                     return
+
+
+def _forward_has_raised() -> bool:
+    """Whether nn.Module is running the hooks that it calls even after an exception."""
+    trace = sys.exc_info()[2]
+    return trace is not None and trace.tb_frame.f_code.co_name == "_call_impl"
 
 
 def has_gradient(parameter: Any) -> bool:

@@ -58,6 +58,12 @@ class Fsdp1(FsdpProbe):
                 self.record_refusal(handle, tuple(expected), handle._training_state.name)
         yield None
 
+    def refusal_in(self, message: str) -> tuple[tuple[str, ...], str] | None:
+        if message.startswith("Cannot manually unshard parameters"):
+            return ("IDLE",), "FORWARD_BACKWARD" if "forward/backward" in message else "SUMMON_FULL_PARAMS"
+        match = re.match(r"Expects the handle training to be IDLE but got HandleTrainingState\.(\w+)", message)
+        return (("IDLE",), match[1]) if match else None
+
     def handles(self, module: Any) -> list[Any]:
         return [vars(module).get("_handle") or module] if isinstance(module, self._wrapper) else []
 

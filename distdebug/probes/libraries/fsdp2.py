@@ -1,5 +1,6 @@
 """FSDP2, which is `fully_shard`."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, ClassVar
@@ -27,6 +28,10 @@ class Fsdp2(FsdpProbe):
 
         states = {FSDPParamGroup: "_training_state", FSDPState: "_training_state"}
         self.watch(states, FSDPParamGroup, gather="wait_for_unshard", free="reshard")
+
+    def refusal_in(self, message: str) -> tuple[tuple[str, ...], str] | None:
+        states = re.findall(r"ShardedState\.(\w+)", message) if message.startswith("Expects to be in one of") else []
+        return (tuple(states[:-1]), states[-1]) if states else None
 
     def handles(self, module: Any) -> list[Any]:
         state = module._get_fsdp_state() if wrappers.wrapper_of(module) is _WRAPPER else None

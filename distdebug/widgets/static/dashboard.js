@@ -65,19 +65,21 @@ export function dashboard(model) {
       handle.tabIndex = node.hidden ? -1 : 0;
     }
   };
-  const showEvidence = (name, ranks) => {
-    const { handle, node, ask } = tabs.find((tab) => tab.name === name);
+  const shownFor = (evidence) => tabs.find((tab) => tab.name === evidence) ?? tabs[0];
+  const showEvidence = (evidence, ranks) => {
+    const { name, handle, node, ask } = shownFor(evidence);
     if (name === "logs") ask({ ranks, search: "", end: null });
     select(name);
     handle.focus({ preventScroll: true });
     node.scrollIntoView({ block: "nearest" });
   };
-  const top = summaryPanel(model, { showEvidence, label: (name) => PANELS[name][0] }, request.press);
+  const top = summaryPanel(model, { showEvidence, label: (evidence) => PANELS[shownFor(evidence).name][0] }, request.press);
   const list = element("div", "dd-tabs", ...tabs.map(({ handle }) => handle));
   list.setAttribute("role", "tablist");
   const panels = tabs.map(({ node }) => node);
   const whole = [...Object.values(top), request.node, list, ...panels];
-  const root = element("div", "distdebug", ...(names.length > 1 ? whole : [top.title, top.notes, ...panels, request.node]));
+  const alone = [top.title, ...(names[0] === "fsdp" ? [top.findings] : []), top.notes, ...panels, request.node];
+  const root = element("div", "distdebug", ...(names.length > 1 ? whole : alone));
   const showAge = () => root.classList.toggle("dd-superseded", model.get("summary").superseded);
   model.on("change:summary", showAge);
   model.on("comm_live_update", () => root.classList.add("dd-offline"));

@@ -52,29 +52,40 @@ function diagram(cycle, latest) {
   return [labelled(picture, caption), element("p", "dd-caption", caption), element("p", "dd-caption", "● holds its full parameters")];
 }
 
-function gridRows({ units, ranks }) {
-  const compact = ranks > 4;
-  const cell = (data, unit, rank) => {
-    if (!data) return element("td", "");
-    const [state, unsharded, , changed] = data;
-    const word = compact ? { idle: "", forward: "fwd", pre: "pre", post: "post", other: "…" }[phase(state)] : state;
-    const node = element("td", `dd-cell dd-${phase(state)}${changed ? " dd-changed" : ""}`, word, unsharded ? " ●" : "");
-    node.title = `${unit.label} on rank ${rank}: ${state}, ${unsharded ? "unsharded" : "sharded"}`;
+// With many ranks, a cell has a short word for its state, and its memory is a strip along its foot.
+const isCompact = (frame) => frame.ranks > 4;
+const SHORT = { idle: "", forward: "fwd", pre: "pre", post: "post", other: "…" };
+
+function gridRows(frame) {
+  const compact = isCompact(frame);
+  const withBar = (node, share) => {
+    node.style.setProperty("--share", `${100 * share}%`);
     return node;
   };
-  const memory = (unit) => {
-    const node = element("td", "dd-memory", unit.held);
-    node.style.setProperty("--share", `${100 * unit.share}%`);
-    return node;
+  const spanning = (node, colSpan) => Object.assign(node, { colSpan });
+  const cells = (cell, unit, rank) => {
+    if (!cell) return [spanning(element("td", ""), compact ? 1 : 2)];
+    const { state, unsharded, changed, skipped, held, share } = cell;
+    const word = skipped && state === "IDLE" ? (compact ? "skip" : "skipped") : compact ? SHORT[phase(state)] : state;
+    const classes = `dd-cell dd-${phase(state)}${changed ? " dd-changed" : ""}${skipped ? " dd-skipped" : ""}`;
+    const node = element("td", classes, word, unsharded ? " ●" : "");
+    node.title = `${unit.label} on rank ${rank}: ${state}, ${unsharded ? "unsharded" : "sharded"}, holds ${held}`;
+    return compact ? [withBar(node, share)] : [node, withBar(element("td", "dd-memory", held), share)];
   };
-  const heads = Array.from({ length: ranks }, (_, rank) =>
-    rankColour(element("th", "dd-rank-head", compact ? `${rank}` : `rank ${rank}`), rank),
+  const heads = Array.from({ length: frame.ranks }, (_, rank) =>
+    rankColour(spanning(element("th", "dd-rank-head", compact ? `${rank}` : `rank ${rank}`), compact ? 1 : 2), rank),
+  );
+  const totals = frame.totals.flatMap(([total, ranks]) =>
+    compact
+      ? spanning(element("td", "", ranks > 1 ? `${total} each` : total), ranks)
+      : Array.from({ length: ranks }, () => [element("td", ""), element("td", "", total)]).flat(),
   );
   return [
-    element("tr", "dd-heads", element("th", "", "unit"), ...heads, element("th", "", "held")),
-    ...units.map((unit) =>
-      element("tr", "", element("th", "", unit.label), ...unit.cells.map((c, rank) => cell(c, unit, rank)), memory(unit)),
+    element("tr", "dd-heads", element("th", "", "unit"), ...heads),
+    ...frame.units.map((unit) =>
+      element("tr", "", element("th", "", unit.label), ...unit.cells.flatMap((cell, rank) => cells(cell, unit, rank))),
     ),
+    element("tr", "dd-totals", element("th", "", "held in all"), ...totals),
   ];
 }
 
@@ -123,6 +134,7 @@ export function fsdpPanel(tab) {
   const scroller = element("div", "dd-scroller", grid);
   const slider = Object.assign(labelled(element("input", "dd-slider"), "History"), { type: "range", min: 0 });
   slider.addEventListener("input", () => tab.ask({ position: slider.value === slider.max ? null : Number(slider.value) }));
+  const parting = element("div", "dd-bar dd-parting");
   const buttons = controls(tab);
   const history = element("div", "dd-bar", slider, place);
   const body = element("div", "", element("div", "dd-machine", scroller, picture), history);
@@ -133,11 +145,15 @@ export function fsdpPanel(tab) {
     body.hidden = !frame.units.length;
     redraw(sentence, frame.sentences, () => frame.sentences.map((text) => element("p", "", text)));
     redraw(picture, [frame.cycle, frame.latest], () => (frame.cycle.length ? diagram(frame.cycle, frame.latest) : []));
+    parting.hidden = !frame.parting;
+    const goThere = () => button("Show it", () => tab.ask({ position: frame.parting.number }));
+    redraw(parting, frame.parting, () => (frame.parting ? [element("b", "", frame.parting.text), goThere()] : []));
+    grid.classList.toggle("dd-compact", isCompact(frame));
     if (redraw(grid, frame.units, () => gridRows(frame))) keepInView(scroller, ".dd-changed");
     Object.assign(slider, { max: frame.length, value: position });
     place.textContent = `transition ${position} of ${frame.length}`;
     buttons.update(frame);
   };
   onResize(scroller, () => keepInView(scroller, ".dd-changed"));
-  return { node: element("div", "", sentence, body, buttons.node), update };
+  return { node: element("div", "", parting, sentence, body, buttons.node), update };
 }

@@ -118,11 +118,34 @@ def test_a_step_that_needs_a_paused_peer_says_so_and_no_timeout_trips(script):
 
 
 def test_until_the_first_divergence(sharded):
-    job = sharded("model(x, (0, 2, 1) if rank else (0, 1, 2))", pause_on="fsdp")
+    job = sharded("model(x, (0, 2) if rank else (0, 1, 2))", pause_on="fsdp")
     report = job.until("divergence")
     assert report.status == "paused"
-    assert "first differ at transition 4" in str(report)
-    check(job.resume(), "hung", "skipped-layer", [0, 1], "layers.2: IDLE → FORWARD")
+    assert "Rank 1 skipped layers.1, which rank 0 ran. FSDP's units first differ at transition 4" in str(report)
+    assert "IDLE, skipped" in str(report)
+    assert job.eval("index") == {0: 1, 1: 2}
+    check(job.resume(), "hung", "skipped-layer", [1], "rank 1 skipped layers.1", "layers.2: IDLE → FORWARD")
+    assert "Hang: rank 1 skipped" in str(job.fsdp())
+
+
+def test_a_skipped_last_layer_in_a_later_cell_and_goals_that_never_come(cells):
+    job = cells()
+    ok(job.run(LIBRARIES["FSDP2"][0].replace("; dist.init_process_group('gloo')", "") + MODEL))
+    assert job.run("model(x).sum().backward()", pause_on="fsdp").status == "paused"
+    assert "finished without reaching a difference" in str(job.until("divergence"))
+    job.run("model(x).sum().backward()", pause_on="fsdp")
+    job.until(unit="layers.1")
+    assert "without reaching FORWARD of layers.0 again" in str(job.until(unit="layers.0", state="FORWARD"))
+
+    earlier = len(history(job))
+    job.run("model(x, (0, 1) if rank else (0, 1, 2)).sum().backward()", pause_on="fsdp")
+    report = job.until("divergence")
+    assert f"Rank 1 skipped layers.2, which rank 0 ran. FSDP's units first differ at transition {earlier + 6}" in str(
+        report
+    )
+    assert (len(history(job, 0)), len(history(job, 1))) == (earlier + 6, earlier + 6)
+    job.interrupt()
+    assert "was stopped in the middle of its forward" in str(job.fsdp()).partition("Rank 1")[0]
 
 
 def test_a_cell_can_pause_and_be_interrupted(cells):
@@ -173,7 +196,44 @@ def test_the_transition_that_never_came(script, hidden):
     check(report, "failed", "fsdp-state", [0, 1], *words, *["SystemError hides"] * hidden)
 
 
-@pytest.mark.parametrize("library", ["FSDP1"])
-def test_a_state_assertion_of_fsdp1(sharded):
-    report = sharded("model.embed.register_forward_hook(lambda *_: model.clip_grad_norm_(1.0))\nmodel(x)").wait()
-    check(report, "failed", "fsdp-state", [0, 1], "the root is in FORWARD_BACKWARD", "expects IDLE")
+MISUSES = {
+    "in a forward": (
+        "model.embed.register_forward_hook(lambda *_: model.state_dict())\nmodel(x)",
+        "the root is in FORWARD",
+        "in the middle of the model's forward",
+    ),
+    "summoned twice": ("with summon(), summon(): pass", "the root is in SUMMON_FULL_PARAMS", "out of the `with`"),
+    "summoned forward": ("with summon(): model(x).sum().backward()", "inside `summon_full_params`"),
+    "caught": (
+        """
+def fail(_): raise MemoryError  # here
+model.layers[1].register_forward_hook(lambda *args: args[2].register_hook(fail) and None)
+try: model(x).sum().backward()
+except MemoryError: model.clip_grad_norm_(1.0)""",
+        "An earlier backward never finished",
+    ),
+    "two backwards": ("y = model(x).sum()\ny.backward(retain_graph=True)\ny.backward()", "a second backward"),
+    "inner first": ("model.layers[0](x)  # here\nmodel(x)", "before the model that contains it"),
+    "autograd.grad": ("torch.autograd.grad(model(x.requires_grad_()).sum(), x)", "call backward() instead"),
+}
+COMMON_MISUSES = ["summoned twice", "summoned forward", "caught", "two backwards"]
+
+
+@pytest.mark.parametrize(
+    ("library", "misuse"),
+    [
+        ("FSDP2", "inner first"),
+        ("FSDP1", "in a forward"),
+        *(pytest.param("FSDP1", it, marks=pytest.mark.slow) for it in (*COMMON_MISUSES, "inner first")),
+        *(
+            pytest.param("fairscale", it, marks=pytest.mark.slow)
+            for it in (*COMMON_MISUSES, "in a forward", "autograd.grad")
+        ),
+    ],
+)
+def test_state_assertions_are_explained(sharded, library, misuse):
+    body, *words = MISUSES[misuse]
+    summon = f"def summon(): return model.summon_full_params({'model' * (library == 'FSDP1')})\n"
+    report = sharded(summon + body).wait()
+    check(report, "failed", "fsdp-state", [0, 1], *words)
+    assert report.notes == []
