@@ -37,12 +37,17 @@ def follow(start: Callable[[], LiveSession], json_path: Path | None, strict: boo
 
 def _follow(session: LiveSession, stream: "_Stream") -> None:
     reminded = 0.0
+    announced = set()
     while not session.settle(0.2) or session.verdict.status == "paused":
         stream.copy()
         report = session.report(with_results=False)
         if report.status == "paused":
             click.echo("[distdebug] Going on past a breakpoint: only a notebook can stop at one.", err=True)
             job_of(session).resume(timeout=0)
+        for finding in report.findings:
+            if finding.family == "slow" and (key := (finding.rule, *finding.ranks)) not in announced:
+                announced.add(key)
+                click.echo(f"[distdebug] So far, {finding.summary}", err=True)
         if not report.notes:
             reminded = time.monotonic() - _REMIND_EVERY + 3
         elif time.monotonic() - reminded >= _REMIND_EVERY:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.findings import Finding, title
+from distdebug.diagnose.pacing import Paced
 from distdebug.diagnose.pipeline import Pipeline
 from distdebug.recording.model import Recording
 
@@ -22,12 +23,15 @@ class Verdict:
     """What went wrong in the diagnosis itself."""
 
 
-def assess(recording: Recording, now: float, hang_timeout: float | None = None) -> Verdict:
-    """Diagnose the latest run. `hang_timeout` is for jobs under `record`, which have no launcher to apply one."""
+def assess(recording: Recording, now: float, hang_timeout: float | None = None, paced: Paced | None = None) -> Verdict:
+    """Diagnose the latest run. `hang_timeout` is for jobs under `record`, which have no launcher to apply one.
+
+    A caller that follows a running job passes the same `paced` each time.
+    """
     if _is_uneventful(recording):
         return Verdict("ok" if all(map(recording.has_ended, recording.ranks)) else "running")
     job = Analysis(recording, hang_timeout)
-    pipeline = Pipeline(job)
+    pipeline = Pipeline(job, paced or Paced())
     findings = pipeline.run()
     if job.crashed_instead:
         findings = [replace(it, _title="Failed") if title(it) == "Hang" else it for it in findings]

@@ -11,6 +11,7 @@ from distdebug.diagnose.divergence import find_divergence
 from distdebug.diagnose.drift import find_drift
 from distdebug.diagnose.failure import find_failures
 from distdebug.diagnose.findings import Explanation, Finding
+from distdebug.diagnose.pacing import Paced
 from distdebug.diagnose.registry import RULES, Rule, Stage
 
 for _module in pkgutil.iter_modules(rules.__path__):
@@ -18,8 +19,9 @@ for _module in pkgutil.iter_modules(rules.__path__):
 
 
 class Pipeline:
-    def __init__(self, job: Analysis) -> None:
+    def __init__(self, job: Analysis, paced: Paced) -> None:
         self._job = job
+        self._paced = paced
         self.notes: list[str] = []
 
     def run(self) -> list[Finding]:
@@ -37,7 +39,12 @@ class Pipeline:
         silent = stage(Stage.NON_FINITE)
         if healthy and not silent:  # after a NaN there is nothing left to compare
             silent = stage(Stage.OPTIMIZER) + stage(Stage.DRIFT, find_drift) + stage(Stage.DATA)
-        return stage(Stage.RECOVERY) + findings + silent + (stage(Stage.SLOW) if healthy and job.over else [])
+        return stage(Stage.RECOVERY) + findings + silent + (self._slow() if healthy else [])
+
+    def _slow(self) -> list[Finding]:
+        if self._job.over:
+            return self._stage(Stage.SLOW)
+        return self._paced.findings(self._job.recording.run.run, lambda: self._stage(Stage.SLOW))
 
     def _first_end(self, finding: Finding) -> float:
         ranks = [self._job.ranks[number] for number in finding.ranks]

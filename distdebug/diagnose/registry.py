@@ -44,7 +44,7 @@ class Stage(Enum):
     DATA = auto()
     """For anything else that is wrong with a job that is still training, such as its data."""
     SLOW = auto()
-    """For lost time. Once, for a job that ended or was stopped with no error."""
+    """For lost time. For a job with no error: now and then while it runs, and once it has ended."""
 
     @property
     def first_answer_only(self) -> bool:

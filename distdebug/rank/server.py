@@ -25,6 +25,7 @@ from distdebug.probes.c10d.collectives import Collectives
 from distdebug.probes.c10d.groups import Groups
 from distdebug.probes.c10d.rendezvous import Rendezvous
 from distdebug.probes.devices.gpus import Gpus
+from distdebug.probes.devices.peaks import MemoryPeaks
 from distdebug.probes.devices.placement import Placement
 from distdebug.probes.patches import Patches
 from distdebug.probes.pauses import Pauses
@@ -100,6 +101,7 @@ class Server:
         self._context.get(Groups).simulated = True
         self._context.get(Collectives).refuse = simulate.nccl.refuse
         self._context.get(Gpus).first_uses = simulate.gpus.GPUS.contexts
+        self._context.get(MemoryPeaks).take_exact_peak = simulate.gpus.GPUS.take_recent_peak
 
     def _start_threads(self) -> None:
         _start("control", self._listen)

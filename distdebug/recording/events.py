@@ -383,6 +383,18 @@ class Ended(Event):
     kind: Literal["forward", "backward", "span"]
 
 
+class Lingered(Event):
+    """The user's line that the main thread was on, after it had recorded nothing for a while."""
+
+    site: int
+
+
+class Descheduled(Event):
+    """How long the main thread was ready to run but had no CPU core, since the previous such event."""
+
+    seconds: float
+
+
 class Model(Event):
     """A model as it was given to DDP."""
 
@@ -422,7 +434,7 @@ class UsedGpus(Event):
 
 
 class GpuMemory(Event):
-    """What torch holds on one GPU."""
+    """The most that torch held on one GPU since the previous such event."""
 
     device: str
     uuid: str

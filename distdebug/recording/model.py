@@ -123,6 +123,7 @@ class Recording:
                 self._begin(event)
             case ev.Exited():
                 self.ranks[event.rank].exited = event
+                self.ranks[event.rank].phases.stop_running(event.t)
             case ev.StackSample():
                 self.ranks[event.rank].run.sample = event
             case ev.InterruptFailed():
@@ -153,6 +154,8 @@ class Recording:
             self.channels, self.samples, self.trimmed = {}, [], 0.0
         for rank in self.ranks:
             rank.run = RunState(first_change=len(rank.fsdp.changes), last_progress=run.t)
+            if rank.started and rank.number in run.ranks:
+                rank.phases.start_running(run.t)
             if self.interrupted:
                 rank.unfinished.clear()
                 rank.creations.clear()
@@ -167,6 +170,8 @@ class Recording:
         match event:
             case ev.Started():
                 rank.started = event
+                if self.manifest.source in ("launcher", "record"):  # the others do not show what a rank did between ops
+                    rank.phases.start_running(event.t)
             case ev.Source():
                 self.sources[event.file] = event.text
             case ev.Imported() | ev.Configured() | ev.RecipeAdded():
@@ -215,6 +220,10 @@ class Recording:
                 run.rendezvous = None
             case ev.Ended():
                 rank.phases.end(event.kind, event.t)
+            case ev.Lingered():
+                rank.phases.lines.append((event.t, rank.sites[event.site]))
+            case ev.Descheduled():
+                rank.phases.descheduled.append(event)
             case ev.GpuMemory():
                 rank.gpu_memory.append(event)
             case ev.Resumed():
@@ -225,9 +234,11 @@ class Recording:
                 rank.gpus = run.gpus = event
             case ev.Paused():
                 run.paused = event
+                rank.phases.stop_running(event.t)
             case ev.Unpaused():
                 run.paused, rank.placed_before = None, rank.placed
                 run.unpaused = run.last_progress = event.t
+                rank.phases.start_running(event.t)
             case ev.StackSample():
                 run.sample = event
             case ev.Stopped():

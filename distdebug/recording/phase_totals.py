@@ -9,8 +9,10 @@ from distdebug.recording.ops import Op
 from distdebug.recording.phases import Range
 from distdebug.recording.ranks import Rank
 
-SUMMED = ("data", "forward", "backward", "optimizer", "wait")
+SUMMED = ("data", "forward", "backward", "optimizer", "wait", "other")
 """The phases that exclude each other: a wait inside a backward counts as waiting only."""
+NAMES = {"data": "data loading", "forward": "forward", "backward": "backward", "optimizer": "optimizer"}
+NAMES |= {"wait": "waiting in a collective", "other": "other code"}
 LOOK_BACK = 64
 """How many earlier ops are searched, since an op may be waited for long after later ones were issued."""
 _START = attrgetter("start")
@@ -27,19 +29,34 @@ def training(rank: Rank, start: float, end: float, now: float) -> Iterator[Range
     return (ranges[i] for i in near(ranges, start, end, LOOK_BACK) if (ranges[i].end or now) >= start)
 
 
-def _exclusive(rank: Rank, start: float, end: float, now: float) -> Iterator[tuple[str, float, float]]:
-    """The waits, and what they leave of the other phases. No two overlap."""
+def exclusive(rank: Rank, start: float, end: float, now: float) -> Iterator[tuple[str, float, float]]:
+    """Yield the waits, what they leave of the known phases, and the other code between them all. No two overlap."""
     waits = wait_times.merged(rank.ops, near(rank.ops, start, end, LOOK_BACK), now)
     yield from (("wait", *wait) for wait in waits)
+    phases = [(each.kind, each.start, each.end or now) for each in training(rank, start, end, now)]
+    yield from _without(phases, waits, start)
+    # A rank whose record just stops may have done anything since.
+    last = min(now, rank.last_heard) if rank.vanished or rank.stopped else now
+    runs = (rank.phases.running[index] for index in near(rank.phases.running, start, end, 1))
+    known = wait_times.union([*waits, *(phase[1:] for phase in phases)])
+    yield from _without([("other", run.start, min(run.end or last, end)) for run in runs], known, start)
+
+
+def _without(
+    ranges: list[tuple[str, float, float]], holes: list[tuple[float, float]], start: float
+) -> Iterator[tuple[str, float, float]]:
+    """Yield what is left of ranges after `start`, outside the holes. Both lists are in order."""
     reached, following = start, 0
-    for each in training(rank, start, end, now):
-        reached, until = max(reached, each.start), each.end or now
-        while following < len(waits) and waits[following][0] < until:
-            yield each.kind, reached, waits[following][0]
-            reached = max(reached, waits[following][1])
+    for kind, since, until in ranges:
+        reached = max(reached, since)
+        while following < len(holes) and holes[following][0] < until:
+            if reached < holes[following][0]:
+                yield kind, reached, holes[following][0]
+            reached = max(reached, holes[following][1])
             following += 1
-        yield each.kind, reached, until
-        reached = max(reached, until)
+        if reached < until:
+            yield kind, reached, until
+            reached = until
 
 
 def _pieces(start: float, end: float, slot: float) -> Iterator[tuple[int, float]]:
@@ -55,7 +72,7 @@ def archive(rank: Rank, cut: float) -> None:
     """Keep the sums up to `cut`, for ranges and ops that are about to be forgotten."""
     phases = rank.phases
     since = phases.archived_until or (rank.started.t if rank.started else cut)
-    for kind, start, end in _exclusive(rank, since, cut, cut):
+    for kind, start, end in exclusive(rank, since, cut, cut):
         for index, seconds in _pieces(max(start, since), min(end, cut), phases.archive_slot):
             phases.archive.setdefault(index, [0.0] * len(SUMMED))[SUMMED.index(kind)] += seconds
     phases.archived_until = max(cut, since)
@@ -80,7 +97,7 @@ def sums(rank: Rank, zero: float, slot: float, slots: range, now: float) -> list
     if new:
         first, last = min(new) * slot, (max(new) + 1) * slot
         detailed = max(first, phases.archived_until - zero)
-        for kind, start, end in _exclusive(rank, zero + detailed, zero + last, now):
+        for kind, start, end in exclusive(rank, zero + detailed, zero + last, now):
             for index, seconds in _pieces(max(start - zero, detailed), min(end - zero, last), slot):
                 if index in new:
                     new[index][SUMMED.index(kind)] += seconds

@@ -1,5 +1,7 @@
 """How one rank spent its time, as ranges."""
 
+from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass, field
 
 from distdebug.recording import events as ev
@@ -31,6 +33,11 @@ class Phases:
 
     training: list[Range] = field(default_factory=list)
     spans: list[Range] = field(default_factory=list)
+    running: list[Range] = field(default_factory=list)
+    """When the rank ran the user's code, and so was neither idle nor paused."""
+    lines: list[tuple[float, ev.Stack]] = field(default_factory=list)
+    """Where the rank was seen during long stretches, and when."""
+    descheduled: list[ev.Descheduled] = field(default_factory=list)
     optimizer_steps: int = 0
     sums: dict[tuple[float, int], list[float]] = field(default_factory=dict)
     """The timeline's sums over stretches that can no longer change, by their length and index."""
@@ -57,5 +64,21 @@ class Phases:
             self._open.pop(latest).end = t
 
     def end_all(self, t: float) -> None:
+        self.stop_running(t)
         while self._open:
             self._open.pop().end = t
+
+    def start_running(self, t: float) -> None:
+        self.stop_running(t)
+        self.running.append(Range("other", "", t, None, ()))
+
+    def stop_running(self, t: float) -> None:
+        if self.running and self.running[-1].end is None:
+            self.running[-1].end = t
+
+    def lines_seen(self, start: float, end: float) -> Counter[ev.Stack]:
+        first, last = (bisect_left(self.lines, t, key=lambda line: line[0]) for t in (start, end))
+        return Counter(stack for _, stack in self.lines[first:last])
+
+    def seconds_descheduled(self, start: float, end: float) -> float:
+        return sum(min(each.seconds, each.t - start) for each in self.descheduled if start < each.t <= end)

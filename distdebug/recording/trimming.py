@@ -3,10 +3,10 @@
 import math
 import statistics
 from bisect import bisect_left
-from itertools import chain, islice
+from itertools import islice
 from typing import TypeVar
 
-from distdebug.recording.events import Event
+from distdebug.recording.events import Event, GpuMemory
 from distdebug.recording.model import Recording
 from distdebug.recording.ops import Channel, Op
 from distdebug.recording.phase_totals import archive
@@ -32,9 +32,9 @@ def trim(recording: Recording) -> None:
         recording.sample_spacing = spacing = 2 * (samples[-1].t - samples[0].t) / most or 1.0
         recording.samples = _spaced(samples, spacing)
         for rank in ranks:
-            devices = {event.device for event in rank.gpu_memory}
-            kept = (_spaced([each for each in rank.gpu_memory if each.device == name], spacing) for name in devices)
-            rank.gpu_memory = sorted(chain.from_iterable(kept), key=lambda event: event.t)
+            rank.gpu_memory = _peaks(rank.gpu_memory, spacing)
+            phases = rank.phases
+            phases.lines, phases.descheduled = phases.lines[-most:], phases.descheduled[-most:]
     if _size(ranks) < max(recording.trim_at, MOST_RECORDS):
         return
     cuts = _cuts(recording)
@@ -95,6 +95,12 @@ def _longest(spans: list[Range], cut: float) -> list[Range]:
     old = bisect_left(spans, cut, key=lambda span: span.start)
     kept = sorted(spans[:old], key=lambda span: span.start - (span.end or math.inf))[:_MOST_OLD_SPANS]
     return sorted(kept, key=lambda span: span.start) + spans[old:]
+
+
+def _peaks(events: list[GpuMemory], spacing: float) -> list[GpuMemory]:
+    """Keep each GPU's highest reading from each stretch of `spacing` seconds."""
+    rising = sorted(events, key=lambda event: event.allocated)
+    return sorted({(each.device, each.t // spacing): each for each in rising}.values(), key=lambda event: event.t)
 
 
 def _spaced(events: list[Timed], spacing: float) -> list[Timed]:

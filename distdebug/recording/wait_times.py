@@ -1,6 +1,6 @@
 """The times during which a rank was blocked in an op."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from distdebug.recording.events import Issuer
 from distdebug.recording.ops import Op
@@ -21,10 +21,14 @@ def waits(ops: Sequence[Op], indices: range, now: float) -> Iterator[tuple[float
 
 def merged(ops: Sequence[Op], indices: range, now: float) -> list[tuple[float, float]]:
     """Return the waits in order and without overlaps, since a rank may wait for several ops at once."""
-    merged: list[tuple[float, float]] = []
-    for start, end in sorted(wait[:2] for wait in waits(ops, indices, now)):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+    return union(wait[:2] for wait in waits(ops, indices, now))
+
+
+def union(stretches: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+    joined: list[tuple[float, float]] = []
+    for start, end in sorted(stretches):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
         elif end > start:
-            merged.append((start, end))
-    return merged
+            joined.append((start, end))
+    return joined

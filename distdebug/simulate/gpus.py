@@ -62,6 +62,7 @@ class Gpus:
         self.thread = _ThreadState()
         self.held: Counter[int] = Counter()
         self.peak: Counter[int] = Counter()
+        self._recent_peak: Counter[int] = Counter()
         self.contexts: dict[int, Origin] = {}
         """The devices that this process has used, each with its first use."""
         self._visible: list[int] | None = None
@@ -131,6 +132,11 @@ class Gpus:
             )
         self.held[device] += nbytes
         self.peak[device] = max(self.peak[device], held + nbytes)
+        self._recent_peak[device] = max(self._recent_peak[device], held + nbytes)
+
+    def take_recent_peak(self, device: int) -> int:
+        """Return the peak since the last call, for the timeline. `peak` is the program's to read and to reset."""
+        return self._recent_peak.pop(device, 0)
 
     def place(self, storage: Any, device: int, origin: Origin | None) -> None:
         """Put a new storage on a device. A storage that is on a GPU already stays there."""

@@ -19,7 +19,7 @@ from distdebug.views.tracks import Track
 # Okabe and Ito's colour-blind-safe palette. widgets/static/style.css has the same colours.
 RANK_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#c9bb1c", "#888888")
 PHASE_COLOURS = {"data": "#56b4e9", "forward": "#0072b2", "backward": "#e69f00", "optimizer": "#009e73"}
-PHASE_COLOURS |= {"wait": "#c4c4c4", "span": "#cc79a7"}
+PHASE_COLOURS |= {"wait": "#c4c4c4", "other": "#dccf8f", "span": "#cc79a7"}
 _ALARM = "#d32f2f"
 _ABOVE, _BETWEEN, _TRACK = 0.55, 0.3, 0.5  # inches
 

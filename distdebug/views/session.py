@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from distdebug.diagnose import GRACE, Status, Verdict, assess
+from distdebug.diagnose.pacing import Paced
 from distdebug.errors import UsageError
 from distdebug.recording import events as ev
 from distdebug.recording.folder import COMMAND, Folder
@@ -37,6 +38,7 @@ class Session:
         """Guards the recording, and is notified of each new verdict."""
         self.on_restart: list[Callable[[], None]] = []
         self._hang_timeout = hang_timeout
+        self._paced = Paced()
         self._failures: dict[str, str] = {}
 
     @property
@@ -70,7 +72,7 @@ class Session:
     def _diagnose(self) -> Verdict:
         self._failures.pop("diagnosis", None)
         with self.guard("diagnosis"), nullcontext() if self.live else collector_paused():
-            return assess(self.recording, time.time(), self._hang_timeout)
+            return assess(self.recording, time.time(), self._hang_timeout, self._paced)
         return Verdict(_status_without_diagnosis(self.recording))
 
     @contextmanager

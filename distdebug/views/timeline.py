@@ -12,7 +12,7 @@ from distdebug.recording import wait_times
 from distdebug.recording.events import Event, Stack
 from distdebug.recording.issuers import purpose
 from distdebug.recording.model import Recording
-from distdebug.recording.phase_totals import LOOK_BACK, SUMMED, near, sums, training
+from distdebug.recording.phase_totals import LOOK_BACK, SUMMED, exclusive, near, sums, training
 from distdebug.recording.phases import Range
 from distdebug.recording.ranks import Rank
 from distdebug.text.words import paragraphs, size
@@ -21,6 +21,8 @@ from distdebug.views.display import Panel, Table
 from distdebug.views.timeline_data import PHASES, Segment, Window
 
 _SEGMENTS_IN_ALL = 6_000
+_THINNEST = 1 / 2000
+"""The share of the window below which other code is not drawn. There is a little of it between any two phases."""
 _START = attrgetter("start")
 
 
@@ -86,6 +88,7 @@ def _bounds(recording: Recording) -> tuple[float, float]:
     ends = [event.t for rank in ranks for event in (rank.run.outcome, rank.exited, rank.run.paused) if event]
     ends += [max(rank.run.last_progress, rank.run.wait.since + 0.3 if rank.run.wait else 0) for rank in ranks]
     ends += [sample.t for sample in recording.samples[-1:]]
+    ends += [reading.t for rank in ranks for reading in rank.gpu_memory[-1:]]
     return zero, max(*ends, zero + 0.001)
 
 
@@ -97,6 +100,11 @@ def _spans(rank: Rank, start: float, end: float) -> list[Range]:
 
 def _segments(rank: Rank, start: float, end: float, now: float) -> Iterator[Segment]:
     """Yield a rank's phases and then its waits, so that a wait is drawn over the phase that it is in."""
+    for kind, since, until in exclusive(rank, start, end, now):
+        if kind == "other" and until - since >= _THINNEST * (end - start):
+            lines = [stack for stack, _ in rank.phases.lines_seen(since, until).most_common(3)]
+            labels = (*(text for it in lines[:1] for text in (_where(it, ""), describe.place(it))), PHASES[kind])
+            yield Segment(kind, since, until, PHASES[kind] + "".join(map(_where, lines)), labels)
     yield from (_segment(each, now) for each in training(rank, start, end, now))
     for since, until, op in wait_times.waits(rank.ops, near(rank.ops, start, end, LOOK_BACK), now):
         if until >= start and until > since:
@@ -155,12 +163,14 @@ class Timeline(Panel):
 
     def _text(self) -> str:
         shown = self._window
-        rows = []
+        header, rows = [f"of {shown.total:.1f} s", *map(PHASES.__getitem__, SUMMED), "not running"], []
         for rank, shares in enumerate(shown.shares):
             seconds = [sum(column) * shown.slot for column in zip(*shares, strict=True)]
-            seconds.append(max(shown.total - sum(seconds), 0))
+            seconds.append(max(round(shown.total - sum(seconds), 2), 0))
             rows.append([f"rank {rank}", *(f"{each:.2f} s" if each else "-" for each in seconds)])
-        table = Table([f"of {shown.total:.1f} s", *map(PHASES.__getitem__, SUMMED), "the rest"], rows).text()
+        if all(row[-1] == "-" for row in rows):
+            header, *rows = (row[:-1] for row in (header, *rows))
+        table = Table(header, rows).text()
         spans: dict[str, dict[int, float]] = {}
         for rank, lane in enumerate(shown.lanes):
             for span in (segment for segment in lane if segment.kind == "span"):

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from distdebug.recording.phase_totals import NAMES
 from distdebug.views.tracks import Track
 
-PHASES = {"data": "data loading", "forward": "forward", "backward": "backward", "optimizer": "optimizer"}
-PHASES |= {"wait": "waiting in a collective", "span": "your spans"}
+PHASES = NAMES | {"span": "your spans"}
 
 
 class Segment(NamedTuple):

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from distdebug.recording import events as ev
 from distdebug.recording.model import Recording
 from distdebug.text.words import listing, size, spans, who
@@ -18,6 +20,7 @@ _BYTES = "B"
 _BUSY = 90
 _NVML_PERIOD = 1.0
 """NVML's utilisation looks back at most this many seconds."""
+_LEAD_IN = 0.4
 _GAP = 5.0
 """A line breaks after so many seconds without a sample, because nothing is sampled between runs."""
 
@@ -144,6 +147,9 @@ def _torch_memory(recording: Recording, start: float, end: float, most: int, zer
         for event in _within(rank.gpu_memory, start, end):
             by_device.setdefault(event.device, []).append(event)
         for device, events in by_device.items():
+            # A reading is the peak of the time before it, which has no point to start from if it is the first.
+            if events[0] is rank.gpu_memory[0] and events[0].t > zero:
+                events.insert(0, replace(events[0], t=max(events[0].t - _LEAD_IN, zero)))
             line = f"rank {rank.number} on {device}", rank.number, _slots([each.t - zero for each in events], most)
             allocated.append(_Readings(*line, [each.allocated for each in events]))
             reserved.append(_Readings(*line, [each.reserved for each in events]))

@@ -40,3 +40,9 @@ def test_nvml_readings_are_matched_to_the_rank_and_drawn(cells):
 
     eventually(lambda: any(label.endswith("(cuda:0 of rank 0)") for label in lines()))
     assert "rank 0 on cuda:0" in lines()
+
+
+def test_a_short_peak_is_drawn_and_torchs_own_counter_is_left_alone(cells):
+    job = cells("torch.empty(2**27, dtype=torch.uint8, device=device); None", 1)
+    assert ok(job.run("torch.cuda.max_memory_allocated()"))[0] >= 2**27
+    assert "Allocated by torch: up to 128" in str(job.timeline())

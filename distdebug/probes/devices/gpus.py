@@ -1,4 +1,4 @@
-"""Records which GPU is the rank's own, which GPUs it has used, and how much memory it holds on them."""
+"""Records which GPU is the rank's own, and which GPUs it has used."""
 
 import threading
 import time
@@ -46,7 +46,7 @@ class Gpus(Probe):
             torch.cuda.set_device(self.chosen)
         if (
             not torch.cuda.is_initialized()
-            or torch.cuda.current_device() not in _used()
+            or torch.cuda.current_device() not in used_gpus()
             or _becomes_idle(torch.cuda.current_stream())
         ):
             yield
@@ -71,16 +71,8 @@ class Gpus(Probe):
                         origins.mark(origins.storage(tensor), origin)
                         self._loads.setdefault(tensor.device.index, origin)
 
-    def on_sample(self) -> None:
-        """Record the allocator's own counters, which can be read without asking the GPU."""
-        for index in _used():
-            uuid = str(torch.cuda.get_device_properties(index).uuid)
-            held = torch.cuda.memory_allocated(index), torch.cuda.memory_reserved(index)
-            self.recorder.write(ev.GpuMemory(f"cuda:{index}", uuid, *held))
-
     def on_run_end(self) -> None:
-        self.on_sample()
-        if (used := list(_used())) != self._reported:
+        if (used := list(used_gpus())) != self._reported:
             self._reported = used
             uses = tuple(map(self._use_of, used))
             self.recorder.write(ev.UsedGpus(uses, self.own, torch.cuda.device_count(), self.chosen is not None))
@@ -100,7 +92,7 @@ def _becomes_idle(stream: Any) -> bool:
     return event.query()
 
 
-def _used() -> Iterator[int]:
+def used_gpus() -> Iterator[int]:
     """Yield the GPUs on which this process has a context."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     return filter(torch._C._cuda_hasPrimaryContext, range(count)) if count else iter(())

@@ -95,7 +95,7 @@ function drawLane(pen, data, rank, at, colour) {
     pen.fillRect(left, y, Math.max(right - left, 0.5), height);
     if (height < 12 || right - left < 30) continue;
     const label = data.texts[text].labels.find((each) => pen.measureText(each).width < right - left - 6);
-    pen.fillStyle = kind === "span" ? "#111" : colour("color");
+    pen.fillStyle = kind === "span" || kind === "other" ? "#111" : colour("color");
     if (label) pen.fillText(label, left + 4, y + height / 2 + 4);
   }
 }

@@ -7,6 +7,7 @@ import pytest
 from made_up import LAUNCHER, MadeUpJob
 
 from distdebug.recording import events as ev
+from distdebug.recording import trimming
 from distdebug.recording.phase_totals import SUMMED
 from distdebug.views.figure import png
 from distdebug.views.timeline import Timeline
@@ -28,6 +29,33 @@ def test_a_wait_inside_a_phase_counts_only_as_waiting():
     assert row.split() == ["rank", "0", "-", "-", "4.00", "s", "-", "3.00", "s", "3.00", "s"]
 
 
+def test_other_code_is_drawn_with_its_line_but_a_pause_and_an_idle_rank_are_not():
+    job = MadeUpJob(1, now=1.0)
+    job.add(0, ev.Lingered(job.site(0, 7)), 2)
+    job.add(0, ev.Paused("breakpoint", "", job.site(0, 8)), 3)
+    job.add(0, ev.Unpaused(), 10)
+    job.add(0, ev.Finished(1), 11)
+    job.add(LAUNCHER, ev.RunStarted(2, (0,), cell=True), 20)
+    job.add(0, ev.Finished(2), 21)
+    shown = job.timeline_window()
+    assert [(s.kind, s.start, s.end) for s in shown.lanes[0]] == [("other", 0, 2), ("other", 9, 10), ("other", 19, 20)]
+    assert ["train.py:7" in s.text for s in shown.lanes[0]] == [True, False, False]
+    header, row = str(Timeline(shown)).splitlines()[:2]
+    assert header.split()[-4:] == ["other", "code", "not", "running"]
+    assert row.split()[-4:] == ["4.00", "s", "16.00", "s"]
+
+
+def test_thinning_out_a_live_job_keeps_its_gpu_peaks(monkeypatch):
+    monkeypatch.setattr(trimming, "_MOST_SAMPLES", 10)
+    job = MadeUpJob(1, now=1.0)
+    for n in range(100):
+        job.add(LAUNCHER, ev.Sampled({}), 1 + n)
+        job.add(0, ev.GpuMemory("cuda:0", "", 2**20 * (40 if n == 33 else 1), 0), 1 + n)
+    trimming.trim(job.recording)
+    values = job.track("Allocated by torch")["rank 0 on cuda:0"]
+    assert (max(values), len(values) < 10) == (40, True)
+
+
 def test_zooming_in_keeps_the_spans_that_began_long_before():
     job = MadeUpJob(1, now=1.0)
     job.begin(0, "span", name="epoch")
@@ -42,7 +70,7 @@ def test_a_long_run_is_downsampled_says_so_and_keeps_exact_totals(nproc, steps):
     assert shown.sampled
     assert "Downsampled" in shown.notes[0]
     assert len(json.dumps([shown.lanes, shown.shares])) < 300_000
-    each_step = {"data": 0.01, "forward": 0.429, "backward": 0.05, "optimizer": 0.01, "wait": 0.501}
+    each_step = {"data": 0.01, "forward": 0.429, "backward": 0.05, "optimizer": 0.01, "wait": 0.501, "other": 0}
     assert totals(shown, 0) == pytest.approx({kind: steps * each for kind, each in each_step.items()}, abs=0.01)
     close = job.timeline_window((20.0, 23.0))
     assert not close.sampled
