@@ -12,7 +12,7 @@ import pytest
 from harness import ENVIRONMENT, TORCHRUN, free_port
 from helpers import FSDP, PRELUDE, ROOT, ok
 from IPython.core.interactiveshell import InteractiveShell
-from manual import EXAMPLES, FENCE, PAGES, TAKE_SECONDS, example, python_in
+from manual import EXAMPLES, FENCE, PAGES, TAKE_SECONDS, advice, example, fixed_example, python_in
 from traitlets.config import Config
 
 import distdebug
@@ -42,6 +42,14 @@ def test_an_example_gives_its_rule(script, rule):
     source, options = example(rule)
     report = script(source, 3, prelude="", **options).wait()
     assert report.findings and report.findings[0].rule == rule, report
+    assert advice(rule) in report.findings[0].hint
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", [rule for rule, text in EXAMPLES.items() if python_in(text)])
+def test_following_the_advice_fixes_an_example(script, rule):
+    source, options = fixed_example(rule)
+    ok(script(source, 3, prelude="", **options).wait())
 
 
 TRAINING = """
