@@ -22,10 +22,14 @@ def tensors(call: ev.Call) -> str:
 
 
 def group_name(group: ev.Group) -> str:
-    return "the default group" if group.default else f"group {group.name[:8]} (ranks {spans(group.members)})"
+    if group.default:
+        return f"the default group ({group.dimension})" if group.dimension else "the default group"
+    if group.dimension:
+        return f"the {group.dimension} group of {who(group.members)}"
+    return f"group {group.name[:8]} (ranks {spans(group.members)})"
 
 
-def signature(op: Op) -> str:
+def signature(op: Op, *, with_group: bool = True) -> str:
     """Describe an op's arguments, to follow its name."""
     call = op.call
     if call.op in CREATIONS:
@@ -37,7 +41,7 @@ def signature(op: Op) -> str:
         "" if call.root is None else f"{'from' if call.op in ('broadcast', 'scatter') else 'to'} rank {call.root}",
         {"send": f"to {peer}", "recv": f"from {peer}"}.get(call.op, ""),
         f"tag {call.tag}" if call.tag else "",
-        "" if op.group.default else f"in {group_name(op.group)}",
+        f"in {group_name(op.group)}" if with_group and not op.group.default else "",
     )
     return " ".join(filter(None, parts))
 
@@ -82,8 +86,13 @@ def table(rows: list[list[str]]) -> str:
     return "\n".join(lines)
 
 
+def cause(call: ev.Call) -> str:
+    """Say who issued an op and why. DTensor's ops have no line of their own, so their module is named."""
+    return f"{purpose(call)}, for `{call.module}`" if call.module and purpose(call) else purpose(call)
+
+
 def op_row(ranks: list[int], op: Op, *remarks: str) -> list[str]:
-    return row(ranks, op.stack, op_text(op), purpose(op.call), op.key, *remarks)
+    return row(ranks, op.stack, op_text(op), cause(op.call), op.key, *remarks)
 
 
 def traceback(stack: ev.Stack, indent: str = "  ") -> str:

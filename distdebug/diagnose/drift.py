@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from distdebug.diagnose.analysis import Analysis
+from distdebug.diagnose.batches import split_batches
 from distdebug.diagnose.describe import innermost
 from distdebug.diagnose.findings import Explanation, quoting
 from distdebug.recording import events as ev
@@ -36,6 +37,11 @@ class Drift:
     @property
     def replica(self) -> ev.Replica:
         return self.optimizer.replicas[self.index]
+
+    @property
+    def group(self) -> ev.Group | None:
+        """The group along which the parameter should be equal. None if it should be equal on all ranks."""
+        return self.job.topology.group(self.first.number, self.replica.group)
 
     @property
     def own(self) -> ev.StepChecksums:
@@ -73,10 +79,13 @@ class Drift:
         between = (
             f"between {who(odd)}" if len(odd) == len(self.checksums) else f"on {who(odd)} from {who(versions[-1][0])}"
         )
+        if self.group and self.group.dimension:
+            between = f"along {self.group.dimension}, {between},"
         equal = max((step for step in self.history.steps if step < self.step), default=0)
         when = f"{'before' if self.differed_before else 'after'} the {ordinal(self.step)} step"
         when += f" (it was equal after the {ordinal(equal)})" if equal and self.differed_before else ""
-        if others := sum(self.step in steps for steps in self.history.differing.values()) - 1:
+        names = {self.optimizer.replicas[at].name for at, steps in self.history.differing.items() if self.step in steps}
+        if others := len(names) - 1:
             why += f" {capital(count(others, 'more parameter'))} differed by then."
         summary = f"the replicas have drifted apart: `{self.replica.name}` differs {between} {when}."
         return quoting(odd, summary, why, hint, [*lines, self.line(self.own.site)])
@@ -110,6 +119,10 @@ def _is_deliberate(drift: Drift) -> bool:
     sizes = [each.size for each in drift.optimizer.replicas]
     if topology.guess_averages_weights(rank, sizes, drift.own.t):
         return True
+    if drift.replica.sync == "unplanned":
+        # Different batches are the cause, and are reported as such. Or the program has split this layer by hand.
+        is_effect = not (drift.differed_before and drift.step == 1) and bool(split_batches(drift.job))
+        return is_effect or bool(drift.group and drift.group.members in topology.guess_model_parallel_groups(rank))
     if drift.replica.sync != "outside":
         return False
     optimizers = filter(None, (history.parameters.get(rank) for history in checks.optimizers.values()))
@@ -117,12 +130,13 @@ def _is_deliberate(drift: Drift) -> bool:
     if drift.line(drift.optimizer.site) in scratch:
         return True
     if any(each.sync == "by hand" for each in drift.optimizer.replicas):  # so this one's gradient was left out
-        return bool(topology.guess_model_parallel_groups(rank))
-    if topology.guess_exchanges_by_hand(rank):
+        return bool(topology.model_parallel_groups(rank) or topology.guess_model_parallel_groups(rank))
+    if topology.guess_exchanges_by_hand(rank, drift.group.members if drift.group else ()):
         return True
     if topology.data_parallel_groups(rank):
         return False
     # With nothing wrapped, only a sampler that splits the data shows that one model was meant.
     splits_data = checks.epochs and not (checks.inputs and all(map(checks.has_same_inputs, checks.inputs)))
+    one_model = splits_data or (drift.group and not drift.differed_before)  # or a mesh along which it began equal
     is_sweep = len(drift.sides(lambda sums: sums.rates)) > 1
-    return not splits_data or is_sweep or topology.guess_sends_state_dicts(rank, sizes, drift.own.t)
+    return not one_model or is_sweep or topology.guess_sends_state_dicts(rank, sizes, drift.own.t)

@@ -75,7 +75,9 @@ def is_from_signal_handler(exception: BaseException) -> bool:
 
 def is_self(frame: FrameType, name: str, value: Any) -> bool:
     """Whether a variable is the object whose method a frame runs."""
-    return frame.f_code.co_varnames[:1] == (name,) and hasattr(type(value), frame.f_code.co_name)
+    code = frame.f_code
+    is_function = getattr(frame.f_globals.get(code.co_name), "__code__", None) is code  # as in `def train(model)`
+    return code.co_varnames[:1] == (name,) and hasattr(type(value), code.co_name) and not is_function
 
 
 def source_of(filename: str) -> str:

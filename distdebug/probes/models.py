@@ -26,6 +26,7 @@ class Models:
         self._files = files
         self._roots: Any = WeakIdKeyDictionary()
         self._paths: Any = WeakIdKeyDictionary()
+        self._full_names: Any = WeakIdKeyDictionary()
         self.wrapped: Any = WeakIdKeyDictionary()
         """The modules that DDP has wrapped, called or not, each with the device that it was wrapped on."""
 
@@ -50,6 +51,15 @@ class Models:
             for path, part in root.named_modules():
                 self._paths.setdefault(part, (model.name, plain_path(path) or ROOT_UNIT))
         return self._paths.get(module) or ("", type(module).__name__)
+
+    def full_name(self, module: Any) -> str:
+        """Return a module's model and its path without the wrappers, as `model.layers.0`, or else its class."""
+        if name := self._full_names.get(module):
+            return name
+        for root, model in sorted(self.called(), key=lambda pair: -sum(1 for _ in pair[0].modules())):
+            for path, part in (("", root), *unwrapped(root).named_modules()):
+                self._full_names.setdefault(part, f"{model.name}.{plain_path(path)}".rstrip("."))
+        return self._full_names.setdefault(module, type(module).__name__)
 
     def name_of(self, module: Any, frames: list[FrameType]) -> str:
         """Return the user's innermost variable that holds a module, or else the name of its class."""

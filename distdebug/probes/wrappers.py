@@ -1,8 +1,18 @@
 """The classes that libraries wrap a model in. Each library's file registers its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+
+class Managed(NamedTuple):
+    """Parameters that a wrapper shards over one ProcessGroup and keeps equal over another. Either may be None."""
+
+    parameters: list[Any]
+    sharded: Any = None
+    replicated: Any = None
+    is_flat: bool = False
+    """Whether they are flattened before they are sharded."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,7 @@ class Wrapper:
     device: Callable[[Any], str] = lambda wrapper: ""
     """The device that it was built for."""
     moves_inputs: Callable[[Any], bool] = lambda wrapper: False
+    managed: Callable[[Any], Iterable[Managed]] = lambda wrapper: ()
 
 
 _WRAPPERS = {

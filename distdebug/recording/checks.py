@@ -10,6 +10,7 @@ CHECK_EVENTS = (
     ev.StepChecksums,
     ev.StaleOptimizer,
     ev.InputChecksum,
+    ev.AssumedEqual,
     ev.Shuffled,
     ev.NonFinite,
 )
@@ -70,6 +71,8 @@ class Checks:
     """By rank, then optimizer."""
     inputs: dict[str, dict[int, dict[int, ev.InputChecksum]]] = field(default_factory=dict)
     """By model, then rank, then forward."""
+    assumed_equal: dict[tuple[str, int, str], dict[int, ev.AssumedEqual]] = field(default_factory=dict)
+    """By model, forward and group, then rank."""
     epochs: dict[int, list[Epoch]] = field(default_factory=dict)
     nonfinite: dict[int, ev.NonFinite] = field(default_factory=dict)
     _history_of: dict[tuple[int, int], OptimizerHistory] = field(default_factory=dict)
@@ -96,6 +99,8 @@ class Checks:
                 self.stale.setdefault(rank, {})[event.optimizer] = event
             case ev.InputChecksum():
                 self.inputs.setdefault(event.model, {}).setdefault(rank, {}).setdefault(event.nth, event)
+            case ev.AssumedEqual():
+                self.assumed_equal.setdefault((event.model, event.nth, event.group), {})[rank] = event
             case ev.Shuffled() if len(epochs) < _MOST_EPOCHS:
                 self.epochs.setdefault(rank, []).append(Epoch(event, self._loaders[rank]))
             case ev.NonFinite():

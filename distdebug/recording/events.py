@@ -236,6 +236,56 @@ class Group(Event):
     default: bool = False
     timeout: float = 0.0
     """Seconds after which the group's watchdog would have ended the rank, had distdebug not turned it off."""
+    dimension: str = ""
+    """The name of the DeviceMesh dimension that it runs along."""
+
+
+class Mesh(Event):
+    """A DeviceMesh that the rank is in."""
+
+    dimensions: tuple[str, ...]
+    shape: Shape
+    ranks: tuple[int, ...]
+    """In row-major order."""
+    groups: tuple[str, ...]
+    """The rank's group along each dimension."""
+    named: bool = True
+    """False if the program gave no names, and `dimensions` are torch's `dim_0`, `dim_1` and so on."""
+
+
+PlacementKind = Literal["shard", "replicate", "partial"]
+Placer = Literal["DTensor", "DDP", "FSDP", ""]
+"""What places a tensor along a group. Nothing does for a layer that a tensor-parallel plan leaves out."""
+
+
+class Placement(Struct, frozen=True, array_like=True):
+    group: str
+    kind: PlacementKind
+    by: Placer
+    dim: int | None = None
+    """The tensor's dimension that is sharded. None if it was flattened first."""
+
+
+class Piece(Struct, frozen=True, array_like=True):
+    """What one rank holds of a tensor."""
+
+    path: str
+    dtype: str
+    shape: Shape
+    """The shape of the whole tensor."""
+    placements: tuple[Placement, ...]
+    start: Shape | None = None
+    """Where the piece begins in each dimension. None if it is the whole, or was flattened first."""
+    size: Shape | None = None
+    """The piece's shape. None if it is the whole."""
+
+
+class Sharding(Event):
+    """A model's parameters at its first call in a run, or a model or a DTensor that a run left in a variable."""
+
+    name: str
+    pieces: tuple[Piece, ...]
+    called: bool = False
 
 
 class Issuer(str, Enum):
@@ -309,6 +359,9 @@ class Call(Event):
     """The library function that issued it, such as `all_gather_object`. It is only shown."""
     unit: str = ""
     """The path of the FSDP unit that the collective serves."""
+    module: str = ""
+    """The module that caused an op of DTensor's or of the program's own, as `model.layers.0`. In a backward, it is
+    known only for DTensor's ops in the first steps."""
 
     @property
     def is_direct(self) -> bool:
@@ -496,9 +549,10 @@ class Unpaused(Event):
     pass
 
 
-Sync = Literal["reduced", "by hand", "frozen", "added", "outside"]
+Sync = Literal["reduced", "by hand", "frozen", "added", "outside", "placed", "unplanned"]
 """What keeps a parameter equal on its ranks: DDP, or the program's own all_reduce of its gradient. Or nothing does,
-because it was frozen when DDP wrapped its model, was added later, or is in no DDP or FSDP model."""
+because it was frozen when DDP wrapped its model, was added later, or is in no DDP or FSDP model. A "placed"
+one is a DTensor that is Replicate() along the group, and an "unplanned" one is left out of a tensor-parallel plan."""
 
 
 class Replica(Struct, frozen=True, omit_defaults=True):
@@ -512,7 +566,7 @@ class Replica(Struct, frozen=True, omit_defaults=True):
 
 
 class OptimizerParameters(Event):
-    """An optimizer's parameters that are not sharded, in the order of their `StepChecksums`."""
+    """An optimizer's parameters, once for each group that holds copies, in the order of their `StepChecksums`."""
 
     id: int
     site: int
@@ -557,13 +611,33 @@ class StaleOptimizer(Event):
     """Whether none of the optimizer's parameters had a gradient."""
 
 
+InputOrigin = Literal["batch", "activation", "columns"]
+"""What a model's inputs are: data, another model's output, or a view of some of the features of the data."""
+
+
 class InputChecksum(Event):
-    """A checksum of the inputs of a DDP or FSDP model's nth forward with gradients."""
+    """A checksum of the inputs of a model's nth forward with gradients."""
 
     site: int
     model: str
     nth: int
     checksum: int
+    shapes: tuple[Shape, ...] = ()
+    origin: InputOrigin = "batch"
+
+
+class AssumedEqual(Event):
+    """The first tensor in a model's nth forward that `module` made a DTensor of, with Replicate() along `group`."""
+
+    site: int
+    model: str
+    nth: int
+    inputs: int
+    shapes: tuple[Shape, ...]
+    """The checksum and the shapes of the model's own inputs."""
+    group: str = ""
+    module: str = ""
+    checksum: int = 0
 
 
 class Shuffled(Event):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from msgspec.structs import replace
 
@@ -181,6 +182,18 @@ class Recording:
             case ev.Group():
                 event.members = self._memberships.setdefault(event.members, event.members)
                 rank.groups[event.id] = event
+            case ev.Mesh():
+                _require_groups(rank, event.groups)
+                if math.prod(event.shape) != len(event.ranks) or rank.number not in event.ranks:
+                    raise LookupError("its ranks do not fit it")
+                if not len(event.shape) == len(event.dimensions) == len(event.groups):
+                    raise LookupError("its dimensions do not fit it")
+                rank.meshes.append(event)
+            case ev.Sharding():
+                _require_groups(rank, (it.group for piece in event.pieces for it in piece.placements))
+                rank.shardings[event.name] = event
+                if event.called:
+                    rank.run.shardings[event.name] = event
             case ev.Call():
                 rank.calls[event.id] = event
             case ev.Unit():
@@ -332,3 +345,8 @@ class Recording:
             op.channel.any_source = True
             op.seq = op.channel.counts[rank.number] + 1
             op.channel.add(op)
+
+
+def _require_groups(rank: Rank, groups: Iterable[str]) -> None:
+    if not rank.groups.keys() >= set(groups):
+        raise LookupError("its group's record was lost")

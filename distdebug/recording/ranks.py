@@ -43,6 +43,8 @@ class RunState:
     """Set while a rank of a watched command is inside init_process_group."""
     gpus: ev.UsedGpus | None = None
     """Set if the run used a GPU that earlier runs had not."""
+    shardings: dict[str, ev.Sharding] = field(default_factory=dict)
+    """Those of the models that the run called."""
     last_progress: float = 0.0
 
     def events(self, kind: type[Kind]) -> list[Kind]:
@@ -74,6 +76,9 @@ class Rank:
     sites: dict[int, ev.Stack] = field(default_factory=dict)
     calls: dict[int, ev.Call] = field(default_factory=dict)
     groups: dict[str, ev.Group] = field(default_factory=dict)
+    meshes: list[ev.Mesh] = field(default_factory=list)
+    shardings: dict[str, ev.Sharding] = field(default_factory=dict)
+    """The latest for each name."""
     unfinished: dict[int, Op] = field(default_factory=dict)
     creations: list[Op] = field(default_factory=list)
     """The rank's new_group calls since the default group was made."""

@@ -100,7 +100,7 @@ def _cell(op: Op | None) -> str:
         return "not issued"
     state = "held by distdebug" if op.held else "unfinished" if op.end is None else ""
     details = filter(None, (describe.place(op.stack) if op.stack else "", purpose(op.call), op.key, state))
-    signature = describe.signature(op).partition("in group ")[0]
+    signature = describe.signature(op, with_group=False)
     return f"{op.call.op} {signature}".strip() + "\n  " + "; ".join(details)
 
 

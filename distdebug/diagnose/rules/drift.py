@@ -67,7 +67,7 @@ def different_start(drift: Drift) -> Explanation | None:
         return None
     return drift.explain(
         "Its gradient is all-reduced, but the ranks did not start from the same values. DDP copies rank 0's "
-        "parameters to the others; fully_shard and your own all_reduce do not.",
+        "parameters to the others; fully_shard and your own all_reduce do not, nor does FSDP1 by default.",
         "build the model from one seed on all ranks, or broadcast the parameters from rank 0 before training.",
         [drift.line(drift.optimizer.site)],
     )

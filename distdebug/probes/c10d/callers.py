@@ -1,4 +1,4 @@
-"""What the frames of an op say about it: who issued it, for which FSDP unit, and for which key of a loop."""
+"""What the frames of an op say about it: who issued it, for which FSDP unit or module, and for which key of a loop."""
 
 import re
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from distdebug.probes.base import Context
-from distdebug.probes.frames import source_of, variables
+from distdebug.probes.frames import outwards, source_of, variables
 from distdebug.probes.recorder import CallSite
 from distdebug.recording.events import Issuer
 from distdebug.recording.issuers import Caller, identify
@@ -16,6 +16,12 @@ from distdebug.text.syntax import loop_key
 from distdebug.text.words import printable, shorten
 
 _DISPATCH = ("torch/_ops.py", "torch/_compile.py", "_dynamo/eval_frame.py")  # on the way through a dispatch mode
+
+_MODULE_CALL = ("nn/modules/module.py", "_call_impl")
+_DTENSOR_BACKWARDS = [("tensor/_api.py", "backward"), ("tensor/_redistribute.py", "backward")]
+
+MADE_BY = "_distdebug_module"
+"""The attribute in which one of DTensor's autograd nodes keeps the module that made it."""
 
 FindUnit = Callable[[dict[str, Any]], Any]
 """Gets an FSDP unit's module from a frame's variables."""
@@ -28,6 +34,7 @@ class Issuance:
     caller: Caller
     unit_at: tuple[int, FindUnit] | None = None
     key_at: tuple[int, str] | None = None
+    module_at: int | None = None
 
     def loop_key(self, frames: list[FrameType]) -> str:
         if self.key_at is None:
@@ -57,6 +64,16 @@ class Callers:
         except (KeyError, AttributeError):  # another version's internals
             return ""
 
+    def module(self, frame: FrameType) -> str:
+        """Return the module that a frame calls or runs the backward of, as `model.layers.0`."""
+        names = variables(frame)
+        if (module := names.get("self")) is None:
+            return getattr(names.get("ctx"), MADE_BY, "")
+        return self._context.models.full_name(module)
+
+    def running_module(self, frame: FrameType) -> str:
+        return next((self.module(each) for each in outwards(frame) if _is_in(each, _MODULE_CALL)), "")
+
     def _read(self, frames: list[FrameType]) -> Issuance:
         users = [depth for depth, frame in enumerate(frames) if self._context.recorder.files.is_users_frame(frame)]
         codes = enumerate(frame.f_code for frame in frames[: users[0] if users else None])
@@ -69,7 +86,13 @@ class Callers:
         for pattern, find_unit in self.unit_frames.items() if caller.issuer is not Issuer.DDP else ():
             for depth in (depth for depth, place in places.items() if re.search(pattern, place)):
                 return Issuance(caller, unit_at=(depth, find_unit))
+        callers = (depth for depth, it in enumerate(frames) if _is_in(it, _MODULE_CALL, *_DTENSOR_BACKWARDS))
+        module_at = next(callers, None) if caller.issuer in (Issuer.USER, Issuer.DTENSOR) else None
         for depth in users[:2] if caller.issuer is Issuer.USER else ():
             if name := loop_key(source_of(frames[depth].f_code.co_filename), frames[depth].f_lineno):
-                return Issuance(caller, key_at=(depth, name))
-        return Issuance(caller)
+                return Issuance(caller, key_at=(depth, name), module_at=module_at)
+        return Issuance(caller, module_at=module_at)
+
+
+def _is_in(frame: FrameType, *functions: tuple[str, str]) -> bool:
+    return any(frame.f_code.co_name == name and frame.f_code.co_filename.endswith(file) for file, name in functions)

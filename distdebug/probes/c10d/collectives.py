@@ -49,7 +49,7 @@ class Collectives(Probe):
         self._groups = context.get(Groups)
         self._pauses = context.get(Pauses)
         self._callers = context.get(Callers)
-        self._plans: dict[tuple[CallSite, str, Arguments, str], _Plan] = {}
+        self._plans: dict[tuple[CallSite, str, Arguments, str, str], _Plan] = {}
         self.refuse: Callable[[LiveGroup, ev.Call], None] | None = None
         """Lets a simulated backend raise where the real one would."""
 
@@ -114,7 +114,9 @@ class Collectives(Probe):
         if self.recorder.saw_breakpoint:
             self._groups.suspend_timeouts(True)
         issuance = self._callers.of(site, frames)
-        call, channel, terms = self._plan(site, group.event, arguments, issuance, self._callers.unit(issuance, frames))
+        unit = "" if issuance.unit_at is None else self._callers.unit(issuance, frames)
+        module = "" if issuance.module_at is None else self._callers.module(frames[issuance.module_at])
+        call, channel, terms = self._plan(site, group.event, arguments, issuance, unit, module)
         if self._pauses.wanted("collective") and group.batch is None:
             why = purpose(call)
             self._pauses.reach(
@@ -137,15 +139,17 @@ class Collectives(Probe):
         backend.before_issue(group, op)
         return op
 
-    def _plan(self, site: CallSite, group: ev.Group, arguments: Arguments, issuance: Issuance, unit: str) -> _Plan:
-        key = (site, group.id, arguments, unit)
+    def _plan(
+        self, site: CallSite, group: ev.Group, arguments: Arguments, issuance: Issuance, unit: str, module: str
+    ) -> _Plan:
+        key = (site, group.id, arguments, unit, module)
         plan = self._plans.get(key)
         if plan is None:
             _, issuer, role, via = issuance.caller
             if unit and role is ev.Role.NONE and issuer in (ev.Issuer.USER, ev.Issuer.FSDP):
                 issuer, role = ev.Issuer.FSDP, ev.Role.PARAMETERS if arguments.op == "all_gather" else ev.Role.GRADIENTS
             fields = {**arguments._asdict(), "issuer": issuer, "role": role, "via": via, "unit": unit}
-            call = ev.Call(self.recorder.new_id(), site.id, group.id, **fields)
+            call = ev.Call(self.recorder.new_id(), site.id, group.id, module=module, **fields)
             self.recorder.write(call)
             channel = signatures.channel(call, self.recorder.rank)
             terms = signatures.signature(call, self.recorder.rank, group).items()

@@ -25,6 +25,12 @@ from distdebug.recording import events as ev
 _UNUSED = re.compile(r"Parameter indices which did not receive grad for rank \d+: ([\d ]+)")
 _READY_TWICE = re.compile(r"Parameter at index (\d+).* has been marked as ready twice")
 
+
+def _managed(ddp: Any) -> list[wrappers.Managed]:
+    trained = [each for path, each in ddp.module.named_parameters() if path not in ddp.parameters_to_ignore]
+    return [wrappers.Managed(trained, replicated=ddp.process_group)]
+
+
 wrappers.register(
     "torch",
     "DistributedDataParallel",
@@ -34,6 +40,7 @@ wrappers.register(
         no_sync=lambda ddp: not ddp.require_backward_grad_sync,
         device=lambda ddp: "" if ddp.is_multi_device_module else str(ddp.device),
         moves_inputs=lambda ddp: bool(ddp.device_ids),
+        managed=_managed,
     ),
 )
 

@@ -7,9 +7,15 @@ from typing import Any, ClassVar
 
 from distdebug.probes.c10d.callers import FindUnit
 from distdebug.probes.libraries.fsdp import FsdpProbe, Shard, has_gradient
-from distdebug.probes.wrappers import Wrapper, plain_path, register
+from distdebug.probes.wrappers import Managed, Wrapper, plain_path, register
 
-register("fairscale", "FullyShardedDataParallel", Wrapper("FSDP", hidden="_fsdp_wrapped_module", moves_tensors=True))
+_WRAPPER = Wrapper(
+    "FSDP",
+    hidden="_fsdp_wrapped_module",
+    moves_tensors=True,
+    managed=lambda unit: [Managed(unit.params, sharded=unit.process_group, is_flat=True)],
+)
+register("fairscale", "FullyShardedDataParallel", _WRAPPER)
 register("fairscale", "FlattenParamsWrapper", Wrapper(hidden="_fpw_module"))
 
 

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distdebug.probes.base import Context, Forward, Observation, Probe, Replication
+from distdebug.probes.base import Context, Forward, Observation, Probe
 from distdebug.probes.c10d.callers import Callers, FindUnit
 from distdebug.probes.c10d.shared_signatures import SharedSignatures, digest
 from distdebug.probes.devices.placement import Placement
@@ -25,7 +25,6 @@ from distdebug.probes.frames import entries, user_variables, variables
 from distdebug.probes.patches import uncompiled
 from distdebug.probes.pauses import Pauses
 from distdebug.probes.tensors import in_backward
-from distdebug.probes.training.parameters import Parameters
 from distdebug.recording import events as ev
 
 # These set a unit's state, start its gather, and set the state back. That is no transition.
@@ -229,14 +228,6 @@ class FsdpProbe(Probe):
             prefix = "" if unit.event.path == ev.ROOT_UNIT else f"{unit.event.path}."
             for shard in self.shards_of(handle):
                 yield unit.event, unit.unsharded, shard._replace(name=prefix + shard.name)
-
-    def replication(self) -> dict[int, Replication | None]:
-        modules = (module for _, model in self.context.get(Parameters).models() for module in model.modules())
-        return {id(each): self.copies_of(each) for unit in modules if self.handles(unit) for each in unit.parameters()}
-
-    def copies_of(self, parameter: Any) -> Replication | None:
-        """Say which ranks hold copies of this rank's shard of a parameter, if any do."""
-        return None
 
     def on_recovery(self) -> list[str]:
         notes = []

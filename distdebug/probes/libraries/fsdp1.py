@@ -14,11 +14,23 @@ from distdebug.probes.c10d.callers import FindUnit
 from distdebug.probes.frames import outwards, variables
 from distdebug.probes.libraries.fsdp import FsdpProbe, Shard, has_gradient
 
+
+def _managed(unit: Any) -> Iterator[wrappers.Managed]:
+    if handle := vars(unit).get("_handle"):
+        parameters = [handle.flat_param, *(handle.flat_param._params or ())]
+        # A hybrid strategy whose shards are whole becomes NO_SHARD, which reduces in `process_group` alone.
+        if handle.uses_sharded_strategy:
+            yield wrappers.Managed(parameters, unit.process_group, vars(unit).get("_inter_node_pg"), is_flat=True)
+        else:
+            yield wrappers.Managed(parameters, replicated=unit.process_group, is_flat=True)
+
+
 _WRAPPER = wrappers.Wrapper(
     "FSDP",
     hidden="_fsdp_wrapped_module",
     moves_tensors=True,
     no_sync=lambda unit: not vars(unit).get("_sync_gradients", True),
+    managed=_managed,
 )
 wrappers.register("torch", "FullyShardedDataParallel", _WRAPPER)
 

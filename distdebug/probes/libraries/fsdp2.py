@@ -6,12 +6,19 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 from distdebug.probes import wrappers
-from distdebug.probes.base import Replication
 from distdebug.probes.c10d.callers import FindUnit
-from distdebug.probes.c10d.groups import Groups
 from distdebug.probes.libraries.fsdp import FsdpProbe, Shard
 
-_WRAPPER = wrappers.Wrapper("FSDP", moves_tensors=True)
+
+def _managed(unit: Any) -> Iterator[wrappers.Managed]:
+    state = unit._get_fsdp_state()
+    for each in (each for group in _parameter_groups(state) for each in group.fsdp_params) if state else ():
+        sharded, copied = (getattr(each.mesh_info, f"{kind}_process_group", None) for kind in ("shard", "replicate"))
+        gathered = getattr(each, "_unsharded_param", each.sharded_param)
+        yield wrappers.Managed([each.sharded_param, gathered], sharded, copied)
+
+
+_WRAPPER = wrappers.Wrapper("FSDP", moves_tensors=True, managed=_managed)
 wrappers.register("torch", "FSDPModule", _WRAPPER)
 
 
@@ -53,14 +60,6 @@ class Fsdp2(FsdpProbe):
             name = wrappers.plain_path(f"{paths.get(id(info.module), '')}.{info.param_name}")
             has_gradient = sharded.grad is not None or whole.grad is not None
             yield Shard(name, tuple(sharded.shape), sharded._local_tensor, has_gradient, sharded)
-
-    def copies_of(self, parameter: Any) -> Replication | None:
-        """HSDP averages the copies' gradients but does not equalise their start, as if it were done by hand."""
-        placements = list(getattr(parameter, "placements", ()))
-        if len(placements) < 2 or not placements[0].is_replicate():
-            return None
-        group = self.context.get(Groups).live.get(id(parameter.device_mesh.get_group(0)))
-        return Replication("by hand", group.event.id) if group else None
 
     def reset(self, unit: Any) -> None:
         if hasattr(unit, "reset_iter_state") and unit._get_fsdp_state()._is_root:

@@ -3,15 +3,19 @@
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from msgspec.structs import replace
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes.base import Context, Forward, Probe, Replication
+from distdebug.probes.c10d.groups import Groups
 from distdebug.probes.frames import outwards
+from distdebug.probes.sharding import Axis, axes_in, axes_of, groups_of, spec_of
 from distdebug.probes.tensors import in_backward, is_capturing, plain, tensors_in
 from distdebug.probes.training.parameters import Parameters, of_optimizer
 from distdebug.probes.training.readings import Readings
@@ -24,6 +28,8 @@ _LARGEST_BARE_TENSOR = 16
 """An optimized tensor that is no nn.Parameter is a weight if it is a few scalars, and else an input or a latent."""
 
 _MOST_ORPHANS = 8
+# FSDP averages its copies' gradients but does not equalise their start, as if it were done by hand.
+_SYNCS: dict[ev.Placer, ev.Sync] = {"FSDP": "by hand", "DTensor": "placed", "": "unplanned"}
 
 
 @dataclass
@@ -59,7 +65,8 @@ class Replicas(Probe):
         """The most steps that any optimizer has taken in this run."""
         self._optimizers: Any = WeakIdKeyDictionary()
         self._lines: Counter[object] = Counter()
-        self._by_hand: dict[int, Replication] = {}
+        self._by_hand: set[tuple[int, str]] = set()
+        """The ids of parameters, each with a group in which the program reduces its gradient."""
         self._backwards = self._extra_checks = 0
         self._joined = self._has_gradients = False
         self._stepping: int | None = None
@@ -79,13 +86,12 @@ class Replicas(Probe):
         """Notice gradients that the program reduces itself, which it does from its first steps on."""
         if self.steps > 2 or not (self._has_gradients and call.is_direct and call.op == "all_reduce"):
             return
-        by_hand = Replication("by hand", call.group)
         for tensor in (tensor for tensor in map(plain, tensors_in(tensors)) if tensor is not None):
             for parameters in map(of_optimizer, list(self._parameters.optimizers)):
                 # All of an optimizer's gradients may have been flattened into one buffer.
                 flat = tensor.dim() == 1 and len(parameters) > 1 and not in_backward()
                 whole = flat and sum(each.numel() for each in parameters) == tensor.numel()
-                self._by_hand |= {id(each): by_hand for each in parameters if whole or _is_gradient(tensor, each)}
+                self._by_hand |= {(id(each), call.group) for each in parameters if whole or _is_gradient(tensor, each)}
 
     def on_optimizer_start(self, optimizer: Any) -> None:
         # ZeRO steps an inner optimizer, and then shares the result. One that runs in a backward is in mid-step too.
@@ -106,8 +112,13 @@ class Replicas(Probe):
         contents = (tuple(map(id, parameters)), len(self._by_hand))
         if contents != state.contents:
             replicas = self._replicas(parameters)
-            state.contents, state.event_id, state.positions = contents, self.recorder.new_id(), list(replicas)
-            self.recorder.write(ev.OptimizerParameters(state.event_id, state.made, state.nth, tuple(replicas.values())))
+            state.contents, state.event_id, state.positions = (
+                contents,
+                self.recorder.new_id(),
+                [at for at, _ in replicas],
+            )
+            described = tuple(replica for _, replica in replicas)
+            self.recorder.write(ev.OptimizerParameters(state.event_id, state.made, state.nth, described))
         if watched := [parameters[position] for position in state.positions]:
             event = ev.StepChecksums(state.event_id, state.steps, 0, (), (), (), (), self._backwards, *unreduced or ())
 
@@ -132,18 +143,46 @@ class Replicas(Probe):
             watched, lambda sums: self.recorder.write(replace(event, after=tuple(sums)))
         )
 
-    def _replicas(self, parameters: list[Any]) -> dict[int, ev.Replica]:
-        """Describe, by their positions, the parameters that should be equal on some ranks."""
+    def _replicas(self, parameters: list[Any]) -> list[tuple[int, ev.Replica]]:
+        """Describe, with their positions, the parameters that should be equal on some ranks."""
         claims = self.context.call(Probe.replication)
-        found = {}
+        placed = {key: axes for _, model in self._parameters.models() for key, axes in axes_in(model).items()}
+        unused = self._unused_dimensions(parameters, placed)
+        found = []
         for index, (parameter, name) in enumerate(zip(parameters, self._parameters.names(parameters), strict=True)):
             claimed = [each[id(parameter)] for each in claims if id(parameter) in each]
-            if None in claimed or (not claimed and hasattr(parameter, "_local_tensor")):  # a shard with no copies
+            axes = placed.get(id(parameter)) or axes_of(parameter)
+            if None in claimed:
                 continue
-            how = self._by_hand.get(id(parameter)) or next(filter(None, claimed), None)
-            if how or isinstance(parameter, torch.nn.Parameter) or parameter.numel() <= _LARGEST_BARE_TENSOR:
-                found[index] = ev.Replica(name, parameter.numel(), *(how or Replication("outside")))
+            copies = {how.group: how for how in (*self._copies(axes, unused), *filter(None, claimed))}
+            copies |= {group: Replication("by hand", group) for group in self._reduced_by_hand(parameter, axes)}
+            is_weight = isinstance(parameter, torch.nn.Parameter) or parameter.numel() <= _LARGEST_BARE_TENSOR
+            if is_weight and not (copies or axes or spec_of(parameter)):
+                copies[""] = Replication("outside")
+            found += [(index, ev.Replica(name, parameter.numel(), *how)) for how in copies.values()]
         return found
+
+    def _copies(self, axes: list[Axis], unused: list[Any]) -> Iterator[Replication]:
+        along = [(it.group, _SYNCS[it.by]) for it in axes if it.kind == "replicate" and it.by != "DDP"]
+        if axes and not any(axis.by in ("DDP", "FSDP") for axis in axes):
+            along += [(handle, "outside") for handle in unused]
+        for handle, sync in along:
+            if handle.size() > 1 and (group := self.context.get(Groups).find(handle)):
+                yield Replication(sync, group.event.id)
+
+    def _unused_dimensions(self, parameters: list[Any], placed: dict[int, list[Axis]]) -> list[Any]:
+        """Return the groups of the parameters' mesh along which nothing places any of them."""
+        meshes = {spec.mesh._get_root_mesh() for spec in map(spec_of, parameters) if spec}
+        used = {it.group for each in parameters for it in placed.get(id(each)) or axes_of(each)} if meshes else set()
+        members = {member for group in used for member in dist.get_process_group_ranks(group)}
+        groups = (group for mesh in meshes for group in groups_of(mesh))
+        return [group for group in groups if len(members.intersection(dist.get_process_group_ranks(group))) < 2]
+
+    def _reduced_by_hand(self, parameter: Any, axes: list[Axis]) -> Iterator[str]:
+        others = {member for axis in axes if axis.kind == "shard" for member in axis.members} - {self.recorder.rank}
+        for group in (each.event for each in self.context.get(Groups).live.values()):
+            if (id(parameter), group.id) in self._by_hand and others.isdisjoint(group.members):
+                yield group.id
 
     def _state_of(self, optimizer: Any) -> _Optimizer:
         if optimizer not in self._optimizers:

@@ -1,7 +1,7 @@
 """Jobs that finish but are wrong, and the correct ones that look like them."""
 
 import pytest
-from helpers import CUDA, FSDP, check, eventually, ok
+from helpers import CUDA, check, eventually, ok
 from silent_programs import BUGS, CORRECT, TRAINING, WRAPPED
 
 import distdebug
@@ -20,19 +20,6 @@ def test_correct_program(script, name):
     report = script(TRAINING + CORRECT[name], 3).wait()
     ok(report)
     assert report.notes == []
-
-
-@pytest.mark.parametrize("axis", ["dp", "tp"])
-def test_a_2d_mesh_splits_its_data_along_the_data_parallel_axis(script, axis):
-    body = f"""
-from torch.distributed.tensor.parallel import *
-mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-parallelize_module(net, mesh["tp"], {{"0": ColwiseParallel(), "2": RowwiseParallel()}})
-model = fully_shard(net, mesh=mesh["dp"]); optimizer = sgd(model)
-sampler = DistributedSampler(data, 2, mesh["{axis}"].get_local_rank())
-for (x,) in DataLoader(data, 6, sampler=sampler): step(model(x).sum())"""
-    report = script(TRAINING + FSDP + body, 4).wait()
-    ok(report) if axis == "dp" else check(report, "ok", "same-data", [0, 2], "tensor-parallel")
 
 
 def test_the_switch(script):
