@@ -42,6 +42,8 @@ class LiveSession(Session):
     """Starts the ranks in the background. With a `target` they run it, and without one they wait for cells."""
 
     workers: WorkerGroup
+    after_step: Callable[[], None] | None = None
+    """Shows what a paused `%%ranks` cell has displayed during a step."""
     joins_at_exit = False
     """Whether this process waits for running ranks before it exits, as multiprocessing does for its children."""
     pack_again: Callable[[], p.Target] | None = None
@@ -183,7 +185,10 @@ class LiveSession(Session):
             order.from_breakpoint = stepping.at_breakpoint(recording)
             self.append(order)
         self.ask(p.Go(order), ranks, timeout=5)
-        return self.labelled(replace(self.wait(timeout), _output=stepping.output_since(self.logs(), printed)))
+        report = self.wait(timeout)
+        if self.after_step and report.status != "running" and timeout != 0:
+            self.after_step()
+        return self.labelled(replace(report, _output=stepping.output_since(self.logs(), printed)))
 
     def resolved(self, pause_on: Iterable[str], target: p.Target | None = None) -> frozenset[str]:
         with self.read() as recording:

@@ -64,6 +64,7 @@ class WatchSession(LiveSession):
         self.append(ev.RunStarted(self.recording.run.run + 1, (*ranks,), fresh=True, recipe=recipe, restarts=restarts))
         for text in self._notes:
             self.append(ev.Notice(text))
+        self._expect_breakpoint(self.options.pause_on if first else frozenset())
         self._start_monitor()
 
     def _wake(self) -> None:

@@ -7,12 +7,13 @@ from typing import Any
 from IPython.display import clear_output, display
 
 from distdebug.launcher.session import LiveSession
-from distdebug.rank.protocol import Bundle, Cleared, Shown
+from distdebug.rank.protocol import Bundle, Cleared, Look, Shown
 from distdebug.recording.logs import Log
 from distdebug.text.words import capital, group_ranks, paragraphs, who
 from distdebug.views import logs
 
 _ROWS = 200
+_FLUSH_SECONDS = 2
 _EARLIER = "… earlier lines: `%distdebug status` or distdebug.current().logs(rank)"
 Output = tuple[Bundle, dict[str, Any]]
 """A bundle and its metadata."""
@@ -102,6 +103,20 @@ class CellOutput:
             elif (sent := self._sent[index])[1] != outputs[index]:
                 sent[0].update(bundle, metadata=metadata, raw=True)
                 self._sent[index] = (sent[0], outputs[index])
+
+
+def show_late_displays(session: LiveSession) -> None:
+    """Show what the ranks have displayed since their cell paused and returned."""
+    if session.recording.closed:
+        return
+    session.workers.ask(Look(), range(session.nproc), _FLUSH_SECONDS)  # each answer comes after the rank's displays
+    ranks = {log.rank: _RankOutput(log, 0) for log in session.logs()}
+    for rank, worker in enumerate(session.workers.ranks):
+        while worker.shown:
+            ranks[rank].add(worker.shown.popleft())
+    for index in range(max(len(it.shown) for it in ranks.values())):
+        for bundle, metadata in _labelled({n: it.shown[index] for n, it in ranks.items() if index < len(it.shown)}):
+            display(bundle, metadata=metadata, raw=True)
 
 
 def _plain(text: str) -> list[Output]:

@@ -3,7 +3,7 @@
 import argparse
 import re
 import shlex
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
@@ -13,7 +13,7 @@ from distdebug.errors import RankError, UsageError
 from distdebug.job import job_of
 from distdebug.launcher.session import LiveSession, current_session, make_current, open_jobs
 from distdebug.notebook import completion
-from distdebug.notebook.cell_output import CellOutput
+from distdebug.notebook.cell_output import CellOutput, show_late_displays
 from distdebug.notebook.jobs import NotebookJobs, notebook_jobs
 from distdebug.options import FLAGS, MOST_RANKS, OPTIONS, Options, checked, some_ranks
 from distdebug.rank.protocol import Look
@@ -134,7 +134,7 @@ class RankMagics(Magics):
         """Run the cell on every rank, or on some: `%%ranks 0,2` or `%%ranks 1-3`.
 
         A failure or a hang is an error of the cell. With --no-raise it is only shown.
-        With --pause-on KIND the ranks pause, and `distdebug.current().step()` goes on.
+        With --pause-on KIND or --pause-on LINE the ranks pause, and `distdebug.current().step()` goes on.
         """
         options = _cell_parser().parse_line(line)
         session = current_session()
@@ -142,7 +142,7 @@ class RankMagics(Magics):
         target = session.cell("\n" + cell, f"In[{self._cell_number()}]", self._to_python)
         self._announce(session)
         ranks = some_ranks(_parse_ranks(options.ranks), session.nproc)
-        output = CellOutput(session)
+        output, session.after_step = CellOutput(session), partial(show_late_displays, session)
         try:
             with session.interruptible():
                 session.submit(target, ranks, checked("pause_on", options.pause_on))

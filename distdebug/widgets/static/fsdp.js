@@ -133,7 +133,17 @@ export function fsdpPanel(tab) {
   const grid = element("table", "dd-grid");
   const scroller = element("div", "dd-scroller", grid);
   const slider = Object.assign(labelled(element("input", "dd-slider"), "History"), { type: "range", min: 0 });
-  slider.addEventListener("input", () => tab.ask({ position: slider.value === slider.max ? null : Number(slider.value) }));
+  const moved = () => tab.ask({ position: slider.value === slider.max ? null : Number(slider.value) });
+  slider.addEventListener("input", moved);
+  // JupyterLab cancels what the arrow keys do by default.
+  slider.addEventListener("keydown", (event) => {
+    const change = { ArrowLeft: -1, ArrowDown: -1, ArrowRight: 1, ArrowUp: 1 }[event.key];
+    if (!change) return;
+    event.preventDefault();
+    event.stopPropagation();
+    slider.stepUp(change);
+    moved();
+  });
   const parting = element("div", "dd-bar dd-parting");
   const buttons = controls(tab);
   const history = element("div", "dd-bar", slider, place);

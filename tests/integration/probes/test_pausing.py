@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -181,3 +182,25 @@ def test_a_breakpoint_in_a_spawned_worker_is_explained(cells):
     report = job.run(code)
     assert (ok(report), "num_workers=0" in str(report)) == ({0: 4}, True)
     assert job.eval("os.environ.get('PYTHONBREAKPOINT')") == {0: None}
+
+
+def test_the_step_button_goes_one_line_at_a_breakpoint(script):
+    job = script("breakpoint()\nfirst = 1\nsecond = 2")
+    job.wait()
+    job._buttons()["Step"]()
+    assert "first = 1" in str(job.wait())
+
+
+@pytest.mark.slow
+def test_a_watched_command_waits_after_a_line_that_was_never_reached():
+    Path("train.py").write_text(
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "if dist.get_rank():\n    print('never')\nlast = 5\n"
+    )
+    job = distdebug.watch(f"sh -c '{sys.executable} train.py; echo afterwards'", pause_on="train.py:4")
+    report = job.wait()
+    assert (report.status, "without reaching train.py:4" in str(report), job.eval("last")) == ("ok", True, {0: 5})
+    assert "afterwards" not in job.logs("command")
+    ok(job.resume())
+    assert "afterwards" in job.logs("command")

@@ -98,12 +98,13 @@ def test_clicking_step_changes_the_grid_and_the_slider_goes_back(workspace):
         first_layer = widget.locator(".dd-grid tr").nth(2).locator(".dd-cell")
         step = widget.get_by_role("button", name="Step", exact=True)
         expect(first_layer).to_have_text(["IDLE", "IDLE"])
-        for made in (1, 2):
-            step.click()
+        for made, control in enumerate((widget.get_by_role("button", name="Run until"), step), 1):
+            control.click()
             expect(widget.locator(".dd-place")).to_have_text(f"transition {made} of {made}")
         expect(first_layer).to_have_text(["FORWARD ●", "FORWARD ●"])
         expect(widget.locator(".dd-sentence")).to_contain_text("Layer 0 gathered its full 288 B")
         expect(widget.locator(".dd-lit")).to_have_text("FORWARD")
+        expect(widget.locator(".dd-totals")).to_contain_text("720 B")
 
         widget.get_by_label("Unit to run to").select_option("0")
         widget.get_by_label("State to run to").select_option("POST_BACKWARD")
@@ -111,10 +112,13 @@ def test_clicking_step_changes_the_grid_and_the_slider_goes_back(workspace):
         expect(first_layer).to_have_text(["POST_BACKWARD", "POST_BACKWARD"])
         widget.get_by_role("button", name="Next optimizer step").click()
         expect(first_layer).to_have_text(["IDLE", "IDLE"])
-        widget.get_by_role("button", name="Resume").click()
+        widget.get_by_role("button", name="First divergence").click()
         expect(widget.locator(".dd-status")).to_have_text("ok")
+        expect(widget.locator(".dd-notes")).to_contain_text("finished without reaching a difference")
         widget.get_by_label("History").fill("2")
         expect(first_layer).to_have_text(["FORWARD ●", "FORWARD ●"])
+        widget.get_by_label("History").press("ArrowLeft")
+        expect(widget.locator(".dd-place")).to_contain_text("transition 1 of")
         assert lab.errors == []
 
 
