@@ -5,13 +5,15 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 from weakref import WeakValueDictionary
 
 from distdebug.diagnose.findings import Finding
 from distdebug.errors import UsageError
+from distdebug.export.loaded import NoRanksError, save_note
 from distdebug.export.writing import Exported, write
 from distdebug.launcher import inspecting, targets
+from distdebug.launcher.repro import trial
 from distdebug.launcher.session import LiveSession
 from distdebug.options import MOST_RANKS, checked, is_line, one_rank, positive, seconds, some_ranks
 from distdebug.recording.events import Goal, Noted, Order
@@ -25,7 +27,7 @@ from distdebug.views.logs import Logs
 from distdebug.views.placement import Placement
 from distdebug.views.profile import Profile
 from distdebug.views.report import Report
-from distdebug.views.reproduction import Reproduction
+from distdebug.views.reproduction import Reproduction, reproduction
 from distdebug.views.session import Session
 from distdebug.views.shards import Shards
 from distdebug.views.stacks import Stacks
@@ -111,20 +113,34 @@ class RecordedJob:
             if not isinstance(finding, int) or not 0 <= finding < len(findings):
                 raise UsageError(f"There is no finding {finding!r}: the report has {count(len(findings), 'finding')}.")
             finding = findings[finding]
-        self._session.annotate(Noted(printable(text), rank, finding.summary if finding else "", at and float(at)))
+        note = Noted(printable(text), rank, finding.summary if finding else "", at and float(at))
+        self._session.annotate(note)
+        save_note(self._session, note)
 
-    def export(self, path: str | os.PathLike[str]) -> Exported:
-        """Write one file without secrets: .ipynb (a repro), .html, .zip (the recording) or .json (a Perfetto trace)."""
+    def export(
+        self, path: str | os.PathLike[str], *, run: int | str | None = None, check: bool | None = None
+    ) -> Exported:
+        """Write one file without secrets: .ipynb (a repro), .html, .zip (the recording) or .json (a Perfetto trace).
+
+        It shows the latest run that went wrong, or `run`. A repro is run once, to `check` that its finding comes back.
+        By default that is done if it is quick and safe, and never for a loaded recording.
+        """
         if not isinstance(path, (str, os.PathLike)):
             raise UsageError(f"export takes a file's path, not {type(path).__name__!r}.")
-        with self._session.read() as recording:
-            return write(Path(path).expanduser(), self._session.folder, recording)
+        return write(Path(path).expanduser(), self._session, run, check, trial.run)
 
     def reproduces(self, original: "RecordedJob") -> Reproduction:
         """Tell whether this job's leading finding has the rule and the ranks of the original's."""
         if not isinstance(original, RecordedJob):
             raise UsageError(f"reproduces takes a job or a loaded recording, not {type(original).__name__!r}.")
-        return self._session.labelled(Reproduction(self.report(), original.report()))
+        return reproduction(self._session, original._session)
+
+    if not TYPE_CHECKING:  # or every misspelt attribute would pass
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name.startswith("_") or not hasattr(Job, name):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
+            raise NoRanksError(name)
 
     def __repr__(self) -> str:
         return str(self._session)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from distdebug.export import checking
 from distdebug.launcher.machine import torch_can_simulate
 from distdebug.launcher.session import open_jobs
 
@@ -14,6 +15,7 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 def workspace(tmp_path, monkeypatch):
     """Each test has a folder of its own, and leaves no job open."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(checking, "QUICK", -1)  # a test that wants a repro checked asks for that
     shared = set(open_jobs)
     yield tmp_path
     for job in set(open_jobs) - shared:

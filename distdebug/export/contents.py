@@ -1,40 +1,59 @@
 """What every export tells: the finding, its evidence, the code and the machine."""
 
 import ast
-import os
 import re
 import sys
+from collections.abc import Collection
+from contextlib import suppress
 from functools import cached_property
 from pathlib import PurePosixPath
 
+from distdebug.export import runs
 from distdebug.recording.events import Recipe
 from distdebug.recording.folder import Folder
 from distdebug.recording.logs import without_escapes
 from distdebug.text import syntax
-from distdebug.text.words import columns, count, listing
+from distdebug.text.words import columns, listing
 from distdebug.views import logs, report, stacks
 from distdebug.views.collectives import Collectives
 from distdebug.views.fsdp import Fsdp
 from distdebug.views.placement import Placement
+from distdebug.views.scrubbing import REMOVED
 from distdebug.views.session import Session
 from distdebug.views.timeline_data import Window
 
-_DATA_FILE = re.compile(
-    r"[^\s{}*%]+\.(csv|tsv|jsonl?|ya?ml|toml|txt|npy|npz|pt|pth|pkl|bin|h5|parquet|safetensors|ckpt)"
-)
+_VARIABLE_READERS = ("os.environ", "os.environ.get", "os.getenv", "environ", "environ.get", "getenv")
 _LOG_ROWS = 40
+_MODULE = re.compile(r"(\w+/)*\w+\.py")
 
 
 class Contents:
     """What goes into an export, all read from the scrubbed copy. `removed` says what scrubbing took out."""
 
-    def __init__(self, copy: Folder, removed: list[str], logs_are_cut: bool) -> None:
+    def __init__(
+        self,
+        copy: Folder,
+        removed: list[str],
+        changed_lines: Collection[str],
+        logs_are_cut: bool,
+        earlier_seconds: float,
+    ) -> None:
         self._session = Session(copy)
         self.report = self._session.report()
         self.recording = self._session.recording
         self.title = report.title(self.recording)
         self.removed = removed
         self.logs_are_cut = logs_are_cut
+        self._changed_lines = changed_lines
+        self._earlier_seconds = earlier_seconds
+
+    def was_scrubbed(self, line: str) -> bool:
+        return REMOVED in line or line.strip() in self._changed_lines
+
+    @property
+    def seconds(self) -> float:
+        """For how long these ranks have run code."""
+        return self._earlier_seconds + runs.seconds_of(self.recording)
 
     @cached_property
     def window(self) -> Window:
@@ -80,9 +99,44 @@ class Contents:
         paths |= {script_name(recipe.name): recipe.name for recipe in recipes if recipe.kind == "script"}
         paths |= {script_name(file): file for file in self.command_files.values()}
         # Add the files that only ranks other than the first imported, or that ran as __main__.
-        rest = [file for file in sources if re.fullmatch(r"(\w+/)*\w+\.py", file) and file not in paths.values()]
+        rest = [file for file in sources if _MODULE.fullmatch(file) and file not in paths.values()]
         paths = {file: file for file in rest if any(map(_runs_a_module, recipes))} | paths
-        return {path: sources[file] for path, file in sorted(paths.items()) if file in sources}
+        in_kernel = {path: text for it in recipes for path, text in it.modules.items() if _MODULE.fullmatch(path)}
+        return in_kernel | {path: sources[file] for path, file in sorted(paths.items()) if file in sources}
+
+    @cached_property
+    def code(self) -> dict[str, dict[int, str]]:
+        """The lines of the user's cells and files by their numbers, under the names that findings use."""
+        recipes = [command.recipe for command in self.recording.provenance.commands]
+        code: dict[str, dict[int, str]] = {}
+        for number, recipe in enumerate(recipes, 1):
+            for excerpt in filter(lambda each: each.file, recipe.excerpts):
+                lines = code.setdefault(excerpt.file, {})
+                lines |= {
+                    n: it
+                    for n, it in enumerate(excerpt.code.split("\n"), excerpt.line)
+                    if n not in lines or _is_code(it)
+                }
+            if recipe.kind == "cell" and recipe.name:
+                code[recipe.name] = _lines(recipe.code)
+            elif recipe.code and not recipe.excerpts:
+                code[f"Code {number}"] = _lines(recipe.code)
+        cited = {at.file for finding in self.report.findings for at in finding.locations}
+        included = set(self.files.values())
+        for name, text in self.recording.sources.items():
+            if text in included or (name in cited and name not in code):
+                code[name] = _lines(text)
+        known = set(self.recording.sources.values())
+        code |= {path: _lines(text) for path, text in self.files.items() if text not in known}
+        return {name: lines for name, lines in code.items() if any(line.strip() for line in lines.values())}
+
+    @property
+    def has_code(self) -> bool:
+        """Whether the recording holds the code that was run."""
+        recipes = [command.recipe for command in self.recording.provenance.commands]
+        unrecorded = [r for r in recipes if r.kind == "script" and r.name not in self.recording.sources]
+        unrecorded += [r for r in recipes if r.kind == "command" and not (self.command_files or _is_inline(r))]
+        return bool(recipes) and not unrecorded
 
     @cached_property
     def command_files(self) -> dict[str, str]:
@@ -93,18 +147,34 @@ class Contents:
         return {word: by_name[name] for word in words if (name := PurePosixPath(word).name) in by_name}
 
     @cached_property
-    def _trees(self) -> list[ast.Module]:
-        texts = [*self.files.values(), *(command.recipe.code for command in self.recording.provenance.commands)]
-        return [syntax.parse(text) for text in texts]
+    def trees(self) -> list[ast.Module]:
+        recipes = [command.recipe for command in self.recording.provenance.commands]
+        texts = [*(recipe.code for recipe in recipes), *(each.code for recipe in recipes for each in recipe.excerpts)]
+        return [*map(syntax.parse, self.files.values()), *map(parse_cell, texts)]
+
+    @cached_property
+    def variables_read(self) -> set[str]:
+        """The environment variables that the code reads by name."""
+        names = set()
+        for node in (node for tree in self.trees for node in ast.walk(tree)):
+            match node:
+                case ast.Subscript(reader, ast.Constant(str(name)), ast.Load()) | ast.Call(
+                    reader, [ast.Constant(str(name)), *_]
+                ):
+                    names |= {name} if ast.unparse(reader) in _VARIABLE_READERS else set()
+        return names
 
     def packages(self) -> list[str]:
         """Return the third-party packages that the code imports."""
-        nodes = [node for tree in self._trees for node in ast.walk(tree)]
+        nodes = [node for tree in self.trees for node in ast.walk(tree)]
         names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
         names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
         own = {PurePosixPath(path).parts[0].removesuffix(".py") for path in self.files}
         return sorted(
-            {name.partition(".")[0] for name in names} - own - sys.stdlib_module_names - {"torch", "distdebug"}
+            {name.partition(".")[0] for name in names}
+            - own
+            - sys.stdlib_module_names
+            - {"torch", "distdebug", "IPython"}
         )
 
     def environment(self) -> str:
@@ -122,33 +192,21 @@ class Contents:
         }
         return columns([[name, value] for name, value in facts.items() if value], indent="")
 
-    def missing(self) -> list[str]:
-        """Say what someone needs, besides the repro notebook, to run the job again."""
-        origin = self.recording.provenance
-        recipes = [command.recipe for command in origin.commands]
-        strings = [n.value for tree in self._trees for n in ast.walk(tree) if isinstance(n, ast.Constant)]
-        strings += [arg.strip("'").rpartition("=")[2] for r in recipes for arg in (*r.args, *r.kwargs.values())]
-        data = sorted({text for text in strings if isinstance(text, str) and _names_a_file(text)})
-        withheld = (
-            [name for name in origin.configured.given if name not in origin.configured.env] if origin.configured else []
-        )
-        skipped = sum(command.cut_short for command in origin.commands[:-1])
-        unrecorded = [r.name for r in recipes if r.kind == "script" and r.name not in self.recording.sources]
-        unrecorded += [r.name for r in recipes if r.kind == "command" and not (self.command_files or _runs_a_module(r))]
-        sentences = [
-            "" if recipes and not unrecorded else "The code that was run: the recording does not hold it.",
-            data and f"Files that the code names: {listing(data, 20)}.",
-            self.packages() and f"Packages to install: {listing(self.packages(), 20)}.",
-            withheld and f"The values of these environment variables: {listing(withheld, 20)}.",
-            *(caveat for recipe in recipes for caveat in recipe.caveats),
-            skipped and f"{count(skipped, 'earlier cell')} that had to be interrupted.",
-            self.logs_are_cut and "The beginnings of long logs. A .zip has them whole.",
-        ]
-        return [str(sentence) for sentence in dict.fromkeys(filter(None, sentences))]
-
 
 def _runs_a_module(recipe: Recipe) -> bool:
     return recipe.kind == "module" or (recipe.kind == "command" and not {"-m", "--module"}.isdisjoint(recipe.args))
+
+
+def _is_inline(recipe: Recipe) -> bool:
+    return _runs_a_module(recipe) or recipe.args[1:2] == ("-c",)
+
+
+def _lines(text: str) -> dict[int, str]:
+    return dict(enumerate(text.rstrip().split("\n"), 1))
+
+
+def _is_code(line: str) -> bool:
+    return bool(line.partition("#")[0].strip())
 
 
 def script_name(file: str) -> str:
@@ -156,12 +214,12 @@ def script_name(file: str) -> str:
     return re.sub(r"[^\w.-]", "_", PurePosixPath(file).name).lstrip(".-") or "script.py"
 
 
-def _names_a_file(text: str) -> bool:
-    if (
-        not 2 < len(text) < 200
-        or text.endswith(".py")
-        or text.startswith(("/dev/", "/proc/", "/tmp"))
-        or not text.strip("./")
-    ):
-        return False
-    return bool(_DATA_FILE.fullmatch(text)) or text.startswith("~/") or (text.isprintable() and os.path.exists(text))
+def parse_cell(code: str, *, magics: bool = True) -> ast.Module:
+    """Parse code that may hold IPython's magics and shell commands."""
+    if (tree := syntax.parse(code)).body or not magics or not re.search(r"[%!?]", code):
+        return tree
+    from IPython.core.inputtransformer2 import TransformerManager  # here, because it is slow to import
+
+    with suppress(SyntaxError, ValueError, RuntimeError):
+        return syntax.parse(TransformerManager().transform_cell(re.sub(r"\A\s*%%(time|capture).*", "", code)))
+    return tree

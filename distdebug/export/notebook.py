@@ -4,52 +4,69 @@ import base64
 import json
 from typing import Any
 
-from distdebug.export import rerun
+from distdebug.export import listings, replacing, rerun
+from distdebug.export.checking import Outcome
 from distdebug.export.contents import Contents
 from distdebug.loading import archives
-from distdebug.views.markdown import block, prose
+from distdebug.views.markdown import block, inline, prose
 from distdebug.views.timeline import Timeline
 
-MARK = "distdebug_repro"
-"""The key in a notebook's metadata that marks it as a repro, which an export may overwrite."""
 Cell = dict[str, Any]
 
 
-def render(contents: Contents, recording: bytes) -> bytes:
-    lists = {"Not included": contents.missing(), "Removed": contents.removed}
+def code_to_check(contents: Contents, recording: bytes) -> list[str]:
+    """Return the cells that Run All runs, but for the dashboard. The last gives the verdict."""
+    names = rerun.Names.of(contents)
+    cells = (each.code for each in rerun.cells(contents))
+    return [_loading(names, recording), *cells, f"{names.job}.reproduces({names.original})"]
+
+
+def render(contents: Contents, recording: bytes, missing: list[str], outcome: Outcome) -> bytes:
+    names = rerun.Names.of(contents)
+    lists = {"Not included": missing, "Removed": contents.removed}
+    code = (f"{inline(name)}\n\n{block(text)}" for name, text in listings.near_findings(contents).items())
+    started = [f"**How it was started**\n\n{block(call)}"] if (call := rerun.start(contents)) else []
     cells = [
-        _markdown("# A distributed PyTorch bug", prose(contents.title), prose(str(contents.report))),
+        _markdown("# A distributed PyTorch bug", *map(prose, map(str, (contents.title, contents.report, outcome)))),
         *(_markdown(f"## {heading}", prose("\n".join(lines))) for heading, lines in lists.items() if lines),
-        _markdown("## Evidence", *(f"**{heading}**\n\n{block(text)}" for heading, text in contents.evidence().items())),
+        _markdown(
+            "## Evidence",
+            *started,
+            *code,
+            *(f"**{heading}**\n\n{block(text)}" for heading, text in contents.evidence().items()),
+        ),
         _markdown("## Versions and hardware", block(contents.environment())),
         _markdown(
             "## The recording",
             "With distdebug installed, these two cells open the job's dashboard. They run none of its code.",
         ),
-        _code(
-            "import base64\n\nimport distdebug\n\n"
-            f'original = distdebug.load(base64.b64decode("{base64.b64encode(recording).decode()}"))',
-            {"tags": [archives.TAG], "jupyter": {"source_hidden": True}},
-        ),
-        _code("original") | {"outputs": [_picture(contents)]},
+        _code(_loading(names, recording), {"tags": [archives.TAG], "jupyter": {"source_hidden": True}}),
+        _code(names.original) | {"outputs": [_picture(contents)]},
     ]
     if contents.recording.provenance.commands:
         advice = (
             "The cells from here on run the job's code, so read them first. The last says if the finding came back."
         )
-        cells += [
-            _markdown("## Run it again", advice),
-            *map(_code, rerun.cells(contents)),
-            _code("job.reproduces(original)"),
-        ]
+        cells.append(_markdown("## Run it again", advice))
+        for each in rerun.cells(contents):
+            cells += [_markdown(f"{inline(each.origin)}{each.remark}")] * bool(each.origin) + [_code(each.code)]
+        cells.append(_code(f"{names.job}.reproduces({names.original})"))
+    mark = {"reproduced": outcome.reproduced, "missing": missing, "cells": replacing.of_cells(cells)}
     kernel = {"display_name": "Python 3", "language": "python", "name": "python3"}
     notebook = {
         "cells": [{"id": f"cell-{index}", **cell} for index, cell in enumerate(cells)],
-        "metadata": {"kernelspec": kernel, "language_info": {"name": "python"}, MARK: 1},
+        "metadata": {"kernelspec": kernel, "language_info": {"name": "python"}, replacing.MARK: mark},
         "nbformat": 4,
         "nbformat_minor": 5,
     }
     return (json.dumps(notebook, indent=1) + "\n").encode()
+
+
+def _loading(names: rerun.Names, recording: bytes) -> str:
+    return (
+        "import base64\n\nimport distdebug\n\n"
+        f'{names.original} = distdebug.load(base64.b64decode("{base64.b64encode(recording).decode()}"))'
+    )
 
 
 def _markdown(*paragraphs: str) -> Cell:

@@ -2,7 +2,9 @@
 
 from html import escape
 
+from distdebug.export import listings, rerun
 from distdebug.export.contents import Contents
+from distdebug.export.replacing import UNSEALED
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -17,27 +19,24 @@ img { max-width: 100% }
 
 
 def render(contents: Contents) -> bytes:
-    commands = (command.recipe for command in contents.recording.provenance.commands)
-    code = {f"Code {number}": recipe.code for number, recipe in enumerate(commands, 1)} | contents.files
-    numbered = {name: _numbered(text) for name, text in code.items() if text.strip()}
+    near, call = listings.near_findings(contents), rerun.start(contents)
+    removed = [*contents.removed, *listings.scrubbed(contents, [call])]
     title = escape(contents.title)
     parts = [
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="{UNSEALED}">',
+        f"<title>{title}</title>",
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>',
         f'<h1>{title}</h1><pre class="prose">{escape(str(contents.report))}</pre>',
         f'<img alt="The timeline of the ranks" src="data:image/png;base64,{contents.picture()}">',
+        _section("How it was started", call, " open") if call else "",
         *(_section(heading, text, " open") for heading, text in contents.evidence().items()),
-        *(_section(heading, text) for heading, text in numbered.items()),
+        *(_section(name, text, " open" * (name in near)) for name, text in listings.whole(contents).items()),
         _section("Versions and hardware", contents.environment()),
-        _section("Removed", "\n".join(contents.removed) or "Nothing.", " open"),
+        _section("Removed", "\n".join(removed) or "Nothing.", " open"),
     ]
     return "\n".join([*parts, "</html>\n"]).encode(errors="replace")
 
 
 def _section(heading: str, text: str, state: str = "") -> str:
     return f"<details{state}><summary>{escape(heading)}</summary><pre>{escape(text)}</pre></details>"
-
-
-def _numbered(text: str) -> str:
-    return "\n".join(f"{number:4}  {line}" for number, line in enumerate(text.rstrip().split("\n"), 1))

@@ -7,6 +7,7 @@ import msgspec
 
 from distdebug.diagnose import describe
 from distdebug.export.contents import Contents
+from distdebug.export.replacing import UNSEALED
 from distdebug.recording.events import Stack
 from distdebug.recording.issuers import purpose
 from distdebug.recording.ranks import Rank
@@ -29,9 +30,8 @@ def render(contents: Contents) -> bytes:
                 "pid": job if series.rank is None else series.rank,
             }
             items += ({**counter, "ts": t * 1e6, "args": {"value": v}} for t, v in series.points if v is not None)
-    return msgspec.json.encode(
-        {"traceEvents": items, "metadata": {"report": str(contents.report), "removed": contents.removed}}
-    )
+    metadata = {"generator": UNSEALED, "report": str(contents.report), "removed": contents.removed}
+    return msgspec.json.encode({"traceEvents": items, "metadata": metadata})
 
 
 def _of_rank(rank: Rank, zero: float, last: float) -> Iterator[Item]:

@@ -71,7 +71,8 @@ class LiveSession(Session):
         self._closed = False
         self._definitions: dict[int, Any] = {}
         """The notebook's functions and classes that these ranks have been sent, by token."""
-        self.append(environment.configured({name: getattr(options, name) for name in RECORDED}, dict(options.env)))
+        configured = environment.configured({name: getattr(options, name) for name in RECORDED}, dict(options.env))
+        self.append(repro.with_variables(configured))
         self._start_ranks()
         open_jobs.append(self)
 

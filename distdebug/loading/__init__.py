@@ -14,7 +14,7 @@ from distdebug.errors import UsageError
 from distdebug.loading import archives
 from distdebug.recording import attempts
 from distdebug.recording.folder import FILE_NAME, Folder
-from distdebug.text.words import size
+from distdebug.text.words import count, size
 
 DUMP_NAME = re.compile(r"(.*?)(\d{1,5})(\.json|\.pkl|\.pickle)?")
 """The name of a Flight Recorder dump: a prefix, the rank, and perhaps a suffix."""
@@ -33,9 +33,9 @@ def open_any(sources: list[Path] | bytes) -> Folder:
         return Folder(path.parent)
     if len(paths) == 1 and path.is_file():
         if path.suffix == ".ipynb":
-            return _unpacked(archives.in_notebook(path), str(sources[0]))
+            return _unpacked(archives.in_notebook(path), str(sources[0]), path)
         if path.suffix == ".zip" or zipfile.is_zipfile(path):
-            return _unpacked(path, str(sources[0]))
+            return _unpacked(path, str(sources[0]), path)
     if len(paths) == 1 and os.path.isfile(Folder(path).manifest):
         return Folder(path)
     found = attempts.latest(paths) or _imported(paths, str(sources[0]))
@@ -57,10 +57,15 @@ def _remove(path: Path, owner: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _unpacked(source: Path | bytes, name: str) -> Folder:
+def _unpacked(source: Path | bytes, name: str, archive: Path | None = None) -> Folder:
     folder = temporary(name)
     archives.unpack(source, name, folder.path)
-    if not folder.manifest.exists():
+    if folder.manifest.exists():
+        folder.archive, manifest = archive, folder.read_manifest()
+        if manifest.later_runs:
+            later = count(manifest.later_runs, "later run")
+            folder.remarks = (f"This is run {manifest.shown_run} of the job. The logs also cover {later}.",)
+    else:
         found = attempts.latest([folder.path])
         if found is None:
             raise UsageError(f"{name} holds several recordings: unzip it, and open one.")

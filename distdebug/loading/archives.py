@@ -1,9 +1,12 @@
 """A recording as a zip, by itself or inside a repro notebook."""
 
 import base64
+import copy
 import io
+import os
 import re
 import shutil
+import tempfile
 import zipfile
 import zlib
 from pathlib import Path
@@ -34,9 +37,10 @@ class _Notebook(msgspec.Struct):
     cells: list[_Cell]
 
 
-def pack(folder: Path) -> bytes:
+def pack(folder: Path, comment: bytes = b"") -> bytes:
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.comment = comment
         for path in sorted(folder.iterdir()):
             archive.write(path, path.name)
     return data.getvalue()
@@ -60,18 +64,18 @@ def unpack(source: Path | bytes, name: str, folder: Path) -> None:
                 raise UsageError(f"{name} unpacks to {size(total)}, over the limit of {size(LARGEST)}: unzip it first.")
             for path, member in members.items():
                 path.parent.mkdir(exist_ok=True)
-                with path.open("wb") as copy:
-                    _copy(archive, member, copy)
+                with path.open("wb") as file:
+                    _copy(archive, member, file)
     except (zipfile.BadZipFile, OSError, NotImplementedError, UnicodeDecodeError) as error:
         raise UsageError(f"{name} cannot be read as a zip: {error}.") from None
 
 
-def _copy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, copy: io.BufferedWriter) -> None:
+def _copy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: io.BufferedWriter) -> None:
     try:
         with archive.open(member) as packed:
-            shutil.copyfileobj(packed, copy)
+            shutil.copyfileobj(packed, file)
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError):
-        copy.write(b"\n(the rest of this file was damaged in the zip)\n")  # which the reader reports as damage
+        file.write(b"\n(the rest of this file was damaged in the zip)\n")  # which the reader reports as damage
 
 
 def in_notebook(path: Path) -> bytes:
@@ -87,3 +91,32 @@ def in_notebook(path: Path) -> bytes:
     except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"{path} cannot be read as a notebook: {error}.") from None
     raise UsageError(f"{path} is not a repro notebook: no cell holds a recording.")
+
+
+def add_note(path: Path, record: bytes) -> None:
+    """Add a line to the notes of the one recording in a zip or a repro notebook, and keep all else as it is."""
+    path = path.resolve()
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".distdebug-") as temporary:
+        draft = Path(temporary, path.name)
+        if path.suffix == ".ipynb":
+            old, text = in_notebook(path), path.read_bytes()
+            _copy_with_note(io.BytesIO(old), draft, record)
+            if (embedded := base64.b64encode(old)) not in text:
+                raise OSError("its recording has been written out anew")
+            draft.write_bytes(text.replace(embedded, base64.b64encode(draft.read_bytes())))
+        else:
+            _copy_with_note(path, draft, record)
+        shutil.copymode(path, draft)
+        path.open("ab").close()  # raises if the file is read-only, which replacing it would not
+        os.replace(draft, path)
+
+
+def _copy_with_note(source: Path | io.BytesIO, target: Path, record: bytes) -> None:
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as new:
+        (manifest,) = (name for name in old.namelist() if name.rpartition("/")[2] == "distdebug.json")
+        notes, new.comment = manifest.removesuffix("distdebug.json") + "notes.jsonl", old.comment
+        for member in old.infolist():
+            if member.filename != notes:
+                with old.open(member) as packed, new.open(copy.copy(member), "w") as repacked:
+                    shutil.copyfileobj(packed, repacked)
+        new.writestr(notes, (old.read(notes) if notes in old.namelist() else b"") + record)

@@ -14,7 +14,7 @@ import msgspec
 
 from distdebug.errors import UsageError
 from distdebug.recording import clocks, exit_status, migrations, trimming
-from distdebug.recording.events import Closed, Event, Interrupted, RunStarted
+from distdebug.recording.events import Closed, Configured, Event, Interrupted, RunStarted
 from distdebug.recording.folder import Folder
 from distdebug.recording.model import Recording
 from distdebug.recording.writer import EventWriter
@@ -163,7 +163,7 @@ class Reader:
 
     def _read_in_time_order(self, tails: list[_Tail]) -> None:
         for tail, event in heapq.merge(*map(_stream, tails), key=lambda pair: getattr(pair[1], "t", 0)):
-            if isinstance(event, RunStarted) or (isinstance(event, Interrupted) and not event.midway):
+            if isinstance(event, (RunStarted, Configured)) or (isinstance(event, Interrupted) and not event.midway):
                 self._end_run(event.t)
             if not self._is_past_end or tail is self._notes:
                 self._apply(tail, [event])

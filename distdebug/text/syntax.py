@@ -233,12 +233,3 @@ def free_names(node: ast.AST) -> list[str]:
         tables += table.get_children()
     symbols = (symbol for table in tables for symbol in table.get_symbols())
     return list(dict.fromkeys(each.get_name() for each in symbols if each.is_global() and each.is_referenced()))
-
-
-def binds(statement: ast.stmt, name: str) -> bool:
-    if isinstance(statement, (ast.Import, ast.ImportFrom)):
-        return any((alias.asname or alias.name) == name for alias in statement.names)
-    if isinstance(statement, (ast.Assign, ast.AnnAssign, ast.With)):
-        stores = (node for node in within(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-        return any(node.id == name for node in stores)
-    return getattr(statement, "name", None) == name

@@ -11,6 +11,11 @@ def block(text: str, language: str = "text") -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
+def inline(text: str) -> str:
+    ticks = "`" * (_longest_run(text) + 1)
+    return f"{ticks} {' '.join(text.split())} {ticks}"
+
+
 def prose(text: str) -> str:
     """Return a code block with long sentences wrapped. Indented lines are tables and code, and stay as they are."""
     lines = (line if line.startswith(" ") else textwrap.fill(line, _WIDTH) for line in text.splitlines())

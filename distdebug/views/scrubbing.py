@@ -36,6 +36,8 @@ _COMPILED = {kind: re.compile(pattern) for kind, pattern in _PATTERNS.items()}
 class Scrubber:
     def __init__(self, configured: ev.Configured | None) -> None:
         self.removed: Counter[str] = Counter()
+        self.changed_lines: set[str] = set()
+        """The lines of recorded values that were changed, as they now read."""
         self._salt = configured.salt if configured else ""
         # The job's environment may be long gone, and this process's may be what a recording without one had.
         secrets = {*(configured.secrets if configured else ()), *environment.secrets_in(os.environ, self._salt)}
@@ -70,7 +72,9 @@ class Scrubber:
         if is_named and len(value) >= 10 and "=" not in name and not value.lstrip("'\"").startswith(("<", "[", "-")):
             self.removed["variable or argument with a secret's name"] += 1
             return repr(REMOVED) if quoted else REMOVED
-        return self.text(value)
+        if (clean := self.text(value)) != value:
+            self.changed_lines |= {line.strip() for line in set(clean.split("\n")) - set(value.split("\n"))}
+        return clean
 
     def _cut(self, kind: str, match: re.Match[str]) -> str:
         self.removed[kind] += 1

@@ -16,6 +16,7 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 import distdebug
+from distdebug.export import checking
 
 TOKEN = "q7Zp0Lw83nVx5RtYk2Hd"
 HANG = "if rank: dist.barrier()"
@@ -71,13 +72,13 @@ def test_a_function_brings_its_notebook_definitions_and_cells_their_history():
         "@torch.no_grad()\ndef train(base, *, make):\n"
         "    dist.all_reduce(Net(1, 1)(make(base.item() + config.scale * width(dist.get_rank()))))",
         "job = distdebug.launch(train, 3, args=[torch.tensor(1)], kwargs={'make': lambda n: torch.ones(n)})\n"
-        "job.wait(); job.export('../function.ipynb')",
+        "job.wait(); job.export('../function.ipynb', check=False)",
         "%load_ext distdebug\n%distdebug start -n 3\ndistdebug.current().push(width=width, times=1)",
         "%%ranks\nimport time, torch, torch.distributed as dist\nsize = 2",
         "distdebug.current().run('time.sleep(600)', timeout=0); distdebug.current().interrupt()",
         "%%ranks 1\nsize = times * width(1)",
         "%%ranks --no-raise\ndist.all_reduce(torch.ones(size))",
-        "distdebug.current().export('../cells.ipynb')",
+        "distdebug.current().export('../cells.ipynb', check=False)",
     ]
     assert "1 earlier cell" in run_all(new_notebook(cells=list(map(new_code_cell, cells))), "first")
     assert "PRIVATE" not in everything_in("function.ipynb")
@@ -107,7 +108,8 @@ values = [
 show(*values)
 recipe = repro.of_call(show, values, {})
 assert not recipe.caveats
-pathlib.Path("second.py").write_text(f"{recipe.code}\\nshow({', '.join(recipe.args)})")
+call = f"show({', '.join(recipe.args)})"
+pathlib.Path("second.py").write_text("\\n".join([*(it.code for it in recipe.excerpts), recipe.code, call]))
 """)
     first, second = (subprocess.check_output([sys.executable, name]) for name in ("first.py", "second.py"))
     assert first == second
@@ -185,3 +187,14 @@ def test_a_long_log_is_cut_in_a_notebook_and_whole_in_a_zip(script):
     cut = distdebug.load("a.ipynb").logs(0)
     assert job.logs(0).endswith("\n" + cut) and len(cut) > 2**20
     assert distdebug.load(job.export("a.zip")).logs(1) == job.logs(1)
+
+
+def test_code_is_not_run_again_where_that_could_do_harm(script, monkeypatch, tmp_path):
+    monkeypatch.setattr(checking, "QUICK", 600)
+    job = script(f"open({str(tmp_path / 'runs.txt')!r}, 'a').write('x')\n{HANG}")
+    job.wait()
+    for source, why in ((job, "could overwrite your files"), (distdebug.load(job.path), "never run unasked")):
+        exported = source.export("repro.ipynb")
+        assert exported.reproduced is None and why in str(exported)
+        assert "Not checked" in nbformat.read("repro.ipynb", 4).cells[0].source
+    assert Path("runs.txt").read_text() == "xx"
