@@ -116,6 +116,7 @@ def check_placement(model: Any, batch: Any = None, optimizer: Any = None) -> Pla
     import torch  # here, because `launch` must not wait for it
 
     from distdebug.probes import inventory, suite, wrappers
+    from distdebug.probes.devices.placement import judge
 
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"check_placement takes an nn.Module first, not {type(model).__name__!r}.")
@@ -125,6 +126,6 @@ def check_placement(model: Any, batch: Any = None, optimizer: Any = None) -> Pla
     tensors = inventory.leaves(batch, "batch", (torch.Tensor,))
     inputs = [inventory.Item(path, "input", tensor).entry() for path, tensor in tensors]
     name = type(wrappers.unwrapped(model)).__name__
-    layout = inventory.layout(name, model, inputs, [] if optimizer is None else [optimizer])
+    layout = judge(inventory.layout(name, model, inputs, [] if optimizer is None else [optimizer]), model)
     placement = Placement({0: ev.Placed((layout,))}, {}, ranked=False)
     return labelled(placement, simulated=isinstance(vars(torch.Tensor).get("device"), property))

@@ -8,6 +8,7 @@ import torch
 
 from distdebug.probes.frames import outwards, position
 from distdebug.recording.events import How as How
+from distdebug.recording.events import Via
 from distdebug.recording.sources import Position, SourceFiles
 
 
@@ -15,6 +16,9 @@ class Origin(NamedTuple):
     how: How
     positions: tuple[Position, ...]
     """The user's innermost frames, outermost first."""
+    via: Via = ""
+    source: "Origin | None" = None
+    """Set for a tensor that was only computed from the one which those frames placed."""
 
 
 def storage(tensor: Any) -> Any:
@@ -42,6 +46,12 @@ def _is_unpickling(code: CodeType) -> bool:
 
 def origin_of(tensor: Any) -> Origin | None:
     return getattr(storage(tensor), "_distdebug_origin", None)
+
+
+def computed_from(tensor: Any) -> Origin | None:
+    """Return the origin of a result that is on its device because an operand is."""
+    origin = origin_of(tensor)
+    return origin if origin is None or origin.source else Origin(origin.how, origin.positions, origin.via, origin)
 
 
 def mark(data: Any, origin: Origin | None) -> None:

@@ -66,10 +66,20 @@ class Layout(Struct, frozen=True, omit_defaults=True):
     managed: bool = False
     """Whether a library moves the model's tensors as they are needed."""
     moves_inputs: bool = False
+    home: str = ""
+    """The GPU on which all of it belongs. Empty if its weights are there, or if their layout may be deliberate."""
+    ran: bool = False
+    """Whether a forward has succeeded with the weights and the inputs on these devices."""
+    blamed: tuple[Entry, ...] = ()
+    """The tensors that a device error was put down to."""
+    met: str = ""
+    """The device of the other tensor in that error."""
 
 
 How = Literal["made", "moved", "loaded", "unpickled"]
 """How a tensor came to be on its device. An unpickled one arrived from another rank, inside an object."""
+Via = Literal["", "DataLoader", "map_location"]
+"""What chose a tensor's device, if the line that made or loaded it did not."""
 
 
 class Operand(Struct, frozen=True, omit_defaults=True):
@@ -81,6 +91,11 @@ class Operand(Struct, frozen=True, omit_defaults=True):
     how: How
     origin: Stack
     wrapped_on: str = ""
+    via: Via = ""
+    computed: bool = False
+    """Whether `how` and `origin` are those of a tensor that this one was computed from."""
+    assigned: Stack = ()
+    """The line that assigned the variable or the attribute, if the source leaves no doubt."""
 
 
 class Misplacement(Struct, frozen=True, omit_defaults=True):

@@ -135,9 +135,9 @@ def _plain(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if state.target is not None:
         device, origin = state.target
     elif leader is not None:
-        device, origin = device_of(leader), origins.origin_of(leader)
+        device, origin = device_of(leader), origins.computed_from(leader)
     else:
-        device, origin = (CPU, origins.origin_of(operands[0])) if operands else (state.ambient, None)
+        device, origin = (CPU, origins.computed_from(operands[0])) if operands else (state.ambient, None)
     for tensor in tensors_in(result):
         storage = origins.storage(tensor)
         if held := allocation(storage):
@@ -184,11 +184,11 @@ def _across_devices(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op.overloadpacket is aten.copy_:
         # Backward builds a gradient by copying into zeros that it made without a device.
         if not GPUS.thread.checking and (source := device_of(args[1])) != CPU:
-            GPUS.place(origins.storage(result), source, origins.origin_of(args[1]))
+            GPUS.place(origins.storage(result), source, origins.computed_from(args[1]))
     elif not op._schema.is_mutable:
         outputs = tensors_in(result)
         for tensor in outputs[:1] if op.overloadpacket is aten._pack_padded_sequence else outputs:
-            GPUS.place(origins.storage(tensor), device_of(args[0]), origins.origin_of(args[0]))
+            GPUS.place(origins.storage(tensor), device_of(args[0]), origins.computed_from(args[0]))
     return result
 
 
@@ -199,5 +199,5 @@ def _for_each(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = op(*args, **kwargs)
     for tensor, leader in zip(tensors_in(result), leaders, strict=False):
         if leader is not None:
-            GPUS.place(origins.storage(tensor), device_of(leader), origins.origin_of(leader))
+            GPUS.place(origins.storage(tensor), device_of(leader), origins.computed_from(leader))
     return result

@@ -19,6 +19,8 @@ _NOUNS = {
     "attribute": "plain attributes",
     "unregistered": "unregistered layers",
     "input": "input",
+    "stray": "parameters",
+    "value": "tensors",
 }
 _MOST_PROBLEMS = 4
 
@@ -46,7 +48,7 @@ class _Row:
 
 
 class Placement(TableView):
-    """Every tensor's device and dtype. `problems` has a sentence for each tensor that is on the wrong device."""
+    """Every tensor's device and dtype. `problems` says in sentences what is on the wrong device."""
 
     _empty = "No model has been seen yet."
 
@@ -82,7 +84,7 @@ class Placement(TableView):
 
     def _sentences(self, most: int | None) -> Iterator[str]:
         by_rank = {
-            rank: tuple(text for layout in placed.layouts for text in problems(layout).values())
+            rank: tuple(dict.fromkeys(text for layout in placed.layouts for text in problems(layout).values()))
             for rank, placed in self._now.items()
         }
         for ranks, texts in group_ranks(by_rank):
@@ -110,14 +112,14 @@ def _rows(placed: ev.Placed, before: ev.Placed | None) -> Iterator[_Row]:
             was = earlier.get((entry.path, entry.role, entry.shape), entry.device)
             parts = ("wrong device" if entry in wrong else "", f"was on {was}" if was != entry.device else "")
             remarks[entry] = "; ".join(filter(None, parts))
-        own = [
-            entry for entry in layout.entries if entry.role != "input" and (entry.shape or entry.role != "optimizer")
-        ]
+        # Inputs, and the loose tensors of a device error, have a row each.
+        single = [entry for entry in layout.entries if entry.role == "input" or not layout.name]
+        own = [entry for entry in layout.entries if entry not in single and (entry.shape or entry.role != "optimizer")]
         yield from _subtree(layout.name, [(_steps(entry.path), entry) for entry in own], remarks, 0)
-        for entry in layout.entries:
-            if entry.role == "input":
-                shape = f"[{','.join(map(str, entry.shape))}]"
-                yield _Row(bool(own), entry.path, "input", f"{entry.device} {entry.dtype}{shape}", remarks[entry])
+        for entry in single:
+            kind = f" {entry.dtype}[{','.join(map(str, entry.shape))}]" * bool(entry.dtype)
+            what = "input" if entry.role == "input" else "tensor"
+            yield _Row(bool(own), entry.path or "(no name)", what, entry.device + kind, remarks[entry])
 
 
 def _steps(path: str) -> list[str]:

@@ -11,6 +11,8 @@ from distdebug.text.words import columns, paragraphs, who
 
 SEND_ON_CPU = "move tensors to the CPU before sending them inside objects, or send them with a tensor collective."
 MAP_LOCATION = "pass map_location='cpu', or this rank's device, to torch.load."
+_OWN_DEVICE = "torch.device('cuda', local_rank)"
+_BARE_CUDA = "A bare 'cuda' or .cuda() means cuda:0 until the rank calls torch.cuda.set_device(local_rank)."
 _ROLES = {
     "input": "the input",
     "parameter": "the parameter",
@@ -34,14 +36,21 @@ def _name(operand: ev.Operand, otherwise: str = "a tensor") -> str:
     return f"{_ROLES.get(operand.role, '')} `{operand.name.partition(':')[0]}`".strip() if operand.name else otherwise
 
 
+def _origin(operand: ev.Operand) -> tuple[str, str]:
+    """Say how a tensor got to its device, and quote the line."""
+    frame = describe.innermost(operand.origin or operand.assigned)
+    if frame is None:
+        return "origin unknown", ""
+    how = "from the DataLoader" if operand.via == "DataLoader" else operand.how if operand.origin else "assigned"
+    return f"{'computed from a tensor ' * operand.computed}{how} at {frame.place}", frame.code
+
+
 def _explain(failure: Failure, why: str, hint: str, causes: tuple[ev.Frame, ...] = ()) -> Explanation:
     ranks, error, found = failure.ranks, failure.error, failure.error.misplacement
     assert found is not None
     odd, other = found.odd, found.other
-    rows = [
-        [_name(operand), operand.device, *([f"{operand.how} at {at.place}", at.code] if at else ["", ""])]
-        for operand, at in ((each, describe.innermost(each.origin)) for each in (odd, other))
-    ]
+    rows = [[_name(operand), operand.device, *_origin(operand)] for operand in (odd, other)]
+    assigned = [frame for frame in odd.assigned if odd.origin and frame.place != describe.place(odd.origin)]
     inside = f" in `{found.module or found.model}`" if found.model else ""
     own = f"Rank {ranks[0]}'s own device is {found.expected}." if found.expected else ""
     likewise = f"It failed likewise on {who(ranks[1:])}." if ranks[1:] else ""
@@ -56,7 +65,9 @@ def _explain(failure: Failure, why: str, hint: str, causes: tuple[ev.Frame, ...]
             failure.victims,
         ),
         hint,
-        locate([(ranks, odd.origin), (ranks, error.stack)], [(ranks, frame) for frame in causes]),
+        locate(
+            [(ranks, odd.origin or odd.assigned), (ranks, error.stack)], [(ranks, it) for it in (*causes, *assigned)]
+        ),
     )
 
 
@@ -69,8 +80,17 @@ def unpickled_tensor(failure: Failure) -> Explanation | None:
 
 @_misplaced("load-without-map-location", "`torch.load` restored tensors to another rank's GPU, and an op then failed.")
 def loaded_tensor(failure: Failure) -> Explanation | None:
-    if (odd := _odd(failure)) and odd.how == "loaded":
-        return _explain(failure, "torch.load puts each tensor back on the device that it was saved from.", MAP_LOCATION)
+    if (odd := _odd(failure)) and odd.how == "loaded" and odd.device != "cpu" and not odd.via:
+        why = "torch.load puts each tensor back on the device that it was saved from."
+        return _explain(failure, why, f"give torch.load this rank's device: map_location={_OWN_DEVICE}.")
+    return None
+
+
+@_misplaced("device-mismatch", "Or the `map_location` of `torch.load` named another rank's GPU.")
+def mapped_tensor(failure: Failure) -> Explanation | None:
+    if (odd := _odd(failure)) and odd.via == "map_location" and odd.device != "cpu":
+        why = f"The map_location of torch.load put it on {odd.device}."
+        return _explain(failure, why, f"make that map_location {_OWN_DEVICE}. {_BARE_CUDA}")
     return None
 
 
@@ -88,7 +108,8 @@ def not_a_buffer(failure: Failure) -> Explanation | None:
     if (odd := _odd(failure)) and odd.role == "attribute":
         attribute = odd.name.rpartition(".")[2].partition("[")[0]
         why = "It is a plain attribute, and Module.to() moves only parameters and buffers."
-        return _explain(failure, why, f'create it with self.register_buffer("{attribute}", ..., persistent=False).')
+        hint = f'where __init__ sets it, even to None, use self.register_buffer("{attribute}", ..., persistent=False). '
+        return _explain(failure, why, hint + "If it gets its value after the model has moved, give it `device=` too.")
     return None
 
 
@@ -104,7 +125,12 @@ def unregistered_layer(failure: Failure) -> Explanation | None:
 @_misplaced("model-on-wrong-device", "The model was never moved, or was moved to the wrong GPU.")
 def model_on_wrong_device(failure: Failure) -> Explanation | None:
     if (odd := _odd(failure)) and odd.role in ("parameter", "buffer"):
-        why = "It was put there by the line above." if odd.how == "moved" else "Nothing has moved it since it was made."
+        if odd.how == "moved":
+            return _explain(failure, "It was put there by the line above. Module.to() works in place.", _move_it(odd))
+        if odd.how == "loaded":
+            why = "The model uses the loaded tensors themselves, which are on the CPU."
+            return _explain(failure, why, f"move the model after loading it, or load with map_location={_OWN_DEVICE}.")
+        why = "Nothing has moved it since it was made."
         hint = "move the module that holds it to this rank's device, after all its layers have been added. A loss "
         return _explain(failure, why, hint + "with weights, and a copy of the model, need a .to(device) of their own.")
     return None
@@ -120,15 +146,21 @@ def optimizer_on_wrong_device(failure: Failure) -> Explanation | None:
 
 @_misplaced("input-on-wrong-device", "An input is on the CPU, or on another rank's GPU.")
 def input_on_wrong_device(failure: Failure) -> Explanation | None:
-    if not (odd := _odd(failure)) or odd.role != "input":
+    if not (odd := _odd(failure)) or (odd.role != "input" and odd.via != "DataLoader"):
         return None
     rank = failure.first
     ddp_moves_inputs = rank.placed and any(layout.moves_inputs for layout in rank.placed.layouts)
     wrapped = describe.innermost(rank.sites[model.site]) if (model := rank.run.last(ev.Model)) else None
-    if wrapped and ddp_moves_inputs and describe.innermost(odd.origin) in (None, *failure.error.stack):
+    if (
+        wrapped
+        and ddp_moves_inputs
+        and odd.device != "cpu"
+        and describe.innermost(odd.origin) in (None, *failure.error.stack)
+    ):
         why = f"DDP moves the inputs to the `device_ids` that it was given at {wrapped.place}."
         return _explain(failure, why, "give DDP device_ids=[local_rank].", (wrapped,))
-    return _explain(failure, "", _move_it(odd))
+    why = "A DataLoader gives CPU tensors, and nothing has moved this one since." * (odd.via == "DataLoader")
+    return _explain(failure, why, _move_it(odd))
 
 
 @_misplaced("made-on-cpu", "A tensor was made without a device.")
@@ -145,6 +177,12 @@ def device_mismatch(failure: Failure) -> Explanation | None:
 
 
 def _move_it(odd: ev.Operand) -> str:
-    if odd.device == "cpu":
-        return "move it to this rank's device with .to(device), and keep the result: Tensor.to() returns a copy."
-    return "move it to this rank's device, torch.device('cuda', local_rank), not to a fixed one."
+    if odd.device != "cpu":
+        return f"put it on this rank's device, {_OWN_DEVICE}, not on a fixed one. {_BARE_CUDA}"
+    if odd.how == "moved":
+        return "move it back to this rank's device before this use, or give the code that needs the CPU a copy."
+    if odd.name.isidentifier() and odd.role != "input":
+        keep = f"move it before this line, with `{odd.name} = {odd.name}.to(device)`."
+    else:
+        keep = "move it with .to(device), and keep the result: Tensor.to() returns a copy."
+    return f"{keep} If your code has such a line, that line did not run for this tensor."

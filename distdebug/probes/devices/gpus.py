@@ -1,5 +1,6 @@
 """Records which GPU is the rank's own, and which GPUs it has used."""
 
+import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -8,8 +9,9 @@ from typing import Any
 
 import torch
 
-from distdebug.probes import inventory, origins
+from distdebug.probes import origins
 from distdebug.probes.base import Context, Observation, Probe
+from distdebug.probes.devices.homes import Allotment
 from distdebug.recording import events as ev
 
 _STUCK_AFTER = 0.3
@@ -20,7 +22,8 @@ class Gpus(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._loads: dict[int, origins.Origin] = {}
+        self.loads: dict[int, origins.Origin] = {}
+        """Where torch.load, with no map_location, first put tensors on each GPU."""
         self._reported: list[int] = []
         self.chosen: int | None = None
         """The main thread's current device, once the program has set one."""
@@ -28,7 +31,6 @@ class Gpus(Probe):
         """Where each GPU was first used. Only the simulator knows this."""
 
     def install(self) -> None:
-        self.observe(torch, "load", self._load)
         self.observe(torch.cuda, "set_device", self._set_device)
         self.observe(torch.accelerator, "set_device_index", self._set_device)
 
@@ -38,6 +40,17 @@ class Gpus(Probe):
         if not torch.cuda.is_initialized():
             return ""
         return f"cuda:{self.chosen or self.context.settings.local_rank % torch.cuda.device_count()}"
+
+    @property
+    def allotment(self) -> Allotment:
+        if not (own := self.own):
+            return Allotment()
+        count, settings = torch.cuda.device_count(), self.context.settings
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", settings.nproc))
+        # Only the usual arrangement, in which each rank has the GPU with its number, tells where the others are.
+        is_usual = own == f"cuda:{settings.local_rank}" and count >= ranks
+        taken = frozenset(f"cuda:{index}" for index in range(ranks if is_usual else 0)) - {own}
+        return Allotment(own, taken, count >= 2 * ranks)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -61,16 +74,6 @@ class Gpus(Probe):
         if error is None and threading.current_thread() is threading.main_thread() and torch.cuda.is_available():
             self.chosen = torch.cuda.current_device()
 
-    def _load(self, *args: Any, **kwargs: Any) -> Observation:
-        loaded, _ = yield None
-        if torch.cuda.is_initialized() and len(args) < 2 and kwargs.get("map_location") is None:
-            origin = origins.here("loaded", self.recorder.files)
-            for _, found in inventory.leaves(loaded, "", (torch.Tensor, torch.nn.Module)):
-                for tensor in found.parameters() if isinstance(found, torch.nn.Module) else [found]:
-                    if tensor.is_cuda:
-                        origins.mark(origins.storage(tensor), origin)
-                        self._loads.setdefault(tensor.device.index, origin)
-
     def on_run_end(self) -> None:
         if (used := list(used_gpus())) != self._reported:
             self._reported = used
@@ -78,11 +81,9 @@ class Gpus(Probe):
             self.recorder.write(ev.UsedGpus(uses, self.own, torch.cuda.device_count(), self.chosen is not None))
 
     def _use_of(self, index: int) -> ev.GpuUse:
-        origin = self._loads.get(index) or self.first_uses.get(index)
+        origin = self.loads.get(index) or self.first_uses.get(index)
         stack, unpickled = (self.recorder.stack(origin.positions), origin.how == "unpickled") if origin else ((), False)
-        return ev.GpuUse(
-            f"cuda:{index}", torch.cuda.max_memory_allocated(index), stack, index in self._loads, unpickled
-        )
+        return ev.GpuUse(f"cuda:{index}", torch.cuda.max_memory_allocated(index), stack, index in self.loads, unpickled)
 
 
 def _becomes_idle(stream: Any) -> bool:

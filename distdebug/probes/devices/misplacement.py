@@ -4,6 +4,7 @@ Real CUDA's error names only the devices, so the tensors are found from the trac
 """
 
 import ast
+import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from torch import nn
 
 from distdebug.probes import inventory, origins
 from distdebug.probes.base import Context, Probe
+from distdebug.probes.devices import assignments
 from distdebug.probes.devices.gpus import Gpus
 from distdebug.probes.devices.placement import Placement
 from distdebug.probes.expressions import Expression
@@ -21,7 +23,6 @@ from distdebug.probes.inventory import Item
 from distdebug.probes.training.parameters import Parameters
 from distdebug.probes.wrappers import plain_path, unwrapped
 from distdebug.recording import events as ev
-from distdebug.text import syntax
 
 _DEVICE_ERROR = re.compile(
     r"to be on the same device|must be on the same device|and weight type .* should be the same|"
@@ -49,7 +50,8 @@ class _DeviceError:
         calls = (variables(it.tb_frame) for it in self._trace if it.tb_frame.f_code.co_name == "_call_impl")
         self._calls = [(names["self"], names.get("args", ()), names.get("kwargs", {})) for names in calls]
         """The modules that were running, outermost first, with their arguments."""
-        models = context.get(Placement).models(user_variables(exception, self._recorder.files))
+        self._variables = user_variables(exception, self._recorder.files)
+        models = context.get(Placement).models(self._variables)
         self._models = inventory.largest([*models, *(("", call[0]) for call in self._calls[:1])])
 
     def explain(self) -> ev.Misplacement | None:
@@ -57,12 +59,14 @@ class _DeviceError:
         if len({str(tensor.device) for tensor in operands}) > 1:
             # The CPU is the odd one out if it is there; then another rank's GPU; then data, before weights.
             tensor = min(operands, key=lambda t: (not t.is_cpu, str(t.device) == own, isinstance(t, nn.Parameter)))
-            odd, other = self._describe(tensor), next(each for each in operands if each.device != tensor.device)
+            (odd, entry), other = self._describe(tensor), next(it for it in operands if it.device != tensor.device)
         elif operands and not operands[0].is_cpu and (temporary := self._made_on_the_line()):
-            odd, other = temporary, operands[0]
+            odd, entry, other = temporary, ev.Entry(temporary.name, "value", "cpu", "", ()), operands[0]
         else:
             return None
-        return ev.Misplacement(odd, self._describe(other), own, *self._running_module())
+        met, met_entry = self._describe(other)
+        self._context.get(Placement).blame(entry, met_entry, self._variables)
+        return ev.Misplacement(odd, met, own, *self._running_module())
 
     def _running_module(self) -> tuple[str, str]:
         """Return the name of the model that was running, and the path of its innermost module."""
@@ -94,7 +98,7 @@ class _DeviceError:
                     it.arg in ("device", None) for it in call.keywords
                 ):
                     return ev.Operand(
-                        ast.unparse(call), "value", "cpu", "made", self._line(expression.frame.f_code, expression.line)
+                        ast.unparse(call), "value", "cpu", "made", self._line(expression, expression.line)
                     )
         return None
 
@@ -112,46 +116,57 @@ class _DeviceError:
         for expression in reversed(self._users):
             yield from (Item(name, "value", tensor) for name, tensor in expression.tensors())
 
-    def _describe(self, tensor: Any) -> ev.Operand:
-        storage, origin, items = origins.storage(tensor), origins.origin_of(tensor), list(self._items())
-        item = next((item for item in items if item.tensor is tensor), None)
-        item = item or next((item for item in items if origins.storage(item.tensor) is storage), None)
-        if item is None and origin is not None:  # computed from an input, which passed its origin on
-            item = next((it for it in items if it.role == "input" and origins.origin_of(it.tensor) is origin), None)
-        item = item or Item("", "value", tensor)
+    def _describe(self, tensor: Any) -> tuple[ev.Operand, ev.Entry]:
+        storage, item = origins.storage(tensor), self._item_of(tensor)
+        origin = origins.origin_of(item.tensor)
         if item.role == "optimizer":
             states = (
                 (at, t) for it, at in self._optimizers.items() for state in it.state.values() for t in state.values()
             )
             origin = next((at for at, each in states if each is tensor), origin)
-        stack = self._recorder.stack(origin.positions) if origin else ()
-        if item.role in ("attribute", "unregistered"):
-            stack = self._attribute_assignment(item) or stack
         wrapped = self._context.models.wrapped.items()
         wrapped_on = next((on for it, on in wrapped if storage in map(origins.storage, it.parameters())), "")
-        how = origin.how if origin else "made"
-        return ev.Operand(item.path, item.role, str(tensor.device), how, stack or self._assignment(item), wrapped_on)
+        how, positions, via, source = origin or origins.Origin("made", ())
+        assigned = self._attribute_assignment(item) if item.role in ("attribute", "unregistered") else ()
+        if not positions and not assigned:
+            assigned = self._assignment(item)
+        stack, device = self._recorder.stack(positions), str(tensor.device)
+        operand = ev.Operand(item.path, item.role, device, how, stack, wrapped_on, via, bool(source), assigned)
+        return operand, item.entry()
+
+    def _item_of(self, tensor: Any) -> Item:
+        """Name a tensor, or else one that it is a view of, or else the input that it was computed from."""
+        storage, origin, items = origins.storage(tensor), origins.origin_of(tensor), list(self._items())
+        source = origin.source if origin else None
+        inputs = ((it, origins.origin_of(it.tensor)) for it in items if source and it.role == "input")
+        candidates = (
+            *(item for item in items if item.tensor is tensor),
+            *(item for item in items if origins.storage(item.tensor) is storage),
+            *(item for item, theirs in inputs if theirs and (theirs.source or theirs) is source),
+        )
+        return candidates[0] if candidates else Item("", "value", tensor)
 
     def _attribute_assignment(self, item: Item) -> ev.Stack:
-        """Return the line of the module's constructor that sets an attribute."""
+        """Return the line that sets an attribute, from the files of its module's methods and of the traceback."""
         name = item.path.partition("[")[0].rpartition(".")[2]
-        owners = (module for _, model in self._models for module in model.modules() if name in vars(module))
-        for code in filter(None, (getattr(type(owner).__init__, "__code__", None) for owner in owners)):
-            for node in syntax.writes(source_of(code.co_filename), code.co_firstlineno):
-                if getattr(node, "attr", None) == name:
-                    return self._line(code, node.lineno)
-        return ()
+        owners = (type(module) for _, model in self._models for module in model.modules() if name in vars(module))
+        methods = (member for owner in owners for kind in owner.__mro__ for member in vars(kind).values())
+        codes = [*(it.__code__ for it in methods if inspect.isfunction(it)), *(it.frame.f_code for it in self._users)]
+        files = filter(self._recorder.files.is_users, {code.co_filename for code in codes})
+        found = assignments.of_attribute({file: source_of(file) for file in files}, name)
+        return self._recorder.stack([(*found, "")]) if found else ()
 
     def _assignment(self, item: Item) -> ev.Stack:
-        """Return the line that last assigned the variable by which the failing code reaches a tensor."""
+        """Return the line that assigned the variable by which the failing code reaches a tensor."""
         for expression in reversed(self._users):
-            code = expression.frame.f_code
-            for name in (re.split(r"[.\[]", name)[0] for name, tensor in expression.tensors() if tensor is item.tensor):
-                if line := syntax.assignment_before(source_of(code.co_filename), name, expression.line):
-                    return self._line(code, line)
+            source = source_of(expression.frame.f_code.co_filename)
+            for name in (name for name, tensor in expression.tensors() if tensor is item.tensor):
+                if line := assignments.of_variable(source, name, expression.line):
+                    return self._line(expression, line)
         return ()
 
-    def _line(self, code: Any, line: int) -> ev.Stack:
+    def _line(self, expression: Expression, line: int) -> ev.Stack:
+        code = expression.frame.f_code
         return ev.user_frames(self._recorder.stack([(code.co_filename, line, code.co_name)]))
 
 

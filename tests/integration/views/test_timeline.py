@@ -42,6 +42,7 @@ def test_a_real_job_shows_its_phases_spans_and_waits_with_the_users_lines(script
         assert "Span 'validation'" in str(timeline)
 
 
+@pytest.mark.slow
 def test_two_slow_ranks_are_named_with_their_lines_while_they_run(script):
     body = """
         stop = torch.zeros(1)
