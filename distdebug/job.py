@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from distdebug.diagnose.findings import Finding
 from distdebug.errors import UsageError
 from distdebug.export.loaded import NoRanksError, save_note
+from distdebug.export import runs
 from distdebug.export.writing import Exported, write
 from distdebug.launcher import inspecting, targets
 from distdebug.launcher.repro import trial
@@ -55,9 +56,16 @@ class RecordedJob:
         """The number of ranks."""
         return self._session.nproc
 
-    def report(self) -> Report:
-        """Report how the latest run stands now."""
-        return self._session.report()
+    def report(self, *, run: int | str | None = None) -> Report:
+        """Report how the latest run stands now, or how an earlier `run` ended: give its number, or a label as "In[5]"."""
+        if run is None:
+            return self._session.report()
+        verdict = runs.choose(runs.all_in(self._session.folder), run).verdict
+        gpus, configured = (
+            self._session.recording.manifest.simulated_gpus,
+            self._session.recording.provenance.configured,
+        )
+        return self._session.labelled(Report(verdict.status, verdict.findings, {}, verdict.notes, gpus, "", configured))
 
     @overload
     def logs(self) -> Logs: ...
@@ -148,10 +156,10 @@ class RecordedJob:
     def _ipython_display_(self) -> None:
         self._show(None)
 
-    def _show(self, tab: str | None) -> None:
+    def _show(self, tab: str | None, *, pinned: bool = False) -> None:
         from distdebug.widgets.dashboard import Dashboard  # here, because `launch` must not wait for ipywidgets
 
-        Dashboard(self._session, self._buttons(), tab).show()
+        Dashboard(self._session, self._buttons(), tab, pinned=pinned).show()
 
     def _buttons(self) -> dict[str, Callable[..., object]]:
         return {}
@@ -306,6 +314,11 @@ def job_of(session: LiveSession) -> Job:
 
 def held_job(session: LiveSession) -> Job | None:
     return _jobs.get(session)
+
+
+def show_card(session: LiveSession) -> None:
+    """Display the dashboard of the latest run, which stays with that run when the ranks go on to another."""
+    Job(session)._show(None, pinned=True)
 
 
 def session_of(job: Job) -> LiveSession:

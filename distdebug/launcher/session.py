@@ -118,6 +118,7 @@ class LiveSession(Session):
             # After a failure, the next collective must not pair with one left over from it.
             if not self._recovered and not healthy and not self._recover():
                 return
+            self._keep_fault(report)
             notices = self.recording.notices if self._recovered else []
             if not healthy and len(ranks) < self.nproc:
                 self._dispatch(_JOIN_GROUP, self._all_ranks)  # a group needs every rank
@@ -126,6 +127,13 @@ class LiveSession(Session):
             self._expect_breakpoint(pause_on)
             for text in (text for writer, text in notices if writer is None):
                 self.append(ev.Notice(text))
+
+    def _keep_fault(self, report: Report) -> None:
+        """Record what was wrong with the run that the next one takes the place of in reports."""
+        if faults := [finding for finding in report.findings if finding.severity != "info"]:
+            run = self.recording.run
+            name = self.recording.manifest.target if run.fresh else run.recipe.name if run.recipe else ""
+            self.append(ev.Faulted(run.run, name or f"run {run.run}", faults[0].summary, run.fresh))
 
     def _dispatch(
         self, target: p.Target, ranks: tuple[int, ...], pauses: frozenset[str] = frozenset(), *, fresh: bool = False
@@ -213,7 +221,7 @@ class LiveSession(Session):
     def wait(self, timeout: float | None) -> Report:
         with self.interruptible():
             self.settle(timeout)
-        return self.report()
+        return self.report(with_earlier=False)
 
     def settle(self, timeout: float | None) -> bool:
         """Wait until the status is no longer "running". Returns False if the time ran out first."""
@@ -264,7 +272,7 @@ class LiveSession(Session):
             running = [rank.number for rank in recording.ranks if not (self._recovered or recording.has_ended(rank))]
         taken = self.stack_taker().take(running, native=native)
         threads = [thread for thread in recorded.threads if thread.rank not in running] + taken.threads
-        return self.labelled(Stacks(sorted(threads, key=lambda thread: thread.rank), taken.notes))
+        return self.labelled(Stacks(sorted(threads, key=lambda thread: thread.rank), taken.notes, self.blamed))
 
     def move_frame(self, change: int) -> Stacks:
         """Change which of the user's frames `eval` uses, and return each rank's stack down to that frame."""
@@ -286,7 +294,8 @@ class LiveSession(Session):
         try:
             yield
         except KeyboardInterrupt as error:
-            shown_as(error, str(self.interrupt()))
+            self.interrupt()
+            shown_as(error, str(self.report(with_results=False, with_earlier=False)))
             raise
 
     def interrupt(self) -> Report:

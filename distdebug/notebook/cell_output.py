@@ -57,8 +57,9 @@ class _RankOutput:
 class CellOutput:
     """Shows the ranks' first displays together, then their second ones, and so on, with the printed lines between."""
 
-    def __init__(self, session: LiveSession) -> None:
+    def __init__(self, session: LiveSession, heading: str = "") -> None:
         self._session = session
+        self._heading = heading
         self._ranks = {log.rank: _RankOutput(log, log.size()) for log in session.logs()}
         self._texts: dict[tuple[tuple[int, int], ...], str] = {}
         self._sent: list[tuple[Any, Output]] = []
@@ -67,10 +68,10 @@ class CellOutput:
         for rank, worker in enumerate(self._session.workers.ranks):
             while worker.shown:
                 self._ranks[rank].add(worker.shown.popleft())
-        self._send([*self._outputs(), *([] if final else _plain(self._remarks()))])
+        self._send([*_plain(self._heading), *self._outputs(), *([] if final else _plain(self._remarks()))])
 
     def _remarks(self) -> str:
-        report = self._session.report(with_results=False)
+        report = self._session.report(with_results=False, with_earlier=False)
         return paragraphs(*map(str, report.findings), *map(capital, report.notes))
 
     def _outputs(self) -> list[Output]:

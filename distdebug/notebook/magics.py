@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from IPython.display import display
 
-from distdebug.errors import RankError, UsageError
-from distdebug.job import job_of
+from distdebug.errors import RankError, UsageError, shown_as
+from distdebug.job import job_of, show_card
 from distdebug.launcher.session import LiveSession, current_session, make_current, open_jobs
 from distdebug.notebook import completion
 from distdebug.notebook.cell_output import CellOutput, show_late_displays
@@ -18,7 +18,8 @@ from distdebug.notebook.jobs import NotebookJobs, notebook_jobs
 from distdebug.options import FLAGS, MOST_RANKS, OPTIONS, Options, checked, some_ranks
 from distdebug.rank.protocol import Look
 from distdebug.text.syntax import is_python, keeping_lines
-from distdebug.views.report import setup
+from distdebug.text.words import paragraphs
+from distdebug.views.report import Report, setup
 
 _UPDATE_EVERY = 0.3
 
@@ -140,45 +141,59 @@ class RankMagics(Magics):
         session = current_session()
         # The blank line stands for `%%ranks`, so that line numbers are those of the editor.
         target = session.cell("\n" + cell, f"In[{self._cell_number()}]", self._to_python)
-        self._announce(session)
         ranks = some_ranks(_parse_ranks(options.ranks), session.nproc)
-        output, session.after_step = CellOutput(session), partial(show_late_displays, session)
+        session.after_step = partial(show_late_displays, session)
+        output = CellOutput(session, paragraphs(self._change_of_job(session), self._coming_interrupt(session)))
         try:
             with session.interruptible():
                 session.submit(target, ranks, checked("pause_on", options.pause_on))
                 while not session.settle(_UPDATE_EVERY):
                     if hasattr(self.shell, "kernel"):  # a terminal cannot change what it has shown
                         output.update()
-            report = session.report()
+            report = session.report(with_earlier=False)
             if report.status != "ok":  # each rank's answer comes after all that it has displayed
                 session.workers.ask(Look(), ranks, _UPDATE_EVERY)
         finally:
             output.update(final=True)
-        if report.status not in ("ok", "paused") and not options.no_raise:
-            raise RankError(str(report))
-        if report.status != "ok" or report.findings or report.notes:
-            print(session.report(with_results=False))
+        self._conclude(session, report, raises=not options.no_raise)
 
-    def _announce(self, session: LiveSession) -> None:
+    def _conclude(self, session: LiveSession, report: Report, *, raises: bool) -> None:
+        has_card = report.status == "hung" and hasattr(self.shell, "kernel")
+        if has_card:
+            show_card(session)
+        if raises and report.status not in ("ok", "paused"):
+            error = RankError(str(report))
+            if has_card:
+                shown_as(error, str(report).partition("\n")[0])
+            raise error
+        if not has_card and (report.status != "ok" or report.findings or report.notes):
+            print(session.report(with_results=False, with_earlier=False))
+
+    def _change_of_job(self, session: LiveSession) -> str:
         """Say so if a cell is about to run on other ranks than the user has reason to expect."""
         jobs, last, self._last_used = self._jobs, self._last_used, (session, session.restarts)
         if jobs.chosen not in open_jobs:
             jobs.chosen = session
         if jobs.chosen and jobs.chosen is not session:
-            print(
+            return (
                 f"This cell runs on {jobs.describe(session)}, which was started later than the ranks of your earlier "
                 f"cells.\nTo go back to those: `%distdebug use {jobs.handle(jobs.chosen)}`. "
                 f"To stay: `%distdebug use {jobs.handle(session)}`."
             )
-        elif last and last[0] is not session:
-            how = (
-                "`%distdebug use " + jobs.handle(last[0]) + "` goes back to it"
-                if last[0] in open_jobs
-                else "it is closed"
+        if last and last[0] is not session:
+            back = (
+                f"`%distdebug use {jobs.handle(last[0])}` goes back to it" if last[0] in open_jobs else "it is closed"
             )
-            print(f"This cell runs on {jobs.describe(session)}. The last one ran on another job: {how}.")
-        elif last and last[1] != session.restarts:
-            print("The ranks have been restarted since the last cell, so its variables are gone.")
+            return f"This cell runs on {jobs.describe(session)}. The last one ran on another job: {back}."
+        was_restarted = last and last[1] != session.restarts
+        return "The ranks have been restarted since the last cell, so its variables are gone." if was_restarted else ""
+
+    def _coming_interrupt(self, session: LiveSession) -> str:
+        run = session.recording.run
+        if run.cell or session.verdict.status not in ("failed", "hung"):
+            return ""
+        job = self._jobs.variables().get(session, "distdebug.current()")
+        return f"The cell first interrupts the launch, whose finding stays in {job}.report(run={run.run})."
 
     def _to_python(self, cell: str) -> str:
         return cell if is_python(cell) else keeping_lines(cell, self.shell.input_transformer_manager.transform_cell)

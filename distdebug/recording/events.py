@@ -826,6 +826,16 @@ class Order(Event):
     from_breakpoint: bool = False
 
 
+class Faulted(Event):
+    """A run had a finding, and the same ranks are about to be given other code."""
+
+    run: int
+    name: str
+    summary: str
+    launched: bool
+    """Whether it was the run that the ranks were started for."""
+
+
 class CommandExited(Event):
     code: int
     output: str = ""

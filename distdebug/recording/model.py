@@ -33,6 +33,8 @@ class Recording:
         self.checks = Checks()
         self.provenance = Provenance()
         self.annotations: list[ev.Noted] = []
+        self.faults: list[ev.Faulted] = []
+        """Of the launch, and of the cells since the last that trained or communicated without a finding."""
         self._memberships: dict[tuple[int, ...], tuple[int, ...]] = {}
         self._gpu_numbers: dict[tuple[str, int], int] = {}
         self.call_keys: dict[Hashable, int] = {}
@@ -135,6 +137,8 @@ class Recording:
                 self.timed_out = event
             case ev.Order():
                 self.order = event
+            case ev.Faulted():
+                self.faults.append(event)
             case ev.CommandExited():
                 self.command_exit = event
             case ev.Interrupted():
@@ -149,6 +153,9 @@ class Recording:
                 self.closed, self.stopped_at = True, self.stopped_at or event.t
 
     def _begin(self, run: ev.RunStarted) -> None:
+        has_worked = any(rank.run.ops or rank.run.steps for rank in self.ranks) and self.run.recipe
+        if run.fresh or (has_worked and all(fault.run != self.run.run for fault in self.faults)):
+            self.faults = [fault for fault in self.faults if fault.launched and not run.fresh]
         if run.fresh:
             self.ranks = [Rank(number) for number in range(len(run.ranks if run.is_command else self.ranks))]
             self.manifest.nproc = max(self.manifest.nproc, len(self.ranks))

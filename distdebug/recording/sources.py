@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
@@ -99,7 +100,7 @@ class SourceFiles:
         first_user = next((i for i, position in enumerate(positions) if self.is_users(position[0])), None)
         start = first_user if first_user is not None else ours[0] if ours else 0
         loops = [index for index, (file, _, function) in enumerate(positions) if _is_worker_loop(file, function)]
-        return tuple(self.frame(*p) for p in positions[min([start, *loops]) :] if not p[0].startswith(OWN_CODE))
+        return tuple(self.frame(*position) for position in _without_ours(positions[min([start, *loops]) :]))
 
     def parse_traceback(self, text: str) -> Stack:
         return self.stack(_positions(text))
@@ -111,6 +112,26 @@ class SourceFiles:
         stacks = [self.stack(_positions(thread)[::-1]) for thread in threads]
         # A signal from one of torch's own threads has no Python stack, but the user's thread has.
         return next((stack for stack in stacks if any(frame.user for frame in stack)), stacks[0])
+
+
+def _without_ours(positions: list[Position]) -> list[Position]:
+    """Leave out distdebug's frames, the locks that they wait on, and the detour of a call through the simulator."""
+    kept: list[Position] = []
+    in_ours = in_detour = False
+    for position in positions:
+        file, _, function = position
+        if file.startswith(OWN_CODE):
+            in_ours = True
+            if kept and kept[-1][2] == "handle_torch_function":
+                in_detour = bool(kept.pop())
+        elif not (in_ours and (file == threading.__file__ or function.startswith("redispatch"))):
+            # The detour calls again the function that it came from.
+            callers = [(each[0], each[2]) for each in kept[-2:]] if in_detour else []
+            if (file, function) in callers:
+                del kept[callers.index((file, function)) - len(callers) :]
+            kept.append(position)
+            in_ours = in_detour = False
+    return kept
 
 
 @cache

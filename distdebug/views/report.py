@@ -20,6 +20,7 @@ from distdebug.views.scrubbing import Scrubber
 
 JSON_FORMAT = 1
 _WORTH_MENTIONING = 1.0
+_MOST_EARLIER = 2
 _SLOW_START = 5.0
 _DUMPS = "These dumps prove no hang. They do not show how the job ended."
 _FOR_ABSENT = {"launcher": "Copy the whole folder again.", "attach": "Attach on the other nodes too."}
@@ -109,6 +110,12 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
     if status == "interrupted" and recording.stopped_at:
         return found + [f"When it was stopped, {sentence}" for sentence in live_waits(recording, recording.stopped_at)]
     return found + (live_waits(recording, now) if status == "running" else [])
+
+
+def earlier_faults(recording: Recording) -> list[str]:
+    """Keep a finding in sight while the user looks at the ranks with more cells."""
+    faults = [*recording.faults[:1], *recording.faults[1:][-_MOST_EARLIER:]]
+    return [f"Earlier, in {it.name}: {it.summary} The job's `report(run={it.run})` has more." for it in faults]
 
 
 def _of_running_command(recording: Recording, now: float) -> Iterator[str]:

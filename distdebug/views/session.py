@@ -98,12 +98,19 @@ class Session:
         except OSError as error:
             raise UsageError(f"Cannot write the note to {self.folder.path}: {error.strerror}.") from None
 
-    def report(self, *, with_results: bool = True) -> report.Report:
-        """Report on the latest run. Copying the results from live ranks can be slow."""
+    @property
+    def blamed(self) -> list[int]:
+        """The ranks that the leading error names, unless it names all of them."""
+        errors = [finding for finding in self.verdict.findings if finding.severity == "error"]
+        return errors[0].ranks if errors and len(errors[0].ranks) < self.nproc else []
+
+    def report(self, *, with_results: bool = True, with_earlier: bool = True) -> report.Report:
+        """Report on the latest run, and name the faults of `earlier` ones. Copying results from ranks can be slow."""
         with self.read() as recording:
             verdict, notes, preface = self.verdict, [*self.folder.remarks, *self.verdict.notes], ""
             with self.guard("description of the ranks"):
                 notes += report.notes(recording, verdict.status, time.time())
+                notes += report.earlier_faults(recording) if with_earlier else []
                 details = report.pause_details(recording) if verdict.status == "paused" else ""
                 preface = paragraphs(report.preface(recording, verdict.status), details)
             notes += list(self._failures.values())
@@ -124,7 +131,7 @@ class Session:
         return [*logs, Log(self.folder, COMMAND)] if self.folder.log(COMMAND).exists() else logs
 
     def stacks(self, *, native: bool = False) -> stacks.Stacks:
-        return self.view(stacks.recorded)
+        return self.view(lambda recording: stacks.recorded(recording, self.blamed))
 
     def placement(self) -> Placement:
         return self.view(Placement.of)

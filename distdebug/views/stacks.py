@@ -1,5 +1,6 @@
 """Where each rank is."""
 
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 
 from distdebug.diagnose import describe
@@ -25,19 +26,23 @@ class Thread:
 class Stacks(View):
     threads: list[Thread]
     notes: list[str] = field(default_factory=list)
+    _blamed: Collection[int] = field(default=(), compare=False)
 
     def _text(self) -> str:
-        groups: dict[tuple[str, Stack, str], list[int]] = {}
+        groups: dict[Hashable, list[Thread]] = {}
         for thread in self.threads:
             if thread.name == MAIN or user_frames(thread.stack) or "worker" in thread.name:
-                groups.setdefault((thread.name, thread.stack, thread.remark), []).append(thread.rank)
-        # The odd rank out is usually the one to look at.
-        order = sorted(groups, key=lambda key: (key[0] != MAIN, len(set(groups[key]))))
-        return paragraphs(*(_text(groups[key], *key) for key in order), *self.notes)
+                places = tuple(frame if frame.user else (frame.file, frame.function) for frame in thread.stack)
+                groups.setdefault((thread.name, places, thread.remark, thread.rank in self._blamed), []).append(thread)
+        # After the blamed ranks, the odd one out is usually the one to look at.
+        order = sorted(groups.values(), key=lambda it: (it[0].rank not in self._blamed, it[0].name != MAIN, len(it)))
+        return paragraphs(*(_text(threads, threads[0].rank in self._blamed) for threads in order), *self.notes)
 
 
-def _text(ranks: list[int], name: str, stack: Stack, remark: str) -> str:
-    heading = ", ".join(filter(None, (who(ranks), "" if name == MAIN else name, remark)))
+def _text(threads: list[Thread], is_blamed: bool) -> str:
+    first, stack = threads[0], threads[0].stack
+    ranks = who(thread.rank for thread in threads) + " (blamed)" * is_blamed
+    heading = ", ".join(filter(None, (ranks, "" if first.name == MAIN else first.name, first.remark)))
     users = [[frame.place, f"in {frame.function}", frame.code] for frame in reversed(user_frames(stack))]
     below = stack[max((i + 1 for i, frame in enumerate(stack) if frame.user), default=0) :]
     library = [[frame.function, frame.place if frame.line else frame.file] for frame in reversed(below)]
@@ -49,9 +54,9 @@ def _text(ranks: list[int], name: str, stack: Stack, remark: str) -> str:
     return "\n".join(part for part in parts if part)
 
 
-def recorded(recording: Recording) -> Stacks:
+def recorded(recording: Recording, blamed: Collection[int] = ()) -> Stacks:
     """Return the last stack that the recording has of each rank."""
-    return Stacks([Thread(rank.number, MAIN, *_last(rank, recording)) for rank in recording.ranks])
+    return Stacks([Thread(rank.number, MAIN, *_last(rank, recording)) for rank in recording.ranks], [], blamed)
 
 
 def _last(rank: Rank, recording: Recording) -> tuple[Stack, str]:
@@ -62,6 +67,8 @@ def _last(rank: Rank, recording: Recording) -> tuple[Stack, str]:
         return rank.stopped.stack, f"when {rank.stopped.signal} ended it"
     if recording.manifest.source == "attach" and rank.run.sample:
         return rank.run.sample.stack, ""
+    if rank.run.interrupted_at and not rank.run.interrupt_failed and recording.closed:
+        return rank.run.interrupted_at, "when it was interrupted"
     if recording.interrupted and not recording.closed:
         return (), "idle"
     if rank.error:

@@ -74,12 +74,12 @@ class Dashboard(anywidget.AnyWidget):
 
         A `pinned` dashboard is a cell's own verdict: it stays with the current run when the ranks go on to another.
         """
-        super().__init__(shown=[only] if only else list(tabs.TABS), tab=only or "logs")
+        super().__init__(shown=[only] if only else list(tabs.TABS), tab=only or ("stacks" if pinned else "logs"))
         self._session = session
         self._buttons = buttons
         self._run = session.recording.run.run if pinned else None
         self._parts = {name: _Part() for name in ("summary", *self.shown)}
-        self._fallback = Fallback(session, only, partial(setattr, self, "static_copy"))
+        self._fallback = Fallback(session, only, partial(setattr, self, "static_copy"), final=pinned)
         self._wake = threading.Event()
         self._lock = threading.Lock()
         self._updating = self._was_open = False
@@ -96,7 +96,7 @@ class Dashboard(anywidget.AnyWidget):
         self._fallback.prepare()  # first, because the kernel could not hear the buttons while it draws
         view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
         display({"text/plain": self.summary["title"], "application/vnd.jupyter.widget-view+json": view}, raw=True)
-        self._fallback.show(final=self._run is not None)
+        self._fallback.show()
         get_ipython().events.register("post_run_cell", self._after_cell)
         self._session.on_restart.append(self.keep_updated)
         self.keep_updated()

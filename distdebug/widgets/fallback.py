@@ -33,13 +33,14 @@ def stage(session: Session) -> tuple[object, ...]:
 
 
 class Fallback:
-    def __init__(self, session: Session, only: str | None, tell_page: Callable[[Data], None]) -> None:
+    def __init__(self, session: Session, only: str | None, tell_page: Callable[[Data], None], *, final: bool) -> None:
+        """A `final` copy is a cell's verdict. It is never redrawn, and leaves the logs to the cell."""
         self._session = session
         self._only = only
         self._tell_page = tell_page
         self._metadata = {"distdebug": uuid4().hex}
         self._lock = threading.Lock()
-        self._final = False
+        self._final = final
         self._bundle: dict[str, str] = {}
         self._delivered = self._bundle
         self._handle: Any = None
@@ -55,6 +56,8 @@ class Fallback:
             return str(session.labelled(Timeline(session.window())))
         if self._only == "fsdp":
             return str(session.fsdp())
+        if self._final:
+            return str(session.report(with_results=False, with_earlier=False))
         return paragraphs("" if self._only else self._verdict(), str(Logs(session.logs())))
 
     def _verdict(self) -> str:
@@ -66,14 +69,16 @@ class Fallback:
 
     def prepare(self) -> None:
         # A job that has just begun has nothing to picture, and its cell should return at once.
-        self._draw(picture=self._only == "timeline" or stage(self._session)[0] != "running")
+        self._draw(picture=self._only == "timeline" or not (self._final or stage(self._session)[0] == "running"))
 
-    def show(self, *, final: bool) -> None:
-        """Display what `prepare` drew. A `final` copy is never redrawn."""
+    def show(self) -> None:
+        """Display what `prepare` drew."""
         self._handle = display(self._bundle, metadata=self._metadata, raw=True, display_id=True)
-        self._delivered, self._final = self._bundle, final
+        self._delivered = self._bundle
         shell = get_ipython()
-        if not final and not shell.kernel.get_parent().get("content", {}).get("allow_stdin"):  # nobody is at a keyboard
+        if not self._final and not shell.kernel.get_parent().get("content", {}).get(
+            "allow_stdin"
+        ):  # nobody is at a keyboard
             shell.events.register("post_run_cell", self._after_cell)
 
     def follow(self, *, running: bool, closed: bool) -> None:
@@ -121,7 +126,7 @@ class Fallback:
         text = self.text()
         if self._content != (text, self._picture, closed):
             self._content = (text, self._picture, closed)
-            self._bundle = _bundle(text if closed else paragraphs(self._date(), text), self._picture)
+            self._bundle = _bundle(text if closed or self._final else paragraphs(self._date(), text), self._picture)
 
     def _date(self) -> str:
         """Date the copy of an open job, which may be read long after the job has moved on."""

@@ -10,7 +10,7 @@ from distdebug.diagnose.registry import declaration
 from distdebug.recording.events import Stack
 from distdebug.recording.model import Recording
 from distdebug.recording.ranks import Rank
-from distdebug.text.words import who
+from distdebug.text.words import capital, who
 from distdebug.views.report import preface, title
 from distdebug.views.session import Session
 from distdebug.views.timeline import blamed
@@ -39,10 +39,21 @@ def summary(session: Session, _query: Data) -> Data:
             "groups": _groups(chips) if len(chips) > _MOST_SPELLED_OUT else [],
             "findings": [_card(finding, freed) for finding in report.findings],
             "preface": preface(recording, report.status),
-            "notes": list(map(code_spans, report.notes)),
+            "notes": list(map(code_spans, [*report.notes, *_still_waiting(session)])),
             "actions": [label for label in actions(session) if label != "Until"],
             "destructive": () if recording.closed else DESTRUCTIVE,
         }
+
+
+def _still_waiting(session: Session) -> list[str]:
+    recording = session.recording
+    waiting = [rank.number for rank in recording.ranks if rank.waits_for]
+    if not (session.live and waiting and session.verdict.status == "hung") or recording.closed or recording.interrupted:
+        return []
+    look = "`distdebug.current().eval(...)`" if recording.run.cell else "`job.eval(...)`"
+    return [
+        f"{capital(who(waiting, 'is', 'are'))} still waiting. {look} looks inside; Interrupt or a `%%ranks` cell frees them."
+    ]
 
 
 def superseded(last: Data) -> Data:

@@ -13,6 +13,9 @@ def test_a_cell_says_when_its_job_has_changed_and_how_to_go_back(kernel):
     kernel.text(FAILING)
     status, text, _ = kernel.run("%%ranks\nrank")
     assert status == "error" and text.startswith("This cell runs on `job` (train(): 2 ranks on gloo)")
+    assert "finding stays in job.report(run=1)" in text
+    assert "Earlier, in train(): ranks 0-1 raised KeyError" in kernel.text("job.report()")
+    assert re.search(r"(?s)^Failed: .*raise KeyError", kernel.text("job.report(run=1)"))
     assert re.search(r"\* +\d+ +job +train\(\): 2 ranks on gloo +failed", kernel.text("%distdebug jobs"))
     kernel.text(re.search(r"go back to those: `(.*?)`", text)[1])
     assert kernel.text("%%ranks 2\nrank") == "rank 2: 2"

@@ -122,3 +122,14 @@ def test_collectives_of_ddp_and_fsdp_say_what_they_are_for(script):
     assert all(op.start <= op.end and op.stack[0].file == "train.py" for op in ops)
     last = ops[-1]
     assert (last.op, last.shapes, last.dtype, last.root, last.reduce) == ("reduce", ((2, 3),), "int32", 1, "MAX")
+
+
+@pytest.mark.parametrize("options", [{}, {"simulate_gpus": 3}], ids=["gloo", "simulated"])
+def test_stacks_put_the_blamed_rank_first_and_hide_how_it_is_held(cells, options):
+    job = cells(3, **options)
+    device = "rank" if options else "'cpu'"
+    assert job.run(f"dist.all_reduce(torch.ones(1 + (rank == 2), device={device}))").status == "hung"
+    blamed, others = str(job.stacks()).split("\n\n")[:2]
+    assert blamed.startswith("rank 2 (blamed)\n") and others.startswith("ranks 0-1\n")
+    for text in (blamed, others):
+        assert text.count("distributed_c10d.py") == 1 and "threading.py" not in text and "overrides.py" not in text
