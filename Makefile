@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# Two files at a time, because a test spends much of its time waiting for ranks.
+PARALLEL ?= --numprocesses 2 --dist loadfile
 
 .PHONY: docs env lab test test-unit test-slow test-nccl test-gpu gpu-wheels lint benchmarks stress
 
@@ -16,13 +18,13 @@ lab: $(READY)
 
 # With a fixed hash seed, a cold start imports torch once instead of twice. The other tiers leave the seed free.
 test: $(READY)
-	PYTHONHASHSEED=0 $(BIN)/pytest -m "not slow"
+	PYTHONHASHSEED=0 $(BIN)/pytest $(PARALLEL) -m "not slow"
 
 test-unit: $(READY)
 	$(BIN)/pytest tests/unit -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest $(PARALLEL) -m slow
 
 # torch's CUDA build over a stand-in for CUDA and NCCL. It needs g++, and no GPU.
 test-nccl: .venv-nccl/.ready
