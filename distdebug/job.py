@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 
 from distdebug.diagnose.findings import Finding
 from distdebug.errors import UsageError
-from distdebug.export.loaded import NoRanksError, save_note
 from distdebug.export import runs
+from distdebug.export.loaded import NoRanksError, save_note
 from distdebug.export.writing import Exported, write
 from distdebug.launcher import inspecting, targets
 from distdebug.launcher.repro import trial
@@ -57,7 +57,7 @@ class RecordedJob:
         return self._session.nproc
 
     def report(self, *, run: int | str | None = None) -> Report:
-        """Report how the latest run stands now, or how an earlier `run` ended: give its number, or a label as "In[5]"."""
+        """Report how the latest run stands now, or how an earlier `run` ended: its number, or a label as "In[5]"."""
         if run is None:
             return self._session.report()
         verdict = runs.choose(runs.all_in(self._session.folder), run).verdict

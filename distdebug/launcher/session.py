@@ -105,7 +105,7 @@ class LiveSession(Session):
         """Start a cell or a function on idle ranks, after recovering from an earlier failure if there was one."""
         with self._commanding:
             self.require_ranks()
-            pause_on = self.resolved(pause_on, target)
+            pause_on = pause_on and self.resolved(pause_on, target)
             if self.recording.run.fresh and self.recording.run.cell:
                 self.settle(None)
             report = self.report()

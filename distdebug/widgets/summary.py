@@ -51,9 +51,8 @@ def _still_waiting(session: Session) -> list[str]:
     if not (session.live and waiting and session.verdict.status == "hung") or recording.closed or recording.interrupted:
         return []
     look = "`distdebug.current().eval(...)`" if recording.run.cell else "`job.eval(...)`"
-    return [
-        f"{capital(who(waiting, 'is', 'are'))} still waiting. {look} looks inside; Interrupt or a `%%ranks` cell frees them."
-    ]
+    advice = f"{look} looks inside the ranks, and Interrupt or a `%%ranks` cell frees them."
+    return [f"{capital(who(waiting, 'is', 'are'))} still waiting. {advice}"]
 
 
 def superseded(last: Data) -> Data:

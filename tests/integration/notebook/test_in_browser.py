@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 CELLS = [
     "%load_ext distdebug\n%distdebug start -n 3",
-    "%%ranks\nimport time, torch.distributed as dist\nprint('validating')\nif dist.get_rank() != 1:\n    dist.barrier()",
+    "%%ranks\nimport time, torch.distributed as dist\nprint('eval')\nif dist.get_rank() != 1:\n    dist.barrier()",
     "%%ranks\nprint('asleep')\ntime.sleep(600)",
     "%%ranks\nfrom IPython.display import clear_output\nprint('gone')\nclear_output()\ndist.get_world_size()",
 ]

@@ -33,8 +33,7 @@ def test_a_failed_cell_is_an_error_with_the_editors_line_number(kernel):
 def test_a_hang_is_an_error_unless_no_raise(kernel):
     assert kernel.run("%%ranks\nif rank: dist.barrier()")[0] == "error"
     status, text, _ = kernel.run("%%ranks --no-raise\nif rank: dist.barrier()")
-    text = re.sub(r"(?m)^.*\[Gloo\] .*\n+", "", text)  # torch 2.9 greets each new group
-    assert (status, text[:5]) == ("ok", "Hang:")
+    assert status == "ok" and "\nHang: ranks 1-2 reached barrier" in text
     assert "Interrupted" in kernel.run("%distdebug interrupt")[1]
 
 

@@ -35,6 +35,7 @@ class Notebook:
         status, text, _ = self._kernel.run(code)
         assert may_fail or status == "ok", f"{code}\n{text}"
         self._shown += text
+        print(code, text, sep="\n")
         return text
 
     def _value(self, expression):
@@ -94,8 +95,7 @@ class Notebook:
         self._ranks |= {psutil.Process(pid) for _, pids in jobs for pid in pids}
         owned = {pid for _, pids in jobs for pid in pids}
         eventually(lambda: all(is_gone(rank) or rank.pid in owned for rank in self._ranks))
-        for row in self._run("%distdebug jobs").splitlines()[:-1]:
-            number, rest = re.match(r"[* ]+(\d+) +(.*)", row).groups()
+        for row, number, rest in re.findall(r"(?m)^([* ]+(\d+) +(.*))", self._run("%distdebug jobs")):
             is_reachable = row.startswith("*") or rest.startswith(("job ", "cells:"))
             assert is_reachable or f"%distdebug stop {number}`" in self._shown or f"use {number}`" in self._shown, row
 
@@ -105,11 +105,10 @@ class Notebook:
 @pytest.mark.parametrize("seed", range(2))
 def test_random_work_in_a_notebook(seed, workspace):
     rng, kernel = random.Random(seed), Kernel(workspace)
-    actions = [name for name in vars(Notebook) if not name.startswith("_")] + ["cell", "launch"]
+    actions = [name for name in vars(Notebook) if not name.startswith("_")] + ["cell", "launch", "edit_function"]
     try:
         notebook = Notebook(kernel, workspace, rng)
-        for action in rng.choices(actions, k=40):
-            print(action)
+        for action in rng.sample(actions * 3, len(actions) * 3):
             getattr(notebook, action)()
             notebook._check_for_leaks()
     finally:
