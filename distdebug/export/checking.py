@@ -30,7 +30,7 @@ class Outcome:
     def __str__(self) -> str:
         return {
             True: "Checked: run in a new process and an empty folder, this repro gave the same result.",
-            False: "This repro does NOT reproduce. It was run in a new process and an empty folder.",
+            False: "This repro does NOT reproduce.",
             None: "Not checked, so this repro may not reproduce.",
         }[self.reproduced] + f" {self.detail}".rstrip()
 
@@ -44,7 +44,7 @@ def check(
 ) -> Outcome:
     """`live` says that the job is this process's own, and `is_open` that its ranks are still there."""
     if not contents.has_code:
-        return Outcome(False, "")
+        return Outcome(False, "The recording does not hold the code that was run.")
     if wanted is False:
         return Outcome(None, "The check was turned off.")
     if wanted is None and (reason := next(_objections(contents, live, is_open), None)):

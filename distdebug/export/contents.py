@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from bisect import bisect_left
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
@@ -11,7 +12,7 @@ from pathlib import PurePosixPath
 from distdebug.export import runs
 from distdebug.recording.events import Recipe
 from distdebug.recording.folder import Folder
-from distdebug.recording.logs import without_escapes
+from distdebug.recording.logs import Log, without_escapes
 from distdebug.text import syntax
 from distdebug.text.words import columns, listing
 from distdebug.views import logs, report, stacks
@@ -67,7 +68,9 @@ class Contents:
     def evidence(self) -> dict[str, str]:
         """Return the text of each view that has anything to show, by its heading."""
         recording, ranks = self.recording, self.recording.ranks
-        tail = "\n".join(without_escapes(row.labelled()) for row in logs.page(self._session.logs(), _LOG_ROWS).rows)
+        every = self._session.logs()
+        ends = {log.rank: _offset_at(log, recording.stopped_at) for log in every if recording.manifest.later_runs}
+        tail = "\n".join(without_escapes(row.labelled()) for row in logs.page(every, _LOG_ROWS, end=ends).rows)
         texts = {
             "Where each rank was": self.report.status != "ok" and str(stacks.recorded(recording)),
             "Collectives": any(rank.ops for rank in ranks) and str(Collectives(recording)),
@@ -191,6 +194,10 @@ class Contents:
             **(origin.configured.env if origin.configured else {}),
         }
         return columns([[name, value] for name, value in facts.items() if value], indent="")
+
+
+def _offset_at(log: Log, t: float) -> int:
+    return bisect_left(range(log.size()), t, key=lambda offset: log.times([offset])[0])
 
 
 def _runs_a_module(recipe: Recipe) -> bool:

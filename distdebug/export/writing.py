@@ -92,7 +92,7 @@ def _copy(session: Session, wanted: int | str | None, copy: Folder, *, whole_log
                 remarks = [f"It shows run {chosen.number}. To export another, pass its number:\n{runs.listed(every)}"]
             manifest = replace(manifest, shown_run=chosen.number, later_runs=later)
             earlier_seconds = chosen.earlier_seconds
-        scrubber = Scrubber(recording.provenance.configured)
+        scrubber = Scrubber(recording.provenance.configured, recording.provenance.earlier)
         log_bytes = None if whole_logs else max(_LOG_BYTES // len(recording.ranks), 2**14)
         cut = copying.copy(session.folder, manifest, copy, scrubber, log_bytes)
     removed = [f"{kind}, in {count(n, 'place')}" for kind, n in sorted(scrubber.removed.items())]

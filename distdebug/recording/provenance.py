@@ -17,6 +17,8 @@ class Command:
 @dataclass
 class Provenance:
     configured: ev.Configured | None = None
+    earlier: list[ev.Configured] = field(default_factory=list)
+    """How the job was configured before each restart."""
     commands: list[Command] = field(default_factory=list)
     """What the ranks have run since their processes were started."""
     modules: dict[str, str] = field(default_factory=dict)
@@ -25,6 +27,7 @@ class Provenance:
     def add(self, event: ev.Event) -> None:
         match event:
             case ev.Configured():
+                self.earlier += filter(None, [self.configured])
                 self.configured = event
             case ev.Imported():
                 self.modules.update(event.modules)

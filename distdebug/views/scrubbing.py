@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -34,22 +35,24 @@ _COMPILED = {kind: re.compile(pattern) for kind, pattern in _PATTERNS.items()}
 
 
 class Scrubber:
-    def __init__(self, configured: ev.Configured | None) -> None:
+    def __init__(self, configured: ev.Configured | None, earlier: Iterable[ev.Configured] = ()) -> None:
+        """`earlier` are the job's environments from before it was restarted."""
         self.removed: Counter[str] = Counter()
         self.changed_lines: set[str] = set()
         """The lines of recorded values that were changed, as they now read."""
-        self._salt = configured.salt if configured else ""
         # The job's environment may be long gone, and this process's may be what a recording without one had.
-        secrets = {*(configured.secrets if configured else ()), *environment.secrets_in(os.environ, self._salt)}
-        self._secrets = sorted((each for each in secrets if each.lead and each.length > 0), key=lambda it: -it.length)
+        salt = configured.salt if configured else ""
+        known = {(secret, each.salt) for each in (configured, *earlier) if each for secret in each.secrets}
+        known |= {(secret, salt) for secret in environment.secrets_in(os.environ, salt)}
+        self._secrets = sorted((it for it in known if it[0].lead and it[0].length > 0), key=lambda it: -it[0].length)
         own = [re.escape(str(Path.home()))] if len(Path.home().parts) > 1 else []
         homes = "|".join([*own, r"/(?:home|Users)/[\w.@-]+"])
         self._home = re.compile(rf"(?<![\w.~-])(?:{homes})(?![\w.-])")
 
     def text(self, text: str) -> str:
         """Scrub a text, keeping every line at its number."""
-        for secret in self._secrets:
-            text = self._without(secret, text)
+        for secret, salt in self._secrets:
+            text = self._without(secret, salt, text)
         for kind, pattern in _COMPILED.items():
             text = pattern.sub(lambda match, kind=kind: self._cut(kind, match), text)  # type: ignore[misc]
         text, homes = self._home.subn("~", text)
@@ -81,21 +84,21 @@ class Scrubber:
         start, end = (position - match.start() for position in match.span(1))
         return match[0][:start] + REMOVED + "\n" * match[1].count("\n") + match[0][end:]
 
-    def _without(self, secret: ev.Secret, text: str) -> str:
+    def _without(self, secret: ev.Secret, salt: str, text: str) -> str:
         kept, done, start = [], 0, text.find(secret.lead)
         while start >= 0:
-            if length := self._length_at(secret, text, start):
+            if length := self._length_at(secret, salt, text, start):
                 self.removed[f"value of ${secret.name}"] += 1
                 kept += [text[done:start], REMOVED, "\n" * text.count("\n", start, start + length)]
                 done = start + length
             start = text.find(secret.lead, max(start + 1, done))
         return "".join([*kept, text[done:]]) if kept else text
 
-    def _length_at(self, secret: ev.Secret, text: str, start: int) -> int:
-        if environment.hashed(text[start : start + min(secret.length, environment.HEAD)], self._salt) != secret.head:
+    def _length_at(self, secret: ev.Secret, salt: str, text: str, start: int) -> int:
+        if environment.hashed(text[start : start + min(secret.length, environment.HEAD)], salt) != secret.head:
             return 0
         candidate = text[start : start + secret.length]
-        if environment.hashed(candidate, self._salt) == secret.whole:
+        if environment.hashed(candidate, salt) == secret.whole:
             return secret.length
         # A long one may have been cut short, in a variable's summary or by the program.
         return len(match[0]) if (match := re.match(r"[\w+/=.-]+(?=…|['\"]|$|\s)", candidate)) else 0

@@ -10,7 +10,7 @@ import psutil
 from msgspec.structs import replace
 
 from distdebug.launcher.repro import history
-from distdebug.launcher.repro.recipes import Writer
+from distdebug.launcher.repro.recipes import Writer, secrets_among
 from distdebug.rank import protocol as p
 from distdebug.rank.shipping import namespace
 from distdebug.recording.events import Configured, Recipe
@@ -18,6 +18,7 @@ from distdebug.text.words import printable
 from distdebug.views.scrubbing import REMOVED
 
 _OF_THE_MACHINE = re.compile(r".*(PATH|HOME|_DIR|_CACHE|_VISIBLE_DEVICES|_IFNAME)|TMPDIR|USER|PWD")
+_SETS_VARIABLE = re.compile(r"environ(\[.*\] ?=[^=]|\.update|\.setdefault)|magic\('(set_)?env'")
 _Locate = Callable[[ast.Call], ast.expr | None]
 
 
@@ -54,18 +55,13 @@ def of_push(values: Mapping[str, Any]) -> Recipe:
 
 def with_variables(configured: Configured) -> Configured:
     """Add the environment variables that the user's cells set, since the ranks inherit them."""
-    text, secrets = history.text(namespace()), {secret.name for secret in configured.secrets}
-    names = {
-        word
-        for line in re.findall(
-            r"(?m)^.*(?:environ\b.*(?:[]|] ?=[^=]|update|setdefault)|putenv|'(?:set_)?env').*$", text
-        )
-        for word in re.findall(r"\w+", line)
-    }
-    at_start = psutil.Process().environ()
-    names |= {word for word in re.findall(r"\w+", text) if os.environ.get(word) != at_start.get(word)}
-    kept = sorted(name for name in names & os.environ.keys() if not _OF_THE_MACHINE.fullmatch(name))
-    return replace(configured, assigned={k: REMOVED if k in secrets else printable(os.environ[k]) for k in kept})
+    text, at_start = history.text(namespace()), psutil.Process().environ()
+    changed = {name for name, value in os.environ.items() if at_start.get(name) != value and name in text}
+    named = {word for line in text.split("\n") if _SETS_VARIABLE.search(line) for word in re.findall(r"\w+", line)}
+    names = (named & os.environ.keys()) | {name for name in changed if re.search(rf"\b{re.escape(name)}\b", text)}
+    values = {name: os.environ[name] for name in sorted(names) if not _OF_THE_MACHINE.fullmatch(name)}
+    secrets = secrets_among(namespace()) | {values.get(secret.name) for secret in configured.secrets}
+    return replace(configured, assigned={k: REMOVED if v in secrets else printable(v) for k, v in values.items()})
 
 
 def _recipe(empty: Recipe, function: Any, write: Callable[[Callable[[Any, str, _Locate], str]], Recipe]) -> Recipe:

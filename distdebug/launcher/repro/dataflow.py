@@ -81,12 +81,22 @@ class Dataflow:
                 pending += (each for name in called for each in self.lookup(name))
         return found
 
+    def _set_off_by(self, first: Actions) -> list[Actions]:
+        """Add what the user's functions do that are called here, or passed to a call. The ranks' calls do not count."""
+        acting, seen = [first], set[Variable]()
+        for actions in acting:
+            calls = (call for call in actions.calls if not (self._only_reads(call) or self._starts_something(call)))
+            called = self._reach((name for call in calls for name in (call.callee[0], *call.arguments)), calling=False)
+            acting += (later for variable in called - seen for later in variable.later)
+            seen |= called
+        return acting
+
     def _add(self, statement: Statement, number: int) -> None:
         node, does = statement.node, effects.of(statement.node)
-        calls = [call for call in does.now.calls if not self._only_reads(call)]
-        reached = self._reach([*does.now.reads, *[_SETTINGS] * bool(calls)], calling=bool(calls))
-        runs_code = any(not self._starts_something(call) for call in calls)
-        acting = [does.now, *(actions for variable in reached for actions in variable.later if runs_code)]
+        # Even `len(x)` and `x[0]` may run the user's code.
+        calling = bool(does.now.calls) or not isinstance(node, (ast.FunctionDef, ast.ClassDef))
+        reached = self._reach([*does.now.reads, *[_SETTINGS] * bool(does.now.calls)], calling=calling)
+        acting = self._set_off_by(does.now)
         started = any(self._starts_something(call) for actions in acting for call in actions.calls)
         uses_job = any(_is_ours(self._scope.get(name)) for name in does.now.reads)
         names = {name for actions in acting for name in self._changed_by(actions)}

@@ -5,7 +5,7 @@ import enum
 import inspect
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -107,9 +107,7 @@ class Writer:
 
     @cached_property
     def _secrets(self) -> set[str]:
-        """The strings in variables with a secret's name. Written elsewhere as values, they would lose that name."""
-        named = {k: v for k, v in self._scope.items() if type(v) is str and SECRET_NAME.search(k)}
-        return {text for name, text in named.items() if Scrubber(None).value(repr(text), name) != repr(text)}
+        return secrets_among(self._scope)
 
     def _literal(self, value: Any, *, by_state: bool = False) -> str | None:
         literal = Literal(value, self._name_of, self._secrets, by_state=by_state)
@@ -205,6 +203,12 @@ class Writer:
         if variable.name.isidentifier() and (variable.kind == "data" or variable.name in _binds(step)):
             why = "it runs a job or a command, or asks for input" if step.statement.finished else "it did not finish"
             self.caveats.append(f"What {step.statement.place} did to `{variable.name}`: {why}, and is not run again.")
+
+
+def secrets_among(variables: Mapping[str, Any]) -> set[str]:
+    """Return the strings in variables with a secret's name. Written out as values, they would lose that name."""
+    named = {name: it for name, it in variables.items() if type(it) is str and SECRET_NAME.search(name)}
+    return {text for name, text in named.items() if Scrubber(None).value(repr(text), name) != repr(text)}
 
 
 def _binds(step: Step) -> set[str]:

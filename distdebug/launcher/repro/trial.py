@@ -21,6 +21,7 @@ from distdebug.views.scrubbing import Scrubber
 _OF_THE_MACHINE = re.compile(
     r"(PYTHON|LD_|DYLD_|LC_|CONDA_|CUDA_|NVIDIA_|SSL_|HF_)\w*|PATH|LANG|TZ|USER|LOGNAME|VIRTUAL_ENV|(?i:\w+_proxy)"
 )
+_TRIED = "It was run in a new process and an empty folder."
 _REPLAY = Path(__file__).with_name("replay.py")
 
 
@@ -35,10 +36,10 @@ def run(cells: list[str], seconds: float) -> Outcome:
         if not ended:
             return Outcome(None, f"It was given up after {seconds:.0f} s.")
         if not (root / "outcome.json").exists():
-            return Outcome(False, "The process that ran it died.")
+            return Outcome(False, f"{_TRIED} That process died.")
         reproduced, detail = json.loads((root / "outcome.json").read_text())
     detail = detail.replace(f"{temporary}/work/", "").replace(f"{temporary}/home", "~")
-    return Outcome(reproduced, Scrubber(None).text(detail))
+    return Outcome(reproduced, "" if reproduced else f"{_TRIED} {Scrubber(None).text(detail)}")
 
 
 def _supervise(words: list[str], root: Path, seconds: float) -> bool:

@@ -43,10 +43,10 @@ def exported(kernel, options=""):
 
 
 def test_the_run_that_went_wrong_is_exported_and_another_can_be_chosen(kernel):
-    kernel.run("%%ranks\nx = torch.ones(2)\nif rank == 1: dist.barrier()")
+    kernel.run("%%ranks\nx = torch.ones(2); print('be' + 'fore')\nif rank == 1: dist.barrier()")
     kernel.text("job = distdebug.current(); job.note('since Monday', finding=0)")
     kernel.run("%%ranks\nx.shpe")
-    kernel.text("%%ranks\nx.shape")
+    kernel.text("%%ranks\nprint(x.shape)")
     said = kernel.text("job.export('looked.zip')")
     assert re.search(r"It shows run 3\..*run=3 +In\[\d+\] +hung.*run=5 +In\[\d+\] +ok", said, re.DOTALL), said
     shown = kernel.text("distdebug.load('looked.zip').report()")
@@ -55,7 +55,8 @@ def test_the_run_that_went_wrong_is_exported_and_another_can_be_chosen(kernel):
         assert kernel.text(f"distdebug.load({source}.export('last.zip', run={run})).report().status") == "'ok'"
     assert "There is no run 9. Choose" in kernel.run("job.export('last.zip', run=9)")[1]
     kernel.text("job.export('looked.ipynb', check=False)")
-    assert "x.sh" not in kernel.text("import json; json.load(open('looked.ipynb'))['cells'][-8:]")
+    text = kernel.text("print(open('looked.ipynb').read())")
+    assert "[0-2] before" in text and "x.shape" not in text and "torch.Size" not in text
 
 
 @pytest.mark.slow
@@ -73,7 +74,7 @@ def test_a_launch_is_repeated_from_the_cells_that_matter(notebook):
     line = loaded.report().findings[0].locations[0].line
     page = loaded.export("page.html").path.read_text()
     assert all(f"{line:4} > {' ' * 8}dist.barrier()" in each.replace("&gt;", ">") for each in (text, page))
-    assert "distdebug.launch(train, nproc=2, args=[Rows(1)])" in page
+    assert "distdebug.launch(train, nproc=2, args=[Rows(1)]" in page
 
 
 @pytest.mark.slow

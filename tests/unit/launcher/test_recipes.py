@@ -44,6 +44,18 @@ NOTEBOOKS = {
     "filled by a function": [BOX, "shared = Box()\ndef fill(): shared.items.append(7)", "fill()\nfill()", SHOW],
     "filled through an alias": [BOX, "shared = Box()", "items = shared.items", "items += [4]", SHOW],
     "filled through a loop's variable": [BOX, "shared = Box()", "for it in [shared]: it.items = [9]", SHOW],
+    "read by a special method": [
+        "class Sized:\n    def __len__(self): return n",
+        f"{BOX}\nsized, n = Sized(), 3",
+        "size = len(sized)",
+        "shared = Box(size)",
+        SHOW,
+    ],
+    "after an earlier job": [
+        f"import distdebug\n{BOX}\nshared = Box()",
+        "def work():\n    shared.items.sort()\n    return shared.items",
+        "def earlier(): distdebug.spawn(work, args=[Box()], nprocs=0)\ntry: earlier()\nexcept ValueError: 'PRIVATE'",
+    ],
     "bound by a function": [BOX, "def load():\n    global shared\n    shared = Box(2)", "load()", SHOW],
     "object in args": [BOX, SHOW, "size = 2", "launch(work, args=[Box(size + 1)])"],
     "object in a list of args": [BOX, SHOW, "given = [Box(6)]", "launch(work, args=given)"],

@@ -2,6 +2,7 @@
 
 import pytest
 
+from distdebug.recording import environment
 from distdebug.views.scrubbing import Scrubber
 
 TOKEN = "q7Zp0Lw83nVx5RtYk2Hd"
@@ -36,3 +37,8 @@ TOKEN = "q7Zp0Lw83nVx5RtYk2Hd"
 def test_scrubbing(monkeypatch, text, kept):
     monkeypatch.setenv("ANY_NAME", TOKEN)
     assert Scrubber(None).text(text) == (kept or text)
+
+
+def test_a_secret_from_before_a_restart_is_still_known():
+    first, second = (environment.configured({}, {"MY_TOKEN": value}) for value in ("old-value", "new-value"))
+    assert Scrubber(second, [first]).text("old-value, new-value") == "[removed], [removed]"
