@@ -88,6 +88,8 @@ def table(rows: list[list[str]]) -> str:
 
 def cause(call: ev.Call) -> str:
     """Say who issued an op and why. DTensor's ops have no line of their own, so their module is named."""
+    if part := call.microbatch:
+        return f"stage {part.stage}, {part.direction} of microbatch {part.index}"
     return f"{purpose(call)}, for `{call.module}`" if call.module and purpose(call) else purpose(call)
 
 

@@ -52,7 +52,8 @@ class Pipeline:
 
     def _stage(self, stage: Stage, find: Callable[[Analysis], Iterable[Any]] = lambda job: [job]) -> list[Finding]:
         subjects = self._guarded(f"The {stage.name.lower()} rules", lambda: list(find(self._job)))
-        return [finding for subject in subjects for finding in self._ask(stage, subject)]
+        findings = [finding for subject in subjects for finding in self._ask(stage, subject)]
+        return [finding for index, finding in enumerate(findings) if finding not in findings[:index]]
 
     def _ask(self, stage: Stage, subject: Any) -> list[Finding]:
         answers: list[tuple[int, list[Finding]]] = []

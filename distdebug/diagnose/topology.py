@@ -86,6 +86,13 @@ class Topology:
         ids = dict.fromkeys(it.group for placements in distinct for it in placements if it.by in by)
         return [group for id in ids if len((group := self._ranks[rank].groups[id]).members) > 1]
 
+    def stages(self, rank: int) -> tuple[int, ...]:
+        """Return the pipeline stages that a rank runs. If it has yet to take a step, its neighbours know."""
+        if own := self._ranks[rank].run.last(ev.PipelineStep):
+            return own.stages
+        steps = (step for other in self._ranks if (step := other.run.last(ev.PipelineStep)) and rank in step.ranks)
+        return next((tuple(n for n, at in enumerate(step.ranks) if at == rank) for step in steps), ())
+
     def data_parallel_groups(self, rank: int) -> Groups:
         """Return the groups in which DDP or FSDP reduces this rank's gradients."""
         reductions = {op.group.members for op in self._early_ops(rank) if op.call.role is Role.GRADIENTS}

@@ -177,6 +177,10 @@ class Probe:
         """Say, by their ids, what keeps the library's parameters equal. None for those that are meant to differ."""
         return {}
 
+    def microbatch_in(self, tensors: Any) -> ev.Microbatch | None:
+        """Say which microbatch a pipeline is about to send or receive in these tensors."""
+        return None
+
     def skipped_reduction(self, optimizer: Any) -> tuple[ev.Unreduced, int] | None:
         """Say why the gradients of the step that is beginning were not reduced, and at which forward's site."""
         return None

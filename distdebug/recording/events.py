@@ -140,6 +140,54 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     """Whether those tensors keep their autograd graphs alive."""
 
 
+class Microbatch(Struct, frozen=True, array_like=True):
+    """A microbatch on its way through one stage of a pipeline. Both are counted from 0, as PyTorch does."""
+
+    stage: int
+    index: int
+    direction: Literal["forward", "backward", "weights"]
+    """Zero-bubble schedules compute the gradients of the weights apart from the rest of the backward."""
+
+
+class SplitOutput(Struct, frozen=True, tag=True):
+    """The output of a layer under ColwiseParallel, which was used as if it were whole."""
+
+    layer: str
+    full_width: int
+    parts: int
+    reshaped: bool
+    uneven: bool
+    """Whether the reshape left one size to be inferred, and a rank's share does not divide by the others."""
+    planned_at: Stack
+
+
+class UncastTensor(Struct, frozen=True, tag=True):
+    """A tensor that FSDP's mixed precision left in float32. It has no name if it is not one of the model's."""
+
+    name: str
+    role: TensorRole
+    param_dtype: str
+    certain: bool
+    """Whether the failing expression reads it. Otherwise it belongs to a module that was running."""
+
+
+class MixedTensors(Struct, frozen=True, tag=True):
+    """A plain tensor and a DTensor that met in one operator."""
+
+    operator: str
+    plain: str
+    role: TensorRole
+    distributed: str
+    placements: str
+
+
+class RankOutsideGroup(Struct, frozen=True, tag=True):
+    given: int
+    members: tuple[int, ...]
+    as_global: bool
+    """Whether the argument takes a global rank, as `src` does, or a rank within the group, as `group_src` does."""
+
+
 class Error(Struct, omit_defaults=True):
     type: str
     message: str
@@ -154,6 +202,7 @@ class Error(Struct, omit_defaults=True):
     unpicklable: Unpicklable | None = None
     misplacement: Misplacement | None = None
     sharded_use: ShardedUse | None = None
+    parallelism: SplitOutput | UncastTensor | MixedTensors | RankOutsideGroup | None = None
     allocations: tuple[Allocation, ...] | None = None
     """After running out of memory: what held it, largest first."""
 
@@ -345,6 +394,18 @@ class Role(str, Enum):
         return cls.NONE
 
 
+class Thread(Struct, frozen=True, array_like=True):
+    """The nth thread that the program started from a site."""
+
+    site: int
+    nth: int
+
+
+class ThreadStarted(Event):
+    site: int
+    nth: int
+
+
 class Call(Event):
     """What a collective, send, recv or group creation was asked to do. Repeats share one `Call`."""
 
@@ -377,6 +438,10 @@ class Call(Event):
     module: str = ""
     """The module that caused an op of DTensor's or of the program's own, as `model.layers.0`. In a backward, it is
     known only for DTensor's ops in the first steps."""
+    microbatch: Microbatch | None = None
+    """What a pipeline stage sends or receives: activations in the forward, and their gradients in the backward."""
+    thread: Thread | None = None
+    """None for the main thread, and for autograd's."""
 
     @property
     def is_direct(self) -> bool:
@@ -461,6 +526,71 @@ class Descheduled(Event):
     """How long the main thread was ready to run but had no CPU core, since the previous such event."""
 
     seconds: float
+
+
+class PipelineStep(Event):
+    """A pipeline schedule's `step` or `eval` began, for the nth time in this run among these ranks."""
+
+    site: int
+    nth: int
+    made: int
+    """The site at which the schedule was made."""
+    schedule: str
+    microbatches: int
+    backward: bool
+    has_loss: bool
+    stages: tuple[int, ...]
+    """The stages that this rank runs."""
+    ranks: tuple[int, ...]
+    """The rank on which this rank expects each stage to be."""
+    group: tuple[int, ...]
+    batch: tuple[Shape, ...] = ()
+    """The shapes of the first stage's inputs."""
+    first_batch: tuple[Shape, ...] = ()
+    """The same, in the step that sized the stages' buffers."""
+
+
+class StageRan(Event):
+    """A stage has computed its part of a microbatch."""
+
+    microbatch: Microbatch
+    since: float
+
+
+class StageFailed(Event):
+    """An exception left a stage's forward, its loss function or its backward."""
+
+    microbatch: Microbatch
+    in_loss: bool = False
+
+
+class Checkpointing(Event):
+    """torch.distributed.checkpoint began its nth save or load of this run among these ranks."""
+
+    site: int
+    action: Literal["save", "load"]
+    nth: int
+    group: tuple[int, ...]
+    path: str
+    resolved: str
+    """A hash of the absolute path, which is equal for two spellings of one folder."""
+    coordinated: bool = True
+    """Whether the ranks make one checkpoint together, and not one each."""
+    thread: Thread | None = None
+
+
+class CheckpointFailed(Event):
+    """The errors inside a CheckpointException, each with the ranks that had it."""
+
+    began: Checkpointing
+    errors: tuple[tuple[tuple[int, ...], Error], ...]
+
+
+class SaveOverlapped(Event):
+    """A call used a group while the thread of an `async_save` from this site was still using it."""
+
+    site: int
+    call: int
 
 
 class Model(Event):
@@ -678,6 +808,25 @@ class NonFinite(Event):
     """False if it may have come from a module before this one, whose output was no longer there to check."""
     forward: int | None = None
     parameter: str = ""
+    microbatch: Microbatch | None = None
+    """In a pipeline. If its direction is not "forward", the value came in the gradient that the next stage sent."""
+
+    @property
+    def flow_order(self) -> tuple[int, int, int]:
+        """Orders what a pipeline's stages saw as values flow: step by step, forward through the stages, then back."""
+        if (part := self.microbatch) is None:
+            return self.step, 2, 0
+        return (self.step, 0, part.stage) if part.direction == "forward" else (self.step, 1, -part.stage)
+
+
+class Uninitialised(Event):
+    """A model's first forward read tensors that nothing had written since `to_empty` was called at this site."""
+
+    site: int
+    forward: int
+    model: str
+    parameters: tuple[str, ...]
+    buffers: tuple[str, ...]
 
 
 class Raised(Event):

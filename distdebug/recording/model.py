@@ -203,6 +203,8 @@ class Recording:
                     rank.run.shardings[event.name] = event
             case ev.Call():
                 rank.calls[event.id] = event
+            case ev.ThreadStarted():
+                rank.threads[event.site] = event.nth
             case ev.Unit():
                 rank.fsdp.units[event.id] = event
             case ev.Transition():
@@ -238,6 +240,8 @@ class Recording:
                 run.others.setdefault(type(event), []).append(event)
             case ev.RendezvousEnded():
                 run.rendezvous = None
+            case ev.StageRan():
+                rank.phases.microbatches.append(event)
             case ev.Ended():
                 rank.phases.end(event.kind, event.t)
             case ev.Lingered():
@@ -300,6 +304,8 @@ class Recording:
 
     def _plan(self, rank: Rank, call: ev.Call) -> tuple[ev.Call, ev.Group, ev.Stack, Channel, int]:
         group, stack = rank.groups[call.group], rank.sites[call.site]
+        if call.thread:  # its own stack does not say which of the user's lines started it
+            stack = rank.sites[call.thread.site] + stack
         fits = group.members and min(group.members) >= 0 and max(group.members) < len(self.ranks)
         if not fits and call.op not in signatures.CREATIONS:
             raise LookupError("its group's record is damaged")

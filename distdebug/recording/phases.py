@@ -38,6 +38,7 @@ class Phases:
     lines: list[tuple[float, ev.Stack]] = field(default_factory=list)
     """Where the rank was seen during long stretches, and when."""
     descheduled: list[ev.Descheduled] = field(default_factory=list)
+    microbatches: list[ev.StageRan] = field(default_factory=list)
     optimizer_steps: int = 0
     sums: dict[tuple[float, int], list[float]] = field(default_factory=dict)
     """The timeline's sums over stretches that can no longer change, by their length and index."""

@@ -79,6 +79,8 @@ class Rank:
     meshes: list[ev.Mesh] = field(default_factory=list)
     shardings: dict[str, ev.Sharding] = field(default_factory=dict)
     """The latest for each name."""
+    threads: dict[int, int] = field(default_factory=dict)
+    """How many threads the program has started from each site."""
     unfinished: dict[int, Op] = field(default_factory=dict)
     creations: list[Op] = field(default_factory=list)
     """The rank's new_group calls since the default group was made."""

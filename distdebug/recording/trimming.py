@@ -86,6 +86,7 @@ def _trim_rank(rank: Rank, cut: float) -> None:
     changes = bisect_left(rank.fsdp.changes, cut, key=lambda change: change.t)
     rank.fsdp.changes, run.first_change = rank.fsdp.changes[changes:], max(run.first_change - changes, 0)
     phases.training = [each for each in phases.training if each.end is None or each.end > cut]
+    phases.microbatches = [each for each in phases.microbatches if each.t > cut]
     phases.spans = _longest(phases.spans, cut)
     rank.calls = dict(islice(rank.calls.items(), max(len(rank.calls) - _MOST_CALLS, 0), None))
     rank.plans.clear()

@@ -23,11 +23,16 @@ def non_finite(job: Analysis) -> Explanation | None:
     seen = job.recording.checks.nonfinite
     if not seen:
         return None
+    if any(event.microbatch for event in seen.values()):  # a stage passes it on within the step
+        earliest = min(event.flow_order for event in seen.values())
+        seen = {rank: event for rank, event in seen.items() if event.flow_order == earliest}
     first = min((event.step, event.moment) for event in seen.values())
     ranks = sorted(rank for rank, event in seen.items() if (event.step, event.moment) == first)
     # A collective in the forward spreads it within the step, and then the rank with the bad input is the source.
     ranks = [rank for rank in ranks if seen[rank].where == "input"] or ranks
     event, sites = seen[ranks[0]], job.ranks[ranks[0]].sites
+    if event.microbatch:
+        return _in_pipeline(job, ranks, event, event.microbatch)
     backward, forward = innermost(sites[event.site]), innermost(sites.get(event.forward or 0, ()))
     loss = _loss_line(job, backward) if backward else []
     place, why, hint = _origin(event)
@@ -43,6 +48,24 @@ def non_finite(job: Analysis) -> Explanation | None:
         f"{why} {harm}".strip(),
         hint,
         [forward, *loss, backward] if event.where in ("input", "module") else [*loss, backward, forward],
+    )
+
+
+def _in_pipeline(job: Analysis, ranks: list[int], event: ev.NonFinite, microbatch: ev.Microbatch) -> Explanation:
+    place, why, hint = _origin(event)
+    stage, direction = microbatch.stage, "forward"
+    if microbatch.direction != "forward":  # it came in the gradient from the next stage, which had none in its own
+        stage, direction, place = stage + 1, "backward", f"in the gradient that it sent to stage {stage}"
+        steps = (job.ranks[rank].run.last(ev.PipelineStep) for rank in ranks)
+        ranks = sorted({step.ranks[stage] for step in steps if step})
+    step = job.ranks[ranks[0]].run.last(ev.PipelineStep)
+    return quoting(
+        ranks,
+        f"{event.value} first appeared in stage {stage} ({who(ranks)}), in the {ordinal(event.step)} step, in the "
+        f"{direction} of microbatch {microbatch.index}, {place}.",
+        f"{why} Activations and gradients carry it to the other stages, and it reached the weights.".strip(),
+        hint,
+        [innermost(job.ranks[ranks[0]].sites[step.site])] if step else [],
     )
 
 

@@ -22,6 +22,7 @@ from distdebug.probes.c10d.pending import PendingOp, PendingOps
 from distdebug.probes.c10d.shared_signatures import Term, digest
 from distdebug.probes.patches import uncompiled
 from distdebug.probes.pauses import Pauses
+from distdebug.probes.process.threads import Threads
 from distdebug.probes.recorder import CallSite
 from distdebug.probes.tensors import storage_id, tensors_in
 from distdebug.recording import events as ev
@@ -49,7 +50,8 @@ class Collectives(Probe):
         self._groups = context.get(Groups)
         self._pauses = context.get(Pauses)
         self._callers = context.get(Callers)
-        self._plans: dict[tuple[CallSite, str, Arguments, str, str], _Plan] = {}
+        self._thread = context.get(Threads).current
+        self._plans: dict[tuple[object, ...], _Plan] = {}
         self.refuse: Callable[[LiveGroup, ev.Call], None] | None = None
         """Lets a simulated backend raise where the real one would."""
 
@@ -116,7 +118,10 @@ class Collectives(Probe):
         issuance = self._callers.of(site, frames)
         unit = "" if issuance.unit_at is None else self._callers.unit(issuance, frames)
         module = "" if issuance.module_at is None else self._callers.module(frames[issuance.module_at])
-        call, channel, terms = self._plan(site, group.event, arguments, issuance, unit, module)
+        microbatch = None
+        if issuance.caller.issuer is ev.Issuer.PIPELINE:
+            microbatch = next(filter(None, self.context.call(Probe.microbatch_in, tensors)), None)
+        call, channel, terms = self._plan(site, group.event, arguments, issuance, unit, module, microbatch)
         if self._pauses.wanted("collective") and group.batch is None:
             why = purpose(call)
             self._pauses.reach(
@@ -140,16 +145,26 @@ class Collectives(Probe):
         return op
 
     def _plan(
-        self, site: CallSite, group: ev.Group, arguments: Arguments, issuance: Issuance, unit: str, module: str
+        self,
+        site: CallSite,
+        group: ev.Group,
+        arguments: Arguments,
+        issuance: Issuance,
+        unit: str,
+        module: str,
+        microbatch: ev.Microbatch | None,
     ) -> _Plan:
-        key = (site, group.id, arguments, unit, module)
+        thread = self._thread.identity
+        key = (site, group.id, arguments, unit, module, microbatch, thread)
         plan = self._plans.get(key)
         if plan is None:
             _, issuer, role, via = issuance.caller
             if unit and role is ev.Role.NONE and issuer in (ev.Issuer.USER, ev.Issuer.FSDP):
                 issuer, role = ev.Issuer.FSDP, ev.Role.PARAMETERS if arguments.op == "all_gather" else ev.Role.GRADIENTS
             fields = {**arguments._asdict(), "issuer": issuer, "role": role, "via": via, "unit": unit}
-            call = ev.Call(self.recorder.new_id(), site.id, group.id, module=module, **fields)
+            call = ev.Call(
+                self.recorder.new_id(), site.id, group.id, module=module, microbatch=microbatch, thread=thread, **fields
+            )
             self.recorder.write(call)
             channel = signatures.channel(call, self.recorder.rank)
             terms = signatures.signature(call, self.recorder.rank, group).items()

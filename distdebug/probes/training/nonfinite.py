@@ -1,8 +1,9 @@
 """Finds where a NaN or Inf began. It is recorded only if it reaches the weights, since a program may handle it."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils.weak import TensorWeakRef
 
 from distdebug.probes import inventory
 from distdebug.probes.base import Context, Forward, Probe
+from distdebug.probes.microbatch import CurrentMicrobatch
 from distdebug.probes.tensors import in_backward, is_capturing, plain, tensors_in, total, unobserved
 from distdebug.probes.training.parameters import Parameters
 from distdebug.probes.training.readings import Readings
@@ -25,6 +27,14 @@ _GRADIENT_SAMPLE = 4096
 Reading = Callable[[], Any]
 
 
+@dataclass
+class _Trail:
+    """What went through the forwards that a backward belongs to."""
+
+    inputs: deque[tuple[str, Reading]] = field(default_factory=lambda: deque(maxlen=64))
+    outputs: deque[tuple[int, Reading]] = field(default_factory=lambda: deque(maxlen=_MOST_OUTPUTS))
+
+
 class NonFinite(Probe):
     name = "NaN"
     is_silent_check = True
@@ -34,8 +44,9 @@ class NonFinite(Probe):
         self._parameters = context.get(Parameters)
         self._readings = context.get(Readings)
         self._every_step = context.settings.silent_checks == "every-step"
-        self._inputs: deque[tuple[str, Reading]] = deque(maxlen=64)
-        self._outputs: deque[tuple[int, Reading]] = deque(maxlen=_MOST_OUTPUTS)
+        self._pipeline = context.get(CurrentMicrobatch)
+        self._trails: dict[ev.Microbatch | None, _Trail] = defaultdict(_Trail)
+        """A pipeline has several microbatches between their forward and their backward at once."""
         self.on_run_start(0)
 
     def on_run_start(self, run: int) -> None:
@@ -51,7 +62,8 @@ class NonFinite(Probe):
         if forward.step.grad and not self._found and not is_capturing():
             self._forward = forward.step.site
             items = inventory.of_inputs(forward.module, forward.args, forward.kwargs)
-            self._inputs += ((it.path, TensorWeakRef(it.tensor)) for it in items if type(it.tensor) is torch.Tensor)
+            inputs = ((it.path, TensorWeakRef(it.tensor)) for it in items if type(it.tensor) is torch.Tensor)
+            self._trails[self._pipeline.running].inputs += inputs
 
     def on_output(self, module: Any, output: Any, outermost: bool) -> None:
         """A weak reference costs next to nothing, and autograd keeps most outputs alive until the backward."""
@@ -59,11 +71,12 @@ class NonFinite(Probe):
             return
         if not (outermost or self._every_step):
             if type(output) is torch.Tensor:
-                self._outputs.append((id(module), TensorWeakRef(output)))
+                self._trails[self._pipeline.running].outputs.append((id(module), TensorWeakRef(output)))
         elif not is_capturing():
             with unobserved():
                 sums = [total(tensor) for _, tensor in inventory.leaves(output, "", (torch.Tensor,), most=8)]
-            self._outputs += ((id(module), lambda each=each: each) for each in sums if each is not None)
+            outputs = ((id(module), lambda each=each: each) for each in sums if each is not None)
+            self._trails[self._pipeline.running].outputs += outputs
 
     def on_backward(self, losses: Any, site: int) -> None:
         if is_capturing():
@@ -73,12 +86,16 @@ class NonFinite(Probe):
         step = self.context.get(Replicas).steps + 1
         self._moment = (self._moment[0] + 1 if self._backward[1] == step else 0, 0)
         self._backward, self._reducing = (site, step), True
+        running = self._pipeline.running
+        forward = running and replace(running, direction="forward")
+        trail = self._trails.pop(forward, None) or _Trail()
         if not self._found:
             with unobserved():
                 sums = [total(loss) for _, loss in inventory.leaves(losses, "", (torch.Tensor,))]
-            self._watch(sums, self._search_forward)
-        self._inputs.clear()
-        self._outputs.clear()
+                received = list(map(self._sample, self._pipeline.received))
+            self._watch(sums, lambda suspect: self._search_forward(suspect, trail), microbatch=forward)
+            if received:
+                self._watch(received, where="gradient", microbatch=running)
 
     def on_op(self, call: ev.Call, tensors: Any) -> None:
         """Look at gradients on their way into a reduction, before other ranks' values are mixed in."""
@@ -87,24 +104,32 @@ class NonFinite(Probe):
         for tensor in (tensor for tensor in map(plain, tensors_in(tensors)) if tensor is not None):
             self._moment = (self._moment[0], self._moment[1] + 1)
             is_metric = call.is_direct and tensor.numel() <= 8
-            if not (self._found or self._suspect or is_metric) and tensor.is_contiguous():
-                stride = 1 if self._every_step else tensor.numel() // _GRADIENT_SAMPLE | 1
+            if not (self._found or self._suspect or is_metric):
                 with unobserved():
-                    sample = total(tensor.as_strided((tensor.numel() // stride,), (stride,)))
+                    sample = self._sample(tensor)
                 self._watch([sample], lambda suspect: self._search_gradients(suspect, call.unit), "gradient")
+
+    def _sample(self, gradient: Any) -> Any:
+        if not gradient.is_contiguous():
+            return None
+        stride = 1 if self._every_step else gradient.numel() // _GRADIENT_SAMPLE | 1
+        return total(gradient.as_strided((gradient.numel() // stride,), (stride,)))
 
     def _watch(
         self,
         sums: list[Any],
-        search: Callable[[ev.NonFinite], ev.NonFinite],
+        search: Callable[[ev.NonFinite], ev.NonFinite] = lambda suspect: suspect,
         where: Literal["unknown", "gradient"] = "unknown",
+        microbatch: ev.Microbatch | None = None,
     ) -> None:
         facts, forward, in_time = (*self._backward, self._moment), self._forward, True
 
         def receive(numbers: list[float]) -> None:
-            if self._suspect is None and (value := _kind(numbers)):
-                suspect = ev.NonFinite(*facts, value, where, forward=forward)
-                self._suspect = search(suspect) if in_time else suspect
+            if value := _kind(numbers):
+                suspect = ev.NonFinite(*facts, value, where, forward=forward, microbatch=microbatch)
+                # A rank with several stages comes to the backward of its last one first.
+                if self._suspect is None or suspect.flow_order < self._suspect.flow_order:
+                    self._suspect = search(suspect) if in_time else suspect
 
         # A GPU answers after the evidence is gone, unless it is waited for.
         if self._every_step:
@@ -114,16 +139,16 @@ class NonFinite(Probe):
             self._readings.scalars(sums, receive)
         in_time = False
 
-    def _search_forward(self, suspect: ev.NonFinite) -> ev.NonFinite:
+    def _search_forward(self, suspect: ev.NonFinite, trail: _Trail) -> ev.NonFinite:
         with unobserved():
             weights = [
                 each for each in self._parameters.optimized() if (it := total(each)) is not None and _is_harm(it.item())
             ]
         if found := _first(zip(self._parameters.names(weights), weights, strict=True)):
             return replace(suspect, where="weights", name=found[0], value=found[1])
-        if found := _first((name, read()) for name, read in self._inputs):
+        if found := _first((name, read()) for name, read in trail.inputs):
             return replace(suspect, where="input", name=found[0], value=found[1])
-        outputs = [(module, read()) for module, read in self._outputs]
+        outputs = [(module, read()) for module, read in trail.outputs]
         if not outputs:
             return suspect
         if not any(_first([output]) for output in outputs if output[0] == outputs[-1][0]):
