@@ -19,5 +19,5 @@ dependencies:
   - psutil >=6.0
   - pip
   - pip:
-      # This adds distdebug, and py-spy, whose conda package pip would not recognise.
-      - --editable .
+      # This adds distdebug, what its lessons need, and py-spy, whose conda package pip would not recognise.
+      - --editable .[workshop]

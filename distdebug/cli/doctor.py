@@ -6,18 +6,26 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import click
 
 from distdebug import api
+from distdebug.launcher import machine
 from distdebug.recording import nvml
 from distdebug.recording.folder import DEFAULT_PARENT
 from distdebug.text.words import count, size
 
 _OLDEST_TORCH = (2, 9)
 _TRIAL = "import torch, torch.distributed as d; t = torch.ones(1); d.all_reduce(t); t.item()"
+_GPU_TRIAL = _TRIAL.replace("ones(1)", "ones(1).cuda()")
+_FAIRSCALE_TRIAL = """
+from fairscale.nn import FullyShardedDataParallel
+FullyShardedDataParallel(torch.nn.Linear(2, 2).cuda())(torch.ones(2).cuda()).sum().backward()
+"""
+_INSTALL = "in a clone, pip install -e '.[workshop]'"
 
 
 class Check(NamedTuple):
@@ -30,14 +38,14 @@ class Check(NamedTuple):
 def doctor() -> None:
     """Check that this machine can do each thing, and say what to do where it cannot."""
     failed = False
-    for check in (*_packages(), *_resources(), *_trial(), *_nccl_trial()):
+    for check in (*_packages(), *_resources(), *_trial(), *_workshop_trial(), *_nccl_trial()):
         click.echo(f"{check.mark:5} {check.subject:14} {check.text}")
         failed |= check.mark == "FAIL"
     sys.exit(int(failed))
 
 
 def _packages() -> Iterator[Check]:
-    for name in ("torch", "jupyterlab", "ipykernel", "ipywidgets", "anywidget"):
+    for name in ("torch", "jupyterlab", "ipykernel", "ipywidgets", "anywidget", "matplotlib", "nbclient"):
         try:
             version = metadata.version(name)
         except metadata.PackageNotFoundError:
@@ -94,12 +102,33 @@ def _trial() -> Iterator[Check]:
         )
 
 
+def _workshop_trial() -> Iterator[Check]:
+    """Try what only the lessons need."""
+    if not (has_fairscale := find_spec("fairscale")):
+        yield Check("note", "fairscale", f"not installed, and lesson 7 needs it: {_INSTALL}")
+    if not machine.torch_can_simulate():
+        yield Check("note", "simulated GPUs", f"lessons 6, 7 and 9 need torch 2.13 or later for them: {_INSTALL}")
+        return
+    env = {"ENABLE_NCCL_BASE_COLLECTIVES": "0"}  # as in lesson 7
+    with tempfile.TemporaryDirectory() as folder, api.start(2, simulate_gpus=2, env=env, out=folder) as job:
+        report = job.wait(timeout=120)
+        report = job.run(_GPU_TRIAL, timeout=60) if report.status == "ok" else report
+        if report.results != {0: 2, 1: 2}:
+            yield Check("FAIL", "simulated GPUs", f"two ranks could not all_reduce: try torch 2.13\n{report}")
+            return
+        yield Check("ok", "simulated GPUs", "two ranks ran an all_reduce on them")
+        if has_fairscale and (report := job.run(_FAIRSCALE_TRIAL, timeout=60)).status != "ok":
+            yield Check("FAIL", "fairscale", f"its FSDP does not run, and lesson 7 needs it: {_INSTALL}\n{report}")
+        elif has_fairscale:
+            yield Check("ok", "fairscale", "its FSDP ran forward and backward on simulated GPUs")
+
+
 def _nccl_trial() -> Iterator[Check]:
     if not (gpus := nvml.visible_count()):
         return
     with tempfile.TemporaryDirectory() as folder, api.start(2, backend="nccl", out=folder) as job:
         report = job.wait(timeout=120)
-        report = job.run(_TRIAL.replace("ones(1)", "ones(1).cuda()"), timeout=60) if report.status == "ok" else report
+        report = job.run(_GPU_TRIAL, timeout=60) if report.status == "ok" else report
         if report.results == {0: 2, 1: 2}:
             yield Check("ok", "NCCL", f"two ranks ran an NCCL all_reduce on {'two GPUs' if gpus > 1 else 'one GPU'}")
         else:

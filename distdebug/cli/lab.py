@@ -1,8 +1,9 @@
 """`distdebug lab`."""
 
 import os
-import shutil
 import sys
+import time
+import zlib
 from pathlib import Path
 
 import click
@@ -10,32 +11,54 @@ import click
 from distdebug.errors import UsageError
 from distdebug.text.words import count
 
+_SECOND = 10**9
+
 
 def _originals() -> list[Path]:
-    """Find the lessons, which a wheel has inside the package and a clone has beside it."""
+    """Find the lessons. A wheel has them inside the package, but a clone in this folder may have newer ones."""
     package = Path(__file__).parents[1]
-    for home in (package / "notebooks", package.parent / "notebooks"):
+    clones = [Path("notebooks")] if Path("distdebug").is_dir() else []
+    for home in (*clones, package / "notebooks", package.parent / "notebooks"):
         if originals := sorted(home.glob("[0-9][0-9]-*.ipynb")):
             return originals
     raise UsageError("This installation of distdebug has no lessons: install it again.")
 
 
+def _stamp(content: bytes) -> int:
+    """Return the nanoseconds of a fresh copy's modification time, by which it is later known to hold no edits."""
+    return zlib.crc32(content) % _SECOND
+
+
+def _is_wanted(original: Path, copy: Path) -> bool:
+    """Tell whether the copy is missing, or is an earlier version that nobody has saved since."""
+    if copy.is_symlink() or not copy.is_file():
+        return not os.path.lexists(copy)
+    content = copy.read_bytes()
+    return content != original.read_bytes() and copy.stat().st_mtime_ns % _SECOND == _stamp(content)
+
+
+def _copy(original: Path, copy: Path) -> None:
+    # A copy that was cut short must not get the lesson's name, or it would be kept as an edit.
+    partial, content = copy.with_name(f".{copy.name}.part"), original.read_bytes()
+    partial.write_bytes(content)
+    modified = (int(time.time()) - 1) * _SECOND + _stamp(content)
+    os.utime(partial, ns=(modified, modified))
+    partial.rename(copy)
+
+
 def copy_notebooks(folder: Path) -> list[Path]:
-    """Copy the lessons that the folder lacks. Earlier copies may hold the user's edits, and are left alone."""
+    """Bring the folder's lessons up to date, except those that may hold the user's edits."""
     originals = _originals()
-    missing = [original for original in originals if not os.path.lexists(folder / original.name)]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for original in missing:
-            # A copy that was cut short must not get the lesson's name, or it would be kept as an edit.
-            partial = folder / f".{original.name}.part"
-            shutil.copyfile(original, partial)
-            partial.rename(folder / original.name)
+        wanted = [original for original in originals if _is_wanted(original, folder / original.name)]
+        for original in wanted:
+            _copy(original, folder / original.name)
     except OSError as error:
         raise UsageError(f"Cannot copy the lessons to {folder}: {error.strerror}.") from None
-    if missing:
-        click.echo(f"Copied {count(len(missing), 'lesson')} to {folder}.")
-    if kept := len(originals) - len(missing):
+    if wanted:
+        click.echo(f"Copied {count(len(wanted), 'lesson')} to {folder}.")
+    if kept := len(originals) - len(wanted):
         click.echo(f"Kept your {count(kept, 'lesson')} in {folder}. Delete one to get a fresh copy next time.")
     return [folder / original.name for original in originals]
 

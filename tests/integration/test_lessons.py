@@ -5,6 +5,7 @@ import re
 import runpy
 import shutil
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 import nbformat
@@ -22,6 +23,15 @@ reports = [distdebug.load(run).report() for run in glob.glob("distdebug-runs/*")
 print(sorted((finding.rule, finding.ranks) for report in reports for finding in report.findings[:1]))
 """
 
+SHARD = "def shard(model, mesh): [fully_shard(part, mesh=mesh) for part in "
+RAISES = {
+    "01": "%%ranks\ndef run_epoch(mine=7): 1 / 0",
+    "05": "%%writefile lm_options.py\nmine = 7; 1 / 0",
+    "07": "class Flag:\n    def __bool__(self, mine=7): 1 / 0\nsettings = {**reported, 'checkpointing': Flag()}",
+    "11": "%%ranks\ndef train(mine=7): 1 / 0",
+}
+"""An answer that raises, for the lessons whose exercise is not simply a function of the notebook."""
+
 pytestmark = pytest.mark.slow
 every_lesson = pytest.mark.parametrize("path", PATHS, ids=[path.stem for path in PATHS])
 
@@ -34,6 +44,8 @@ class Lesson:
     """What the lesson's prose relies on in its outputs."""
     wrong_fixes: dict[str | tuple[str, str], str] = field(default_factory=dict)
     """A new cell, or a replacement in the exercise's, that is not right; and what the check says to it."""
+    hinted: tuple[str | tuple[str, str], ...] = ()
+    """What a learner writes who follows a report's hint, where the solution does something else."""
 
 
 LESSONS = {
@@ -41,25 +53,61 @@ LESSONS = {
         [("exception", [2]), ("uneven-batches", [2])],
         ["model ready", "<Figure>", "Failed: rank 2 raised", "torch.Size([16, 7])", "Hang: rank 2 ran one batch more"],
         {"%%ranks\ndef run_epoch(): pass": "did not train"},
+        (("sampler=my_rows", "sampler=DistributedSampler(data)"),),
     ),
     "02": Lesson(
         [("different-shape", [2]), ("conditional-collective", [0])],
         ["'all_reduce': 6.0", "Hang: rank 0 reached all_reduce", "can skip an iteration", "Mismatch: rank 2"],
         {"def mean_loss(losses): mean = losses.mean(); dist.all_reduce(mean); return mean.item() / 3": "got 7"},
+        (
+            """
+def mean_loss(losses):
+    dist.all_gather_object(pieces := [None] * 3, losses)
+    return torch.cat(pieces).mean().item()
+""",
+        ),
     ),
     "03": Lesson(
         [("uneven-batches", [0])] * 2,
         ["Finished.", "gave 6 batches on rank 0", "{'batches': 5, 'in this group': 1}"],
         {"def train_epoch(model, optimizer, batches): pass": "ran only 0"},
+        (
+            (
+                "    for start in",
+                "    dist.all_reduce(fewest := torch.tensor(len(batches)), dist.ReduceOp.MIN)\n"
+                "    batches = batches[:fewest]\n    for start in",
+            ),
+            """
+def train_epoch(model, optimizer, batches):
+    with model.join():
+        for start in range(0, len(batches), 2):
+            optimizer.zero_grad()
+            for inputs, labels in batches[start : start + 2]:
+                nn.functional.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+""",
+        ),
     ),
     "04": Lesson(
         [("uneven-generation", [0])] * 2,
         ["[0] sample:", "FSDP all-gather"],
         {"def translate(model, source): return [model(torch.tensor(source[:1])).argmax().item()]": "should return"},
+        (
+            """
+def translate(model, source):
+    words = [source[0]]
+    while True:
+        dist.all_reduce(unfinished := torch.tensor(int(len(words) <= len(source))), dist.ReduceOp.MAX)
+        if not unfinished:
+            return words[1 : len(source) + 1]
+        words.append(model(torch.tensor([words[-1]])).argmax().item())
+""",
+        ),
     ),
     "05": Lesson(
         [("unpicklable-dataset", [1, 2, 3]), ("unpicklable-dataset", [1])],
         ["Finished.", "`dataset.config.task.break_mode`", "Rank 0 is only waiting", "('lm_options', 'Choices')"],
+        hinted=(("BreakMode = ", "Choices = BreakMode = "),),
     ),
     "06": Lesson(
         [("moved-after-wrapping", [1]), ("moved-after-wrapping", [1, 2])],
@@ -68,6 +116,7 @@ LESSONS = {
             "def evaluate(model): pass": "no longer returns",
             "def evaluate(m): parsed = Parser(m).parse([4, 8, 15]); m.cuda(); return parsed": "cuda:0",
         },
+        (("Parser(model)", "Parser(__import__('copy').deepcopy(model))"),),
     ),
     "07": Lesson(
         [("fsdp-state", [0, 1])] * 2,
@@ -80,6 +129,9 @@ LESSONS = {
         {
             "def shard(model, mesh): pass": "in no unit",
             ("model.encoder", "[*model.encoder, model.decoder]"): "up to 88",
+            ("    fully_shard(model, mesh=mesh)", ""): "in no unit",
+            f"{SHARD}[*model.encoder, *model.decoder]]": "acts as a root. A rank holds up to 120",
+            f"{SHARD}[model, *model.encoder]]": "did not finish",
         },
     ),
     "09": Lesson(
@@ -151,18 +203,39 @@ def test_it_shows_its_bug_and_only_a_real_fix_passes_its_check(path, workspace):
     own_cells = len(notebook.cells)
     # One kernel does it all, as a learner's would: Run All, then one attempt after another.
     notebook.cells.append(new_cell(PRINT_FINDINGS))
-    for attempt in (*lesson.wrong_fixes, solution):
-        code = attempt if isinstance(attempt, str) else tagged(notebook, "exercise").source.replace(*attempt)
-        notebook.cells += [new_cell(code), new_cell(tagged(notebook, "check").source)]
+    exercise, check = tagged(notebook, "exercise").source, tagged(notebook, "check").source
+
+    def submit(answer):
+        notebook.cells += [new_cell(answer if isinstance(answer, str) else exercise.replace(*answer)), new_cell(check)]
+        return notebook.cells[-1]
+
+    refusals = list(map(submit, lesson.wrong_fixes))
+    raising = RAISES.get(path.name[:2]) or "def {}(*_, mine=7): 1 / 0".format(*re.findall(r"(?m)^def (\w+)", exercise))
+    raised = submit(raising)
+    asked = new_cell("print(distdebug.current().eval('mine')[0])")
+    notebook.cells.append(asked)
+    passes = list(map(submit, (*lesson.hinted, solution)))
+    # A cell that steps shows the same when it is run again.
+    stepping = [
+        cell for cell in notebook.cells[:own_cells] if re.search(r"(?m)^job\.(step|until|resume)\(", cell.source)
+    ]
+
+    again = [new_cell(cell.source) for cell in stepping]
+    for cell, twin in zip(stepping, again, strict=True):
+        notebook.cells.insert(notebook.cells.index(cell) + 1, twin)
+    own_cells += len(again)
 
     REFRESH["execute"](notebook, workspace)
 
     assert ast.literal_eval(shown(notebook.cells[own_cells])) == sorted(lesson.findings)
     REFRESH["make_static"](notebook, workspace)
-    *refusals, verdict = map(shown, notebook.cells[own_cells + 2 :: 2])
-    for refusal, reason in zip(refusals, lesson.wrong_fixes.values(), strict=True):
+    assert list(map(shown, again)) == list(map(shown, stepping))
+    assert shown(raised).startswith("Not yet:") and "1 / 0" in shown(raised), shown(raised)
+    assert shown(asked).startswith("7\n"), shown(asked)
+    for refusal, reason in zip(map(shown, refusals), lesson.wrong_fixes.values(), strict=True):
         assert refusal.startswith("Not yet:") and reason in refusal, refusal
-    assert verdict.startswith("Solved."), verdict
+    for verdict in map(shown, passes):
+        assert verdict.startswith("Solved."), verdict
     del notebook.cells[own_cells:]
     assert_tells_its_story(notebook, lesson)
 
@@ -202,6 +275,32 @@ def test_the_quick_start_and_the_guide_list_every_lesson():
     assert [path.name[:2] for path in PATHS] == list(LESSONS)
     assert all(f"({path.name})" in PATHS[0].read_text() for path in PATHS[1:])
     assert all(f"(../notebooks/{path.name})" in (ROOT / "docs/workshop.md").read_text() for path in PATHS)
+
+
+def test_the_next_links_follow_the_workshops_two_plans():
+    rows = re.findall(r"\(\.\./notebooks/(\S+)\) \|.*\|(.*)\|.*\|", (ROOT / "docs/workshop.md").read_text())
+    ending = {path.name: read(path).cells[-1].source.splitlines()[-1] for path in PATHS}
+    links = {name: re.findall(r"\]\((.*?)\)", line) for name, line in ending.items()}
+    for name, following in pairwise(name for name, _ in rows):
+        assert links[name][0] == following
+    for name, following in pairwise(name for name, minutes in rows if minutes.strip()):
+        assert links[name][-1] == following
+    assert len(rows) == len(PATHS) and links[rows[-1][0]] == []
+
+
+def test_lesson_7_keeps_its_answer_for_the_solution():
+    assert "flatten_parameters" not in shown(*read(PATHS[6]).cells)
+
+
+def test_lab_hands_out_a_teachers_edit_in_place_of_an_untouched_copy(workspace):
+    shutil.copytree(ROOT / "notebooks", "notebooks")
+    Path("distdebug").mkdir()
+    untouched, worked_on, *_ = copy_notebooks(Path("class"))
+    worked_on.write_text("the learner's")
+    for copy in (untouched, worked_on):
+        Path("notebooks", copy.name).write_text("the teacher's")
+    copy_notebooks(Path("class"))
+    assert (untouched.read_text(), worked_on.read_text()) == ("the teacher's", "the learner's")
 
 
 def test_lab_copies_the_lessons_of_an_installed_package_and_keeps_edits(workspace, monkeypatch, capsys):

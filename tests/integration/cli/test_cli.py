@@ -104,10 +104,11 @@ def test_clean_deletes_only_closed_recordings_with_nothing_else_in_them(cells):
     assert set(os.listdir("distdebug-runs")) == {annotated.path.name, still_open.path.name, "other"}
 
 
-def test_doctor_tries_a_launch_a_hang_and_py_spy():
+def test_doctor_tries_a_launch_a_hang_py_spy_and_what_the_lessons_need():
     result = invoke("doctor")
     assert result.exit_code == 0, result.output
-    assert {"launch", "hangs", "stacks"} <= {line.split()[1] for line in result.output.splitlines()}
+    marks = {line.split()[1]: line.split()[0] for line in result.output.splitlines()}
+    assert "stacks" in marks and {marks[name] for name in ("launch", "hangs", "simulated", "fairscale")} == {"ok"}
 
 
 def test_lab_never_copies_over_edits():
