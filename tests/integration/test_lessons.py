@@ -115,8 +115,8 @@ def translate(model, source):
         {
             "def evaluate(model): pass": "no longer returns",
             "def evaluate(m): parsed = Parser(m).parse([4, 8, 15]); m.cuda(); return parsed": "cuda:0",
+            ("Parser(model)", "Parser(__import__('copy').deepcopy(model))"): "which is rank 0's GPU",
         },
-        (("Parser(model)", "Parser(__import__('copy').deepcopy(model))"),),
     ),
     "07": Lesson(
         [("fsdp-state", [0, 1])] * 2,
