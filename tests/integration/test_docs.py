@@ -8,6 +8,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import click
 import pytest
 from harness import ENVIRONMENT, TORCHRUN, free_port
 from helpers import FSDP, PRELUDE, ROOT, ok
@@ -16,6 +17,7 @@ from manual import EXAMPLES, FENCE, PAGES, TAKE_SECONDS, advice, example, fixed_
 from traitlets.config import Config
 
 import distdebug
+from distdebug.cli import main
 from distdebug.diagnose.registry import RULES
 
 
@@ -77,14 +79,6 @@ SCRIPTS = {
     "docs/stepping.md": PRELUDE + "dist.init_process_group('gloo')\n" + FSDP + SHARDED,
 }
 """The train.py that a page speaks of, where it is not a healthy one."""
-NOTEBOOK = """
-import distdebug
-def train(lr): return lr
-def evaluate(model): pass
-class Model: pass
-model = Model()
-"""
-"""What the pages take the reader's notebook to hold."""
 SIGNATURES = "docs/reference.md"
 
 
@@ -101,21 +95,37 @@ def shell(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.slow] * (page == "docs/watching.md"))
+        pytest.param(page, marks=[pytest.mark.slow] * (page in ("docs/watching.md", "docs/guide.md")))
         for page, text in sorted(PAGES.items())
         if python_in(text) and page not in ("docs/examples.md", SIGNATURES)
     ],
 )
 def test_a_pages_examples_run_in_order(page, shell, capsys, monkeypatch):
+    """The reader has a new kernel and a train.py, and nothing else."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", ENVIRONMENT["GLOO_SOCKET_IFNAME"])
     on_loopback = f'watch("{shlex.join(TORCHRUN)} --master-port={free_port()} '
     Path("train.py").write_text(SCRIPTS.get(page, HEALTHY))
-    shell.run_cell(NOTEBOOK).raise_error()
     for code in python_in(PAGES[page]):
         shell.run_cell(code.replace('watch("torchrun ', on_loopback), store_history=True).raise_error()
-        assert not re.search(r"^(NameError|SyntaxError)", capsys.readouterr().out, re.MULTILINE), code
-    if page not in SCRIPTS and "job" in shell.user_ns:
-        ok(shell.user_ns["job"].wait())
+        assert not re.search(r"NameError|SyntaxError", capsys.readouterr().out), code
+        if page not in SCRIPTS and "job" in shell.user_ns:
+            ok(shell.user_ns["job"].wait())
+
+
+def test_python_that_is_not_run_is_quoted_from_the_source():
+    source = "".join(path.read_text() for path in (ROOT / "distdebug").rglob("*.py"))
+    excerpts = [code for text in PAGES.values() for language, code in FENCE.findall(text) if language == "py"]
+    assert excerpts and [code for code in excerpts if code not in source] == []
+
+
+def test_the_manuals_commands_have_only_flags_that_exist():
+    scripts = [code for text in PAGES.values() for language, code in FENCE.findall(text) if language == "sh"]
+    lines = [line for script in scripts for line in re.findall(r"(?m)(?:^|-m )distdebug (.*)", script)]
+    assert lines
+    for line in lines:
+        name, *words = shlex.split(line, comments=True)
+        command = main.get_command(click.Context(main), name)
+        command.make_parser(click.Context(command, **command.context_settings)).parse_args(words)
 
 
 def test_the_reference_has_the_real_signatures():
