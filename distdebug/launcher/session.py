@@ -197,6 +197,8 @@ class LiveSession(Session):
         report = self.wait(timeout)
         if self.after_step and report.status != "running" and timeout != 0:
             self.after_step()
+        if report.status == "failed":  # the logs end in a raw traceback, which the finding tells better
+            return report
         return self.labelled(replace(report, _output=stepping.output_since(self.logs(), printed)))
 
     def resolved(self, pause_on: Iterable[str], target: p.Target | None = None) -> frozenset[str]:
