@@ -25,6 +25,7 @@ from distdebug.views.comparison import Comparison
 from distdebug.views.display import with_widget
 from distdebug.views.fsdp import Fsdp, check_goal
 from distdebug.views.logs import Logs
+from distdebug.views.mesh import Mesh
 from distdebug.views.placement import Placement
 from distdebug.views.profile import Profile
 from distdebug.views.report import Report
@@ -106,6 +107,16 @@ class RecordedJob:
     def placement(self) -> Placement:
         """Map the device and dtype of every model's tensors on each rank, and mark those on the wrong device."""
         return self._session.placement()
+
+    def mesh(self, name: str = "") -> Mesh:
+        """Show the ranks by mesh dimension, who holds which slice, and the collectives that each module causes.
+
+        With a `name`, list the slices of the parameters and DTensors whose names contain it.
+        """
+        if not isinstance(name, str):
+            raise UsageError(f"mesh takes part of a tensor's name, such as 'layers.0', not {type(name).__name__!r}.")
+        view = self._session.view(lambda recording: Mesh(recording, name))
+        return view if name else with_widget(view, self._show)
 
     def note(
         self, text: str, *, rank: int | None = None, finding: Finding | int | None = None, at: float | None = None

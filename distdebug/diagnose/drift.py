@@ -122,7 +122,7 @@ def _is_deliberate(drift: Drift) -> bool:
     if drift.replica.sync == "unplanned":
         # Different batches are the cause, and are reported as such. Or the program has split this layer by hand.
         is_effect = not (drift.differed_before and drift.step == 1) and bool(split_batches(drift.job))
-        return is_effect or bool(drift.group and drift.group.members in topology.guess_model_parallel_groups(rank))
+        return is_effect or bool(drift.group and topology.guess_is_split_by_hand(rank, drift.group))
     if drift.replica.sync != "outside":
         return False
     optimizers = filter(None, (history.parameters.get(rank) for history in checks.optimizers.values()))

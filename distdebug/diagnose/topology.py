@@ -31,6 +31,11 @@ def coordinates(mesh: ev.Mesh) -> dict[int, dict[str, int]]:
     return {rank: dict(zip(mesh.dimensions, place, strict=True)) for rank, place in places}
 
 
+def is_compiled(stack: ev.Stack) -> bool:
+    """Whether an op came from a graph of torch.compile's, in which DTensor's ops look like the program's own."""
+    return any("_functorch/_aot_autograd/" in frame.file for frame in stack)
+
+
 def _is_trained(step: ev.Step) -> bool:
     return step.kind == "forward" and step.grad
 
@@ -127,6 +132,11 @@ class Topology:
     def guess_model_parallel_groups(self, rank: int) -> Groups:
         """Return the groups in which the program itself exchanges activations, as a hand-split model does."""
         return {op.group.members for op, step in self._exchanges(rank) if op.call.is_direct and _is_trained(step)}
+
+    def guess_is_split_by_hand(self, rank: int, group: ev.Group) -> bool:
+        """Whether the program itself exchanges activations in a group, and so may have split any layer along it."""
+        ops = (op for op, step in self._exchanges(rank) if op.call.is_direct and _is_trained(step))
+        return any(op.group.members == group.members and not is_compiled(op.stack) for op in ops)
 
     def guess_sample_peers(self, rank: int) -> set[int]:
         """Return the ranks that hold parts of the same model as this one, and so are meant to share its batches."""

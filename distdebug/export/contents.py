@@ -18,6 +18,7 @@ from distdebug.text.words import columns, listing
 from distdebug.views import logs, report, stacks
 from distdebug.views.collectives import Collectives
 from distdebug.views.fsdp import Fsdp
+from distdebug.views.mesh import Mesh
 from distdebug.views.placement import Placement
 from distdebug.views.scrubbing import REMOVED
 from distdebug.views.session import Session
@@ -75,6 +76,8 @@ class Contents:
             "Where each rank was": self.report.status != "ok" and str(stacks.recorded(recording)),
             "Collectives": any(rank.ops for rank in ranks) and str(Collectives(recording)),
             "FSDP": any(rank.fsdp.units for rank in ranks) and str(Fsdp(recording)),
+            "Mesh": any(len(mesh.shape) > 1 or mesh.named for it in ranks for mesh in it.meshes)
+            and str(Mesh(recording)),
             "Placement": self.gpus and any(rank.placed for rank in ranks) and str(Placement.of(recording)),
             "The end of the logs": tail,
         }

@@ -11,6 +11,7 @@ from typing import Any
 
 from distdebug import options
 from distdebug.errors import UsageError
+from distdebug.launcher.comparing import compared
 from distdebug.launcher.session import LiveSession
 from distdebug.launcher.stacks import SpyError, py_spy
 from distdebug.launcher.targets import checked_code
@@ -18,8 +19,7 @@ from distdebug.rank import protocol as p
 from distdebug.rank.shipping import unwrap
 from distdebug.recording.events import Stack
 from distdebug.recording.sources import SourceFiles
-from distdebug.text.words import group_ranks
-from distdebug.views.comparison import Comparison, Difference
+from distdebug.views.comparison import Comparison
 from distdebug.views.profile import Profile
 from distdebug.views.shards import Shard, Shards
 from distdebug.views.values import Appearance, NoValue, Values
@@ -54,31 +54,7 @@ def compare(session: LiveSession, expression: str, ranks: Ranks, timeout: float 
     for rank, reply in digests.items():
         if isinstance(reply, p.Parcel):
             raise UsageError(f"Cannot compare `{expression}`: on rank {rank}, {reply.text}.")
-    names = dict.fromkeys(name for each in digests.values() for name in each)
-    differences, sharded = [], 0
-    for name in names:
-        versions = {rank: each.get(name, p.Digest("absent")) for rank, each in digests.items()}
-        if any(version.sharded for version in versions.values()):
-            sharded += 1
-            continue
-        (reference, usual), *others = sorted(group_ranks(versions), key=lambda side: -len(side[0]))
-        differences += [Difference(name or expression, odd, reference, *_gap(it, usual)) for odd, it in others]
-    return session.labelled(Comparison(expression, differences, len(names) - sharded, sharded))
-
-
-def _gap(odd: p.Digest, usual: p.Digest) -> tuple[float | None, str]:
-    import numpy as np  # not at the top, where every launch would wait for it
-
-    if odd.kind != usual.kind or len(odd.sample) != len(usual.sample) or not odd.sample:
-        return None, f"{odd.kind} against {usual.kind}"
-    ours, theirs = np.frombuffer(odd.sample), np.frombuffer(usual.sample)
-    unequal = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-    if not unequal.any():
-        return None, "the sign of a 0, or the bits of a NaN" if odd.whole else "elements outside the sample"
-    with np.errstate(over="ignore"):
-        largest = float(np.abs(ours[unequal] - theirs[unequal]).max())
-    elements = f"{int(unequal.sum())} of {len(ours)}{'' if odd.whole else ' sampled'} elements"
-    return largest, f"NaN against a number; {elements}" if np.isnan(largest) else f"up to {largest:.3g}, in {elements}"
+    return session.labelled(compared(expression, digests))
 
 
 def shards(session: LiveSession, name: str, ranks: Ranks) -> Shards:

@@ -69,7 +69,3 @@ def plain_path(path: str) -> str:
     """Return a module's path as the user wrote it, without the attributes of wrappers."""
     hidden = hidden_attributes()
     return ".".join(part for part in path.split(".") if part not in hidden and part)
-
-
-def sharded_parameters(model: Any) -> Iterator[Any]:
-    return (each for unit, wrapper in wrappers_in(model) if wrapper.kind == "FSDP" for each in unit.parameters())

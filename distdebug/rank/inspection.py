@@ -73,7 +73,7 @@ def _value(request: Evaluate, context: Context, failure: BaseException | None) -
             raise
         return Parcel(f"has finished, and has no `{error.name}` left", failed=True)
     if request.digest_budget:
-        return digests(value, request.digest_budget)
+        return digests(value, request.digest_budget, [module for module, _ in context.models.called()])
     if has_finished:
         return replace(shipping.wrap(value), remembered=seen.origins(request.expression, None))
     return replace(shipping.wrap(value), borrowed=seen.origins(request.expression, next(iter(frames), None)))

@@ -6,7 +6,7 @@ A rank sends `News` unasked, with None for the id.
 import os
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Literal
 
 from distdebug.options import Options
 from distdebug.rank.sharing import Handles
@@ -198,7 +198,9 @@ class Digest:
     sample: bytes = b""
     """Evenly spaced elements, as float64."""
     whole: bool = True
-    sharded: bool = False
+    part: tuple[int, ...] = ()
+    """Equal on the ranks that hold the same shard. Empty for a tensor that is whole."""
+    skipped: Literal["", "partial", "unreadable"] = ""
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,21 @@
 """What differs between the ranks in a tensor, a module or a state dict."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
-from distdebug.text.words import count, paragraphs, who
+from distdebug.text.words import count, listing, paragraphs, who
 from distdebug.views.display import Table, View
 
 _MOST_ROWS = 40
+
+Skip = Literal["sharded", "alone", "partial", "unreadable"]
+_REASONS: dict[Skip, str] = {
+    "sharded": "Sharded, and so not compared",
+    "alone": "Seen on one rank only, and so not compared",
+    "partial": "Partial sums, and so not compared",
+    "unreadable": "Not readable, and so not compared",
+}
 
 
 @dataclass(frozen=True)
@@ -23,13 +32,25 @@ class Difference:
 class Comparison(View):
     """The differences between the ranks, which can be iterated over. There are none if the ranks agree."""
 
-    def __init__(self, expression: str, differences: list[Difference], compared: int, sharded: int) -> None:
+    def __init__(
+        self, expression: str, differences: list[Difference], compared: int, skipped: Mapping[Skip, list[str]]
+    ) -> None:
         self._differences = differences
         names = len({difference.name for difference in differences})
-        verdict = f"{names} of {compared} values differ" if names else "nothing differs"
-        verdict = "it differs" if names == compared == 1 else verdict
-        left_out = f" Sharded, and so not compared: {count(sharded, 'tensor')}." if sharded else ""
-        self._headline = f"{expression}: {verdict} between the ranks.{left_out}"
+        if not compared:
+            verdict = "nothing could be compared between the ranks"
+        elif names:
+            verdict = ("it differs" if compared == 1 else f"{names} of {compared} values differ") + " between the ranks"
+        elif skipped:
+            verdict = f"the ranks agree on the {count(compared, 'value')} that could be compared"
+        else:
+            verdict = "nothing differs between the ranks"
+        left_out = (
+            f" {_REASONS[why]}: {count(len(found), 'tensor' if why in ('sharded', 'partial') else 'value')}"
+            f" ({listing(found, most=3)})."
+            for why, found in skipped.items()
+        )
+        self._headline = f"{expression}: {verdict}.{''.join(left_out)}"
         rows = [[each.name, who(each.ranks), who(each.reference), each.text] for each in differences]
         if len(rows) > _MOST_ROWS:
             rows[_MOST_ROWS:] = [[f"… {len(rows) - _MOST_ROWS} more", "", "", ""]]

@@ -66,6 +66,7 @@ class Dashboard(anywidget.AnyWidget):
     stacks = traitlets.Dict().tag(sync=True)
     fsdp = traitlets.Dict().tag(sync=True)
     placement = traitlets.Dict().tag(sync=True)
+    mesh = traitlets.Dict().tag(sync=True)
 
     def __init__(
         self, session: Session, buttons: Mapping[str, Callable[..., object]], only: str | None, *, pinned: bool = False

@@ -13,6 +13,7 @@ from distdebug.recording.logs import without_escapes
 from distdebug.text.words import paragraphs
 from distdebug.views.display import wrapped
 from distdebug.views.logs import Logs
+from distdebug.views.mesh import Mesh
 from distdebug.views.report import title
 from distdebug.views.session import Session
 from distdebug.views.timeline import Timeline
@@ -54,6 +55,8 @@ class Fallback:
         session = self._session
         if self._only == "timeline":
             return str(session.labelled(Timeline(session.window())))
+        if self._only == "mesh":
+            return str(session.view(Mesh))
         if self._only == "fsdp":
             return str(session.fsdp())
         if self._final:

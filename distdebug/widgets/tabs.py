@@ -13,6 +13,7 @@ from distdebug.views.placement import Placement
 from distdebug.views.session import Session
 from distdebug.views.timeline_data import PHASES
 from distdebug.views.tracks import busy_only_waiting
+from distdebug.widgets.mesh import mesh
 from distdebug.widgets.stepper import stepper
 from distdebug.widgets.summary import Data
 
@@ -95,4 +96,5 @@ TABS: dict[str, Callable[[Session, Data], Data]] = {
     "stacks": stacks,
     "fsdp": stepper,
     "placement": placement,
+    "mesh": mesh,
 }

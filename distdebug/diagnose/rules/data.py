@@ -39,7 +39,7 @@ def different_batches(job: Analysis) -> Explanation | None:
     else:
         why = (
             f"The all_reduce{at(split.sum.stack if split.sum else ())} adds up these ranks' results for each sample. "
-            "No mesh describes the model, so it is a guess that this is tensor parallelism."
+            "From that alone, it is a guess that this is tensor parallelism."
         )
     why += f" The inputs differed in the {ordinal(forward.nth)} forward, so results of different samples are mixed."
     if others := [group_name(each.group) for each in found[1:]]:

@@ -3,6 +3,7 @@
 import { element, labelled } from "./dom.js";
 import { fsdpPanel } from "./fsdp.js";
 import { logPanel } from "./logs.js";
+import { meshPanel } from "./mesh.js";
 import { requests, unansweredNotice } from "./requests.js";
 import { summaryPanel } from "./summary.js";
 import { tablePanel } from "./tables.js";
@@ -15,6 +16,7 @@ const PANELS = {
   stacks: ["Stacks", (tab) => tablePanel(tab, { refreshes: true })],
   fsdp: ["FSDP", fsdpPanel],
   placement: ["Placement", (tab) => tablePanel(tab, { refreshes: true })],
+  mesh: ["Mesh", meshPanel],
 };
 
 // What a panel knows of the widget: its own data, and its own query.

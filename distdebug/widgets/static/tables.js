@@ -2,7 +2,7 @@
 
 import { button, element, keepInView, onResize, redraw } from "./dom.js";
 
-function table({ title, header, rows, marked }) {
+export function table({ title, header, rows, marked }) {
   const line = (tag, cells, className) => element("tr", className, ...cells.map((cell) => element(tag, "", cell)));
   const body = rows.map((row, index) => line("td", row, marked.includes(index) ? "dd-marked" : ""));
   return [element("p", "dd-table-title", title), element("table", "dd-table", line("th", header, "dd-heads"), ...body)];

@@ -1,4 +1,6 @@
-"""Findings on a 2x2 mesh. All the cells share one job."""
+"""Findings, `compare` and `mesh` on a 2x2 mesh. All the cells share one job."""
+
+import re
 
 from helpers import check, ok
 from mesh_programs import BUGS, CORRECT, SETUP
@@ -16,6 +18,28 @@ def test_a_2x2_mesh(cells):
         print(name)
         ok(report := job.run(code))
         assert report.notes == []
+
+    ok(job.run("hsdp1, hsdp2, model = hybrid(net(rank == 3)), fully_shard(net(rank == 3), mesh=mesh), both(net(tp))"))
+    for name in ("hsdp1", "hsdp2", "hsdp2.state_dict()"):
+        assert {(*each.reference, *each.ranks) for each in job.compare(name)} == {(1, 3)}
+    comparison = job.compare("model")
+    assert {each.name for each in comparison} == {"0.weight", "0.bias"}
+    assert "Sharded, and so not compared: 3 tensors (1.weight, 1.bias, 3.weight)" in str(comparison)
+
+    ok(job.run("model(data).sum().backward(); table = distribute_tensor(data, mesh, [Replicate(), Shard(1)])"))
+    shown = re.sub(" +", " ", "\n".join(str(job.mesh(name)) for name in ("", "table", "model.1.weight", "hsdp1.1.w")))
+    print(shown)
+    for line in (
+        "dp=1 2 3",
+        "model.0.weight float32[8,8] dp: Shard(0), tp: a copy (not in the plan)",
+        "model.3 forward all_reduce tp DTensor float32[24,8]",
+        "model.1 backward all_reduce tp DTensor",
+        "model backward reduce_scatter dp FSDP",
+        "ranks 1, 3 [0:24, 4:8]",
+        "rank 2 [4:8, 0:8]",
+        "ranks 1, 3 flat [104:128]",
+    ):
+        assert line in shown
 
     # A group keeps its dimension's name when an interrupt rebuilds it.
     for _ in range(2):

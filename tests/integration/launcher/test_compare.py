@@ -24,6 +24,13 @@ def test_compare(cells):
     assert "NaN against a number" in str(job.compare("torch.tensor([0.0]) / rank"))
     assert "sampled elements" in str(job.compare("torch.full((4_000_000,), rank // 2)"))
     assert "['param_groups'][0]['lr']" in str(job.compare("torch.optim.SGD(net.parameters(), lr=1 + rank)"))
-    assert "Sharded, and so not compared: 2 tensors" in str(job.compare("sharded"))
+    assert "nothing could be compared between the ranks. Sharded, and so not compared: 2 tensors" in str(
+        job.compare("sharded")
+    )
+    mixed = str(job.compare("[net[0], sharded, torch.empty(2, device='meta'), object()]"))
+    assert "agree on the 2 values that could be compared" in mixed
+    assert "Not readable, and so not compared: 2 values ([2], [3])" in mixed
+    assert [each.name for each in job.compare("{'a': torch.ones(1).numpy() * (rank == 1), 'b': 'x' * 99}")] == ["a"]
+    assert "one rank only" in str(job.compare("net", ranks=0))
     with pytest.raises(distdebug.UsageError, match="NameError"):
         job.compare("modle")
