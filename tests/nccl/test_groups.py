@@ -35,7 +35,10 @@ def test_a_mismatch_in_a_mesh_that_is_split_from_an_eager_communicator(script):
         dist.all_reduce(gpu(1, 5 if rank == 3 else 4), group=mesh.get_group("tp"))
         torch.cuda.synchronize()
     """
-    hung(verdict(script(body, nproc=4)), "different-shape")
+    job = script(body, nproc=4)
+    hung(report := verdict(job), "different-shape")
+    assert "the tp group of ranks 2-3" in str(report)
+    assert "dp=2 x tp=2" in str(job.mesh())
 
 
 OWN_BACKEND = """

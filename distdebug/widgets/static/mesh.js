@@ -78,10 +78,10 @@ export function meshPanel(tab) {
       element("table", "dd-table", ...found.slice(0, MOST_LISTED).map((tensor) => row(tensor, current))),
       element("p", "", remark),
     ]);
-    const legend = "Point at a rank or a slice to see who holds it.";
+    const legend = "Point at a slice to see who holds it.";
     const described = () => [element("p", "dd-table-title", current[0]), ...picture(slices), element("p", "", legend)];
     redraw(detail, [current, slices], () => (current ? described() : []));
-    redraw(tables, [groups, modules], () => [groups, modules].filter((each) => each?.rows.length).flatMap(table));
+    redraw(tables, [groups, modules], () => [modules, groups].filter((each) => each?.rows.length).flatMap(table));
   };
   search.addEventListener("input", update);
   node.addEventListener("pointerover", (event) => {

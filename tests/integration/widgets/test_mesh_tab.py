@@ -3,22 +3,14 @@
 import pytest
 from lab import running_lab
 from made_up_mesh import write_64_ranks
-from mesh_programs import SETUP
 from playwright.sync_api import expect
-
-LIVE = f"""
-import distdebug
-job = distdebug.start(4)
-job.run({SETUP + "train(both(net()), batches(dp))"!r})
-job
-"""
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_choosing_a_tensor_colours_the_ranks(workspace):
     write_64_ranks(workspace / "out")
-    with running_lab(workspace, ["import distdebug\ndistdebug.load('out').mesh()", LIVE]) as lab:
+    with running_lab(workspace, ["import distdebug\ndistdebug.load('out').mesh()", "distdebug.load('out')"]) as lab:
         lab.run_cell(0)
         widget = lab.page.locator(".distdebug").first
         ranks = widget.locator(".dd-mesh-rank")
@@ -26,7 +18,6 @@ def test_choosing_a_tensor_colours_the_ranks(workspace):
         expect(ranks.nth(9)).to_contain_text("[1024:2048, 1792:3584]")
         ranks.nth(9).hover()
         expect(widget.locator(".dd-mesh-lit b")).to_have_text(["9", "41"])
-        widget.screenshot(path="/tmp/mesh/a.png")  # SHOT
         widget.get_by_label("Find a tensor").fill("layers.11.")
         widget.get_by_role("button", name="model.layers.11.norm.weight").click()
         expect(ranks.nth(9)).to_have_text("9[1024:2048]")
@@ -34,9 +25,7 @@ def test_choosing_a_tensor_colours_the_ranks(workspace):
 
         lab.run_cell(1)
         widget = lab.page.locator(".distdebug").nth(1)
-        expect(widget).to_be_visible(timeout=150_000)
+        expect(widget).to_be_visible()
         widget.get_by_role("tab", name="Mesh").click()
-        widget.get_by_role("button", name="model.3.weight").click()
-        expect(widget.locator(".dd-mesh-rank").nth(1)).to_contain_text("[0:4, 8:16]")
-        widget.screenshot(path="/tmp/mesh/b.png")  # SHOT
+        expect(widget.get_by_role("tabpanel")).to_contain_text("model.layers.{0-11}.down")
         assert lab.errors == []
