@@ -18,7 +18,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "OMP_NUM_THREADS": "1",
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    "PYTHONPATH": str(HERE),
+    "PYTHONPATH": f"{HERE}{os.pathsep}{HERE.parent}",
 }
 
 

@@ -21,7 +21,10 @@ _CGROUP = Path("/sys/fs/cgroup")
 def check_supports(options: Options) -> None:
     nproc, simulated = options.nproc, options.simulate_gpus
     if simulated and not torch_can_simulate():
-        raise UsageError(f"Simulated GPUs need torch 2.13 or later, and this is {metadata.version('torch')}.")
+        raise UsageError(
+            f"Simulated GPUs need torch 2.13 or later, and this Python has {metadata.version('torch')}. "
+            "Upgrade with `pip install -U torch`; the CPU build is enough. Everything else works with this torch."
+        )
     # Real GPUs can be shared, but not simulated ones.
     if "nccl" in (options.backend or "") and (simulated < nproc if simulated else not nvml.visible_count()):
         raise UsageError(

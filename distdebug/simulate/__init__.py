@@ -8,7 +8,20 @@ import os
 
 from distdebug.probes.patches import Patches
 from distdebug.recording.sources import SourceFiles
-from distdebug.simulate import amp, cuda_api, libraries, memory_api, nccl, streams, tensors, threads, unsupported
+from distdebug.simulate import (
+    amp,
+    attention,
+    collectives,
+    cuda_api,
+    libraries,
+    memory_api,
+    nccl,
+    rng,
+    streams,
+    tensors,
+    threads,
+    unsupported,
+)
 from distdebug.simulate.gpus import GPUS
 
 
@@ -16,5 +29,6 @@ def install(patches: Patches, count: int, capacity: int | None, files: SourceFil
     import torch._dynamo  # noqa: F401  (must be imported before `is_available` says yes)
 
     GPUS.configure(count, capacity, files or SourceFiles(os.getcwd()))
-    for concern in (tensors, cuda_api, memory_api, streams, amp, nccl, libraries, unsupported, threads):
+    cuda = (tensors, cuda_api, rng, memory_api, streams, amp, attention)
+    for concern in (*cuda, nccl, collectives, libraries, unsupported, threads):
         concern.install(patches)

@@ -1,4 +1,4 @@
-"""Runs CUDA's autocast as the CPU's. GradScaler works without further help."""
+"""Runs CUDA's autocast as the CPU's, plus CUDA's float32 operators. GradScaler works without further help."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,18 @@ from typing import Any
 import torch
 
 from distdebug.probes.patches import Patches
+
+IN_FLOAT32 = {
+    *("acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log1p", "log2", "softplus"),
+    *("pow", "reciprocal", "rsqrt", "sum", "cumprod", "cumsum", "logsumexp", "softmax", "log_softmax"),
+    *("group_norm", "layer_norm", "norm", "renorm", "dist", "pdist", "cosine_similarity"),
+}
+"""The functions that CUDA's autocast runs in float32 and the CPU's leaves alone. In float16 they can overflow."""
+
+
+def widened(args: Any) -> list[Any]:
+    halves = (torch.float16, torch.bfloat16)
+    return [arg.float() if isinstance(arg, torch.Tensor) and arg.dtype in halves else arg for arg in args]
 
 
 def install(patches: Patches) -> None:

@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,35 +10,41 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _device as default_device
 
 from distdebug.probes import origins
-from distdebug.simulate import batch_norm
-from distdebug.simulate.gpus import CPU, GPUS, REAL_CPU, as_device, device_of, tensors_in
+from distdebug.simulate import amp, attention, batch_norm, refusals
+from distdebug.simulate.gpus import CPU, GPUS, REAL_CPU, Calling, Target, as_device, device_of, tensors_in
 
 _Base = torch._C.TensorBase
-_FROM_DATA = ("tensor", "as_tensor", "asarray")
+_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+_SPECIAL = _FROM_DATA | {function.__name__ for function in default_device._device_constructors()}
+_DEVICE_OPTIONS = {"device", "pin_memory", "generator"}
 
 
 class Calls(TorchFunctionMode):
     def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
         name = getattr(function, "__name__", "")
         if name == "__get__":
             return _attribute(function, args[0])
+        kwargs = kwargs or {}
         if name == "__set__" and function.__self__ is _Base.grad:
-            _check_gradient(*args)
+            refusals.check_gradient(*args)
+        elif check := refusals.CHECKS.get(function):
+            check(*args, **kwargs)
+        if name in _METHODS and args and isinstance(args[0], torch.Tensor):
+            return _METHODS[name](*args, **kwargs)
         # A method such as Tensor.unflatten calls its C++ namesake, which would be handed back here for ever.
-        if isinstance(function, types.FunctionType) and not _overrides_cpp(function):
+        if type(function) is types.FunctionType and not _overrides_cpp(function):
             # What a Python function calls has to pass through here too, including backward's hooks.
-            with self, GPUS.calling(None, CPU, checking=False):
+            with self, Calling(None, CPU, checking=False):
                 result = redispatch_function(function, kinds, args, kwargs)
             if name == "__deepcopy__":
                 GPUS.place(origins.storage(result), device_of(args[0]), None)
                 origins.mark(origins.storage(result), GPUS.here("made"))
             return result
         if function is torch.device or name == "_parse_to":
-            return _with_named_index(function, args, kwargs)
-        if name in _METHODS and args and isinstance(args[0], torch.Tensor):
-            return _METHODS[name](*args, **kwargs)
-        return _call(function, name, args, kwargs)
+            return _with_named_index(function, args, dict(kwargs))
+        if name in _SPECIAL or not _DEVICE_OPTIONS.isdisjoint(kwargs):
+            return _call(function, name, args, dict(kwargs))
+        return _ordinary_call(function, name, args, kwargs)
 
 
 def _overrides_cpp(function: Any) -> bool:
@@ -51,15 +58,6 @@ def _attribute(getter: Any, tensor: Any) -> Any:
     return value
 
 
-def _check_gradient(tensor: Any, gradient: Any) -> None:
-    in_backward = torch._C._current_graph_task_id() != -1  # where a gradient may not have its device yet
-    if isinstance(gradient, torch.Tensor) and gradient.device != tensor.device and not in_backward:
-        raise RuntimeError(
-            f"attempting to assign a gradient with device '{gradient.device}' to a tensor with device "
-            f"'{tensor.device}'. Please ensure that the gradient and the tensor are on the same device"
-        )
-
-
 def _with_named_index(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Turn a bare device index into a CUDA device, because C++ would look for an accelerator and find none."""
     if args and type(args[0]) is int:
@@ -69,49 +67,52 @@ def _with_named_index(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
+def _ordinary_call(function: Any, name: str, args: Any, kwargs: dict[str, Any], target: Target = None) -> Any:
+    """Call a function that is given no device, or whose device has been taken out and is `target`."""
+    devices = [device_of(arg) for arg in args if isinstance(arg, torch.Tensor)]
+    ambient = devices[0] if devices and isinstance(args[0], torch.Tensor) else _device_of_first(args)
+    if len(set(devices)) > 1 and torch.is_grad_enabled() and name != "__set__":
+        args = _with_gradients_sent_home(name, args)
+    if name in amp.IN_FLOAT32 and ambient != CPU and "out" not in kwargs and torch.is_autocast_enabled("cpu"):
+        args = amp.widened(args)
+    elif name == "scaled_dot_product_attention" and device_of(args[0] if args else kwargs["query"]) != CPU:
+        function = partial(attention.on_gpu, function)
+    # Indexing turns a Python list or number into a CPU tensor, and `x[0] = cpu_tensor` is a copy.
+    # ctc_loss moves its lengths in C++, where that changes nothing.
+    with Calling(target, CPU if name in ("__getitem__", "__setitem__") else ambient, checking=name != "ctc_loss"):
+        return function(*args, **kwargs)
+
+
+def _device_of_first(args: Any) -> int:
+    return next(map(device_of, tensors_in(args[:1])), CPU)
+
+
 def _call(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a constructor, or a function that is given a device or a generator."""
+    if kwargs.pop("pin_memory", False):
+        return _pinned(_call(function, name, args, kwargs))
     constructs = function in default_device._device_constructors()
     asked = kwargs.get("device")
     if asked is None and constructs:
         asked = default_device.CURRENT_DEVICE  # set_default_device's own mode would run after this one
     device = None if asked is None else GPUS.parse(asked)
-    inputs = tensors_in(args[:1])
-    ambient = device_of(inputs[0]) if inputs else CPU
-    if kwargs.pop("pin_memory", False):
-        return _pinned(_call(function, name, args, kwargs))
     if device is not None:
         kwargs["device"] = REAL_CPU
-    if name in _FROM_DATA or name in ("new_tensor", "new"):
-        if device is None and asked is None:
-            device = ambient if args and isinstance(args[0], torch.Tensor) else CPU
+    if name in _FROM_DATA:
+        if asked is None:
+            device = device_of(args[0]) if args and isinstance(args[0], torch.Tensor) else CPU
         return _from_data(function, args, kwargs, device)
-    if asked is None and constructs and all(tensor.dim() == 0 for tensor in inputs):
+    if asked is None and constructs and all(tensor.dim() == 0 for tensor in tensors_in(args[:1])):
         device = CPU  # a 0-dim input is just a number, as in `torch.arange(lengths.max())`
-    if any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args) and torch.is_grad_enabled():
-        args = _with_gradients_sent_home(name, args)
     if kwargs.get("generator") is not None:
         operands = tensors_in(args, kwargs.get("out"))
-        _check_generator(kwargs["generator"], GPUS.parse(operands[0].device) if operands and asked is None else device)
-    target = None if device is None else (device, GPUS.here("made"))
-    # Indexing turns a Python list or number into a CPU tensor, and `x[0] = cpu_tensor` is a copy.
-    # ctc_loss moves its lengths in C++, where that changes nothing.
-    with GPUS.calling(target, CPU if name in ("__getitem__", "__setitem__") else ambient, checking=name != "ctc_loss"):
-        return function(*args, **kwargs)
-
-
-def _check_generator(generator: Any, device: int | None) -> None:
-    """Refuse a generator of another device type. An operator could not: it is given only the C++ generator."""
-    if device is None:  # it is not simulated, as meta is not
-        return
-    expected, found = as_device(device).type, generator.device.type
-    if expected != found:
-        raise RuntimeError(f"Expected a '{expected}' device type for generator but found '{found}'")
+        runs_on = GPUS.parse(operands[0].device) if operands and asked is None else device
+        refusals.check_generator(kwargs["generator"], runs_on)
+    return _ordinary_call(function, name, args, kwargs, None if device is None else (device, GPUS.here("made")))
 
 
 def _with_gradients_sent_home(name: str, args: Any) -> Any:
     """In a call that legally mixes devices, move each gradient to its input's device, as autograd does."""
-    if len({device_of(arg) for arg in args if isinstance(arg, torch.Tensor)}) == 1 or name == "__set__":
-        return args
 
     def hooked(tensor: Any) -> Any:
         alias, device = tensor.view_as(tensor), device_of(tensor)
@@ -128,7 +129,7 @@ def _with_gradients_sent_home(name: str, args: Any) -> Any:
 def _from_data(function: Any, args: Any, kwargs: dict[str, Any], device: int | None) -> Any:
     """Place the result of `torch.tensor` and the like, which run no operator and may share their input's memory."""
     requires_grad = kwargs.pop("requires_grad", False)
-    with GPUS.calling(None, CPU, checking=False):
+    with Calling(None, CPU, checking=False):
         result = function(*args, **kwargs)
     if device is not None:
         result = _move(result, device, "made")
@@ -141,10 +142,12 @@ def _move(tensor: Any, device: int, how: origins.How = "moved", **options: Any) 
     source = device_of(tensor)
     options["device"] = REAL_CPU
     if source == device or tensor.is_meta:
-        with GPUS.calling(None, source, checking=True):
+        with Calling(None, source, checking=True):
             return _Base.to(tensor, **options)
-    with GPUS.calling((device, GPUS.here(how)), CPU, checking=True):
+    with Calling((device, GPUS.here(how)), CPU, checking=True):
         moved = _Base.to(tensor, **{**options, "copy": True})
+    if device == CPU and options.get("non_blocking"):
+        _pinned(moved)
     if moved.grad_fn is not None:
         # To autograd the device never changed, so it would hand the gradient on where it is.
         moved.grad_fn.register_hook(lambda grads, _: tuple(g if g is None else _move_back(g, source) for g in grads))
@@ -211,6 +214,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "type": _type,
     "type_as": lambda tensor, other: _to(tensor, other),
     "numpy": _numpy,
+    "is_shared": lambda tensor: device_of(tensor) != CPU or origins.storage(tensor).is_shared(),
     "get_device": device_of,
     "pin_memory": lambda tensor, device=None: _pinned(_Base.clone(tensor)),
     "is_pinned": lambda tensor, device=None: hasattr(origins.storage(tensor), "_distdebug_pinned"),

@@ -1,8 +1,9 @@
-"""Simulates the devices, device properties and random numbers of torch.cuda and torch.accelerator."""
+"""Simulates the devices and device properties of torch.cuda and torch.accelerator."""
 
 from collections.abc import Mapping
+from functools import wraps
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 import torch
@@ -12,15 +13,31 @@ from distdebug.simulate.gpus import CPU, GPUS, device_of
 
 _NAME = "Simulated GPU"
 _CAPABILITY = (8, 0)
+_SIZES = {
+    **dict.fromkeys(("multi_processor_count", "clock_rate", "memory_clock_rate", "memory_bus_width"), 1),
+    **dict.fromkeys(("is_integrated", "is_multi_gpu_board"), 0),
+    "L2_cache_size": 1,
+    "warp_size": 32,
+    "max_threads_per_multi_processor": 2048,
+    "regs_per_multiprocessor": 65536,
+}
 
 
 def provide(patches: Patches, functions: Mapping[str, Any]) -> None:
     """Replace each function in every module that has it, since libraries import from all of them."""
-    cuda = torch.cuda
-    for module in (cuda, cuda.memory, cuda.random, cuda.streams, cuda.graphs, torch.accelerator):
+    cuda, accelerator = torch.cuda, torch.accelerator
+    modules = (cuda, cuda.memory, cuda.random, cuda.streams, cuda.graphs, cuda.nvtx, cuda.profiler)
+    for module in (*modules, accelerator, accelerator.memory):
         for name, function in functions.items():
             if hasattr(module, name):
-                patches.replace(module, name, function)
+                patches.replace(module, name, _stand_in(function, getattr(module, name)))
+
+
+def _stand_in(function: Any, original: Any) -> Any:
+    """Give each name its own function, because torch.compile keeps tables of them and refuses a duplicate."""
+    if isinstance(function, type):
+        return function
+    return wraps(original, updated=())(lambda *args, **kwargs: function(*args, **kwargs))
 
 
 def nothing(*_args: Any, **_kwargs: Any) -> None:
@@ -51,26 +68,15 @@ def install(patches: Patches) -> None:
             "get_device_properties": _properties,
             "can_device_access_peer": lambda device, peer_device: False,
             **dict.fromkeys(("is_bf16_supported", "is_tf32_supported"), lambda *_, **__: True),
-            # There is one generator, the CPU's, so that values are those of a plain CPU run.
-            **dict.fromkeys(("manual_seed", "manual_seed_all", "seed", "seed_all"), nothing),
-            **dict.fromkeys(("set_rng_state", "set_rng_state_all"), nothing),
-            "initial_seed": torch.initial_seed,
-            "get_rng_state": lambda device=None: torch.get_rng_state(),
-            "get_rng_state_all": lambda: [torch.get_rng_state() for _ in GPUS.visible],
+            "get_sync_debug_mode": lambda: 0,
+            # These change only how fast a program runs, or what NVIDIA's profilers see.
+            **dict.fromkeys(("_sleep", "set_sync_debug_mode"), nothing),
+            **dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark", "start", "stop"), nothing),
         },
     )
-    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
-        patches.replace(torch.cuda.nvtx, name, nothing)
+    patches.replace(torch.version, "cuda", torch.version.cuda or "12.8")  # programs ask before they use bfloat16
     patches.replace(torch._C, "_get_accelerator", lambda check=False: torch.device("cuda"))
     patches.replace(torch._C, "_cuda_hasPrimaryContext", lambda index: index in GPUS.contexts)
-    patches.wrap(torch, "set_rng_state", _set_rng_state)
-    patches.replace(torch, "Generator", Generator)
-
-
-def _set_rng_state(original: Any, new_state: Any) -> None:
-    if device_of(new_state) != CPU:
-        raise TypeError("RNG state must be a torch.ByteTensor")
-    original(new_state)
 
 
 def _current_device() -> int:
@@ -97,30 +103,13 @@ class DeviceScope:
         GPUS.thread.current = self._before
 
 
-def _properties(device: Any = None) -> SimpleNamespace:
+class _Properties(SimpleNamespace):
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"A GPU's property `{name}` cannot be simulated.")
+
+
+def _properties(device: Any = None) -> _Properties:
     number = GPUS.visible[GPUS.index(device)]
     major, minor = _CAPABILITY
-    ones = ("multi_processor_count", "clock_rate", "memory_clock_rate", "memory_bus_width", "L2_cache_size")
-    fields = {"name": _NAME, "uuid": f"simulated-{number}", "total_memory": total_memory(), "warp_size": 32}
-    return SimpleNamespace(major=major, minor=minor, **fields, **dict.fromkeys(ones, 1))
-
-
-class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, torch._C.Generator)
-
-
-class Generator(torch._C.Generator, metaclass=_AnyGenerator):
-    """A CPU generator that says it is on a GPU."""
-
-    def __new__(cls, device: Any = "cpu") -> Any:
-        index = GPUS.parse(device)
-        if index is None or index == CPU:
-            return torch._C.Generator(device)
-        generator = super().__new__(cls)
-        generator._device = torch.device(device)
-        return generator
-
-    @property
-    def device(self) -> Any:
-        return self._device
+    fields = {"name": _NAME, "gcnArchName": _NAME, "uuid": f"simulated-{number}", "total_memory": total_memory()}
+    return _Properties(major=major, minor=minor, **fields, **_SIZES)

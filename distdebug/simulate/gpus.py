@@ -3,8 +3,6 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from distdebug.recording.sources import SourceFiles
 CPU = -1
 """The device index that stands for the CPU, as in `Tensor.get_device`."""
 REAL_CPU = torch.device("cpu")
+Target = tuple[int, Origin] | None
 _FORKED = (
     "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
     "you must use the 'spawn' start method"
@@ -24,12 +23,14 @@ _FORKED = (
 
 class _ThreadState(threading.local):
     current = 0
-    target: tuple[int, Origin] | None = None
+    target: Target = None
     """The device that the running call was told to put its result on."""
     ambient = CPU
     """The device of the running call's input, which the temporaries that C++ makes for it share."""
     in_gpu_operator = False
     """True inside an operator on GPU tensors, such as a functional collective, whose inner calls name no device."""
+    in_higher_order_operator = False
+    """True inside one such as flex_attention, whose Python code runs with our modes off and has to see the CPU."""
     checking = False
     """False while C++ runs by itself, as in backward, where temporaries carry no device and need no checks."""
 
@@ -44,8 +45,9 @@ class Allocation:
         self.resize(nbytes)
 
     def resize(self, nbytes: int) -> None:
-        GPUS.reserve(self.device, nbytes - self.nbytes)
-        self.nbytes = nbytes
+        if nbytes != self.nbytes:
+            GPUS.reserve(self.device, nbytes - self.nbytes)
+            self.nbytes = nbytes
 
     def __del__(self) -> None:
         self._held[self.device] -= self.nbytes
@@ -66,7 +68,9 @@ class Gpus:
         self.contexts: dict[int, Origin] = {}
         """The devices that this process has used, each with its first use."""
         self._visible: list[int] | None = None
-        self._pid: int | None = None
+        self.forked = False
+        """Whether this process was forked from one that had used a GPU."""
+        os.register_at_fork(after_in_child=self._after_fork)
 
     @property
     def visible(self) -> list[int]:
@@ -81,19 +85,18 @@ class Gpus:
 
     @property
     def initialized(self) -> bool:
-        return self._pid == os.getpid()
+        return self._visible is not None and not self.forked
 
-    @property
-    def forked(self) -> bool:
-        return self._pid not in (None, os.getpid())
+    def _after_fork(self) -> None:
+        self.forked = self._visible is not None
 
     def initialize(self) -> None:
         if self.forked:
             raise RuntimeError(_FORKED)
-        if self._pid is None:
+        if self._visible is None:
             if not self.visible:
                 raise RuntimeError("No CUDA GPUs are available")
-            self._visible, self._pid = self.visible, os.getpid()
+            self._visible = self.visible
 
     def touch(self, device: int, origin: Origin | None = None) -> None:
         """Note that a device is in use, which on a real GPU would create a context of some hundred MB."""
@@ -147,18 +150,25 @@ class Gpus:
             storage._distdebug_allocation = Allocation(device, storage.nbytes())
         origins.mark(storage, origin)
 
-    @contextmanager
-    def calling(self, target: tuple[int, Origin] | None, ambient: int, checking: bool) -> Iterator[None]:
-        state = self.thread
-        before = state.target, state.ambient, state.checking
-        state.target, state.ambient, state.checking = target, ambient, checking
-        try:
-            yield
-        finally:
-            state.target, state.ambient, state.checking = before
-
 
 GPUS = Gpus()
+
+
+class Calling:
+    """Tells the operators of one call from Python what they cannot see. `_ThreadState` has the fields."""
+
+    __slots__ = ("_other",)
+
+    def __init__(self, target: Target, ambient: int, checking: bool) -> None:
+        self._other = target, ambient, checking
+
+    def _swap(self, *_: object) -> None:
+        state = GPUS.thread
+        before = state.target, state.ambient, state.checking
+        state.target, state.ambient, state.checking = self._other
+        self._other = before
+
+    __enter__ = __exit__ = _swap
 
 
 def allocation(storage: Any) -> Allocation | None:
@@ -166,7 +176,7 @@ def allocation(storage: Any) -> Allocation | None:
 
 
 def device_of(tensor: Any) -> int:
-    held = allocation(origins.storage(tensor))
+    held = getattr(origins.storage(tensor), "_distdebug_allocation", None)
     return CPU if held is None else held.device
 
 

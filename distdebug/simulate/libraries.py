@@ -5,11 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import _dispatch, _random, _sharding_prop
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.cuda import _pin_memory_utils
+from torch.distributed.tensor import _random, _sharding_prop
 from torch.nn.parallel import comm
 
 from distdebug.probes.patches import Patches
 from distdebug.simulate.calls import Calls
+from distdebug.simulate.cuda_api import nothing
+from distdebug.simulate.gpus import REAL_CPU
 
 _SETTINGS = {
     "USE_HUB_KERNELS": "0",  # transformers would fetch CUDA kernels
@@ -21,10 +25,11 @@ def install(patches: Patches) -> None:
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
     patches.replace(torch.backends.cudnn, "is_acceptable", lambda tensor: False)
-    # DTensor's random numbers would read the state of CUDA's generator.
-    for module in (_random, _dispatch):
-        patches.replace(module, "is_rng_supported_mesh", lambda mesh: False)
     patches.wrap(_sharding_prop.ShardingPropagator, "_propagate_tensor_meta_non_cached", _with_devices)
+    patches.wrap(_random.OffsetBasedRNGTracker, "__init__", _with_devices)
+    patches.wrap(FakeTensor, "__new__", _fake_on_cpu)
+    for name in ("pin_memory", "unpin_memory"):  # with which checkpoints are staged
+        patches.replace(_pin_memory_utils, name, nothing)
     # nn.DataParallel's copies between devices exist only in CUDA builds.
     patches.replace(
         comm, "broadcast_coalesced", lambda tensors, devices, *_: [[t.to(d) for t in tensors] for d in devices]
@@ -34,10 +39,17 @@ def install(patches: Patches) -> None:
     patches.replace(comm, "reduce_add_coalesced", _reduce_add)
 
 
-def _with_devices(original: Callable[..., Any], *args: Any) -> Any:
+def _with_devices(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a function with our function mode on, which torch has switched off inside an operator."""
     with torch._C._EnableTorchFunction(), Calls():
-        return original(*args)
+        return original(*args, **kwargs)
+
+
+def _fake_on_cpu(
+    original: Callable[..., Any], cls: type, mode: Any, data: Any, device: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Let torch.export trace on the CPU. Autograd would abort the process at a fake CUDA tensor."""
+    return original(cls, mode, data, REAL_CPU if torch.device(device).type == "cuda" else device, *args, **kwargs)
 
 
 def _scatter(tensor: Any, devices: Any, chunk_sizes: Any = None, dim: int = 0, streams: Any = None) -> tuple[Any, ...]:

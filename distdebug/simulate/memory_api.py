@@ -17,6 +17,8 @@ def install(patches: Patches) -> None:
             **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated"), _reset_peak),
             **dict.fromkeys(("mem_get_info", "get_memory_info"), _free_and_total),
             **dict.fromkeys(("empty_cache", "ipc_collect", "reset_accumulated_memory_stats"), nothing),
+            **dict.fromkeys(("set_per_process_memory_fraction", "reset_peak_host_memory_stats"), nothing),
+            "get_allocator_backend": lambda: "native",
             "memory_stats": _stats,
             "memory_summary": _summary,
         },

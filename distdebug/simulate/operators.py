@@ -1,14 +1,14 @@
 """CUDA's rules for operators: which devices may meet in one, and where its result lands."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from distdebug.probes import origins
-from distdebug.simulate.gpus import CPU, GPUS, REAL_CPU, allocation, as_device, device_of, tensors_in
+from distdebug.simulate.gpus import CPU, GPUS, REAL_CPU, Calling, allocation, as_device, device_of, tensors_in
 
 aten = torch.ops.aten
 
@@ -66,19 +66,111 @@ class Operators(TorchDispatchMode):
         return False  # nothing is compiled, so torch's guard against that would only cost time
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            return NotImplemented  # a wrapper such as DTensor comes back with its plain tensors
+        for kind in types:
+            if hasattr(kind, "__tensor_flatten__"):
+                return NotImplemented  # a wrapper such as DTensor comes back with its plain tensors
+        run = _RUNNERS.get(id(op)) or _RUNNERS.setdefault(id(op), _runner(op))
         with torch._C.DisableTorchFunction():
-            if op in _WHOLE_TENSOR_COLLECTIVES and args[0].dim() != args[1].dim():
-                args = (args[0].view(-1), args[1].reshape(-1), *args[2:])  # gloo minds the shapes, and NCCL does not
-            if not hasattr(op, "overloadpacket") or op.namespace in ("c10d", "profiler") or op.is_view:
-                return op(*args, **kwargs)
-            if op.overloadpacket in _ACROSS_DEVICES:
-                return _across_devices(op, args, kwargs)
-            if op._schema.name.startswith(("aten::_foreach_", "aten::_fused_")) and isinstance(args[0], list):
-                return _for_each(op, args, kwargs)
-            return _plain(op, args, kwargs)
+            if kwargs and getattr(kwargs.get("device"), "type", None) == "cuda":  # torch had our function mode off
+                with Calling((GPUS.index(kwargs["device"]), GPUS.here("made")), CPU, checking=False):
+                    return run(args, {**kwargs, "device": REAL_CPU})
+            return run(args, kwargs or {})
+
+
+Runner = Callable[[Any, dict[str, Any]], Any]
+_RUNNERS: dict[int, Runner] = {}
+"""By the operator's id, because its hash is computed in Python. The runner keeps the operator alive."""
+
+
+def _runner(op: Any) -> Runner:
+    """Choose how to run an operator. This is done once, since a training step runs thousands."""
+    if op in _WHOLE_TENSOR_COLLECTIVES:
+        return partial(_flattened, op)
+    if not hasattr(op, "overloadpacket"):
+        return partial(_higher_order, op)
+    if op.namespace == "aten" and _is_only_composite(op):
+        return partial(_decomposed, op)
+    if op.namespace in ("c10d", "profiler") or op.is_view:
+        return partial(_unchanged, op)
+    if op.overloadpacket in _ACROSS_DEVICES:
+        return partial(_across_devices, op)
+    if op._schema.name.startswith(("aten::_foreach_", "aten::_fused_")):
+        return partial(_for_each, op)
+    return partial(_plain if _name(op) in _ANYWHERE or op.namespace != "aten" else _usually_on_one_gpu, op)
+
+
+def _unchanged(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return op._op(*args, **kwargs)
+
+
+def _is_only_composite(op: Any) -> bool:
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return (
+        torch._C._dispatch_has_kernel(op.name())
+        and has("CompositeImplicitAutograd")
+        and not has("CPU")
+        and not has("CompositeExplicitAutograd")
+    )
+
+
+def _decomposed(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator such as `to` as its parts. It arrives whole in inference mode, and inside a DTensor's op."""
+    with Operators():
+        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def _higher_order(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    GPUS.thread.in_higher_order_operator = True
+    try:
+        result = op(*args, **kwargs)
+    finally:
+        GPUS.thread.in_higher_order_operator = False
+    _place_results(result, next(map(device_of, tensors_in(args)), CPU), None)
+    return result
+
+
+def _flattened(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if args[0].dim() != args[1].dim():  # gloo minds the shapes, and NCCL does not
+        args = (args[0].view(-1), args[1].reshape(-1), *args[2:])
+    return op(*args, **kwargs)
+
+
+def _shared_gpu(values: Iterable[Any]) -> tuple[int, Any] | None:
+    """If all tensors among some values are dense and on one GPU, return it with the first one's origin."""
+    found = None
+    try:
+        for value in values:
+            if isinstance(value, torch.Tensor):
+                storage = value.untyped_storage()
+                device = storage._distdebug_allocation.device
+                if found is None:
+                    found = device, origins.computed_from(value)
+                elif device != found[0]:
+                    return None
+            elif type(value) is list and value and type(value[0]) is not int:
+                return None
+    except (AttributeError, RuntimeError):  # on the CPU, or with no storage
+        return None
+    return found
+
+
+def _usually_on_one_gpu(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Do what `_plain` does, in a fraction of its time if there is nothing to check."""
+    shared = _shared_gpu((*args, *kwargs.values()))
+    if shared is None or GPUS.forked:
+        return _plain(op, args, kwargs)
+    result = op._op(*args, **kwargs)
+    _place_results(result, *(GPUS.thread.target or shared))
+    return result
+
+
+def _place_results(result: Any, device: int, origin: origins.Origin | None) -> None:
+    for tensor in (result,) if isinstance(result, torch.Tensor) else tensors_in(result):
+        storage = origins.storage(tensor)
+        if held := allocation(storage):
+            held.resize(storage.nbytes())  # `out=` and `resize_` may have changed it
+        else:
+            GPUS.place(storage, device, origin)
 
 
 @cache
@@ -138,12 +230,7 @@ def _plain(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         device, origin = device_of(leader), origins.computed_from(leader)
     else:
         device, origin = (CPU, origins.computed_from(operands[0])) if operands else (state.ambient, None)
-    for tensor in tensors_in(result):
-        storage = origins.storage(tensor)
-        if held := allocation(storage):
-            held.resize(storage.nbytes())  # `out=` and `resize_` may have changed it
-        elif device != CPU or not written:
-            GPUS.place(storage, device, origin)
+    _place_results(result, device, None if written and device == CPU else origin)
     return result
 
 
@@ -180,6 +267,8 @@ def _across_devices(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op.overloadpacket is aten._pack_padded_sequence and device_of(args[1]) != CPU:
         where = as_device(device_of(args[1]))
         raise RuntimeError(f"'lengths' argument should be a 1D CPU int64 tensor, but got 1D {where} Long tensor")
+    if op is aten.set_.source_Tensor and device_of(args[0]) != device_of(args[1]):
+        raise RuntimeError(f"Attempted to set the storage of a tensor on {args[0].device} to one on {args[1].device}")
     result = op(*args, **kwargs)
     if op.overloadpacket is aten.copy_:
         # Backward builds a gradient by copying into zeros that it made without a device.
@@ -194,10 +283,17 @@ def _across_devices(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _for_each(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a `_foreach` operator, in which only the tensors at the same index have to share a device."""
+    if not isinstance(args[0], list):
+        return _plain(op, args, kwargs)
     lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], torch.Tensor)]
-    leaders = [_leader(op, row, row[:1] if op._schema.is_mutable else (), row) for row in zip(*lists, strict=False)]
+    number = [arg for arg in args if isinstance(arg, torch.Tensor) and device_of(arg) != CPU]
+    homes = [_shared_gpu((*row, *number)) or _home(op, (*row, *number)) for row in zip(*lists, strict=False)]
     result = op(*args, **kwargs)
-    for tensor, leader in zip(tensors_in(result), leaders, strict=False):
-        if leader is not None:
-            GPUS.place(origins.storage(tensor), device_of(leader), origins.computed_from(leader))
+    for tensor, home in zip(tensors_in(result), homes, strict=False):
+        GPUS.place(origins.storage(tensor), *home)
     return result
+
+
+def _home(op: Any, row: Sequence[Any]) -> tuple[int, Any]:
+    leader = _leader(op, row, row[:1] if op._schema.is_mutable else (), row)
+    return (CPU, None) if leader is None else (device_of(leader), origins.computed_from(leader))

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -16,12 +16,26 @@ from distdebug.simulate.gpus import GPUS, as_device
 _ids = itertools.count(1)
 
 
-class Event:
+class _Partial:
+    """Blames the simulator for an attribute that only the real class has."""
+
+    _real: type
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if hasattr(self._real, name):
+            raise AttributeError(f"`{type(self).__name__}.{name}` cannot be simulated.")
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+
+class Event(_Partial):
+    _real = torch.cuda.Event
+
     def __init__(self, *_args: Any, **_options: Any) -> None:
+        self.device: Any = None
         self._recorded: float | None = None
 
     def record(self, stream: Any = None) -> None:
-        self._recorded = time.perf_counter()
+        self._recorded, self.device = time.perf_counter(), (stream or _current_stream()).device
 
     def elapsed_time(self, end_event: "Event") -> float:
         """Return the milliseconds that the CPU took between the two events."""
@@ -35,7 +49,9 @@ class Event:
     wait = synchronize = nothing
 
 
-class Stream:
+class Stream(_Partial):
+    _real = torch.cuda.Stream
+
     def __init__(self, device: Any = None, priority: int = 0, *, default: bool = False, **_options: Any) -> None:
         self.device_index = GPUS.index(device)
         self.device = as_device(self.device_index)
@@ -50,6 +66,10 @@ class Stream:
 
     def query(self) -> bool:
         return True
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
 
     def is_capturing(self) -> bool:
         return False
@@ -107,6 +127,11 @@ def _stream_scope(stream: Stream | None) -> Iterator[None]:
             _set_stream(earlier)
 
 
+def _record_stream(tensor: Any, stream: Stream) -> None:
+    if tensor.is_cpu and torch._C._current_graph_task_id() == -1:  # a gradient may not have its device yet
+        raise NotImplementedError("record_stream needs a CUDA tensor, and this one is on the CPU")
+
+
 def install(patches: Patches) -> None:
     functions = {
         "Stream": Stream,
@@ -119,6 +144,6 @@ def install(patches: Patches) -> None:
         "is_current_stream_capturing": lambda: False,
     }
     provide(patches, functions)
-    patches.replace(torch.Tensor, "record_stream", nothing)
+    patches.replace(torch.Tensor, "record_stream", _record_stream)
     patches.replace(torch, "Stream", Stream)
     patches.replace(torch, "Event", Event)

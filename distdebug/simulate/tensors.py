@@ -25,6 +25,7 @@ def install(patches: Patches) -> None:
     patches.replace(torch.UntypedStorage, "cuda", _storage_cuda)
     for kind in _LEGACY_TYPES:
         patches.replace(torch.cuda, f"{kind}Tensor", _legacy_type(f"{kind}Tensor"))
+    patches.wrap(torch, "set_default_tensor_type", _set_default_type)
     registry = [(1, _location, _restore), *torch.serialization._package_registry]
     patches.replace(torch.serialization, "_package_registry", registry)
     ForkingPickler.register(torch.Tensor, _reduce)
@@ -32,7 +33,7 @@ def install(patches: Patches) -> None:
 
 
 def _device(tensor: Any) -> Any:
-    if (index := device_of(tensor)) != CPU:
+    if (index := device_of(tensor)) != CPU and not GPUS.thread.in_higher_order_operator:
         return as_device(index)
     with torch._C.DisableTorchFunction():
         return torch._C.TensorBase.device.__get__(tensor)
@@ -106,6 +107,12 @@ class _LegacyType(type):
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and value.type() == f"torch.cuda.{cls.__name__}"
+
+
+def _set_default_type(original: Callable[[Any], None], kind: Any) -> None:
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    original(name.replace(".cuda.", "."))
+    torch.set_default_device("cuda" if ".cuda." in name else None)
 
 
 def _legacy_type(name: str) -> type:

@@ -12,6 +12,7 @@ from distdebug.simulate.cuda_api import provide
 _FEATURES = {
     "A GPU's utilisation, power, clock and temperature": (
         *("utilization", "memory_usage", "device_memory_used", "power_draw", "clock_rate", "temperature"),
+        "list_gpu_processes",
     ),
     "CUDA graphs": ("graph", "make_graphed_callables", "graph_pool_handle"),
     "CUDA's allocator": ("memory_snapshot", "_record_memory_history", "_dump_snapshot", "caching_allocator_alloc"),

@@ -84,6 +84,10 @@ ONE_GPU = {
     "next(iter(torch.utils.data.DataLoader(ones('cpu'), pin_memory=True))).is_pinned()": "True",
     "by_default('cuda', lambda: torch.ones(2) + torch.tensor([1.0, 2.0]))": GPU0,
     "mixed_precision()": "torch.float16",
+    "within(torch.inference_mode(), lambda: ones('cpu').cuda())": GPU0,
+    "within(torch.inference_mode(), lambda: ones(0).t().reshape(-1).half())": GPU0,
+    "within(torch.inference_mode(), lambda: ones(0).cpu())": "cpu",
+    "within(torch.inference_mode(), lambda: F.linear(ones(0), ones('cpu')))": MIXED,
     "adam_state(0, 0, fused=True)": GPU0,
     "moved_under_its_optimizer()": MIXED,
     "side_stream()": r"\(False, True, True\)",
@@ -343,19 +347,7 @@ TWO_GPUS = {
 RULES = ONE_GPU | TWO_GPUS
 
 # The simulator does not follow CUDA in these.
-NOT_SIMULATED = {
-    "(ones(0).requires_grad_() * 2).backward(ones('cpu'))",
-    "ones('cpu').record_stream(torch.cuda.current_stream())",
-    "ones('cpu').set_(ones(0))",
-    "ones(0).apply_(abs)",
-    "ones(0).is_shared()",
-    "ones(0).tensor_split(index(0))[0]",
-    "ones(0).to('cpu', non_blocking=True).is_pinned()",
-    "ones(0).untyped_storage().device",
-    "torch.FloatTensor(ones(0))",
-    "torch._foreach_mul([ones('cpu')], scalar(0))[0]",
-    "torch.meshgrid(index(0), index('cpu'), indexing='ij')[0]",
-}
+NOT_SIMULATED = {"ones(0).untyped_storage().device", "torch.FloatTensor(ones(0))"}
 # These depend on what a kernel computes, or on NCCL within one process. The stand-in has neither.
 NEED_REAL_GPUS = {
     "mixed_precision()",

@@ -16,11 +16,11 @@ from distdebug.recording.ranks import Rank
 from distdebug.recording.signatures import TRANSFERS
 from distdebug.text.words import group_ranks, paragraphs, size, who
 
-_NO_CUDA = re.compile(
+NO_CUDA = re.compile(
     r"not compiled with CUDA|doesn't have NCCL built in|no NVIDIA driver|No CUDA GPUs|no attribute '_cuda_|"
     r"only supported with GPUs|deserialize object on a CUDA device|Cannot access accelerator device|"
     r"not linked with support for cuda|without ATen_cuda|from the 'CUDA' backend|no accelerator support is found|"
-    r"instantiate dummy base class|cannot be simulated\.$"
+    r"instantiate dummy base class"
 )
 _KERNEL_FAULTS = {
     "device-side assert": "The usual cause is an index out of range, such as a token id or a class label; the rank's "
@@ -35,20 +35,11 @@ _SET_DEVICE = 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'
 
 @rule("no-gpu", "device", Stage.EXCEPTION, "The code needs CUDA, and there is none.", order=20)
 def no_gpu(failure: Failure) -> Explanation | None:
-    if failure.job.recording.manifest.simulated_gpus or not _NO_CUDA.search(failure.error.message):
+    if failure.job.recording.manifest.simulated_gpus or not NO_CUDA.search(failure.error.message):
         return None
     nproc, place = len(failure.job.ranks), describe.place(failure.error.stack)
     hint = f"run it on simulated GPUs, with simulate_gpus={nproc} or --simulate-gpus {nproc}."
     return failure.explain(f"{who(failure.ranks)} asked for CUDA, and there is none here, at {place}.", "", hint)
-
-
-@rule("not-simulated", "device", Stage.EXCEPTION, "The code needs a part of CUDA that cannot be simulated.", order=20)
-def not_simulated(failure: Failure) -> Explanation | None:
-    if not (failure.job.recording.manifest.simulated_gpus and _NO_CUDA.search(failure.error.message)):
-        return None
-    place = describe.place(failure.error.stack)
-    summary = f"{who(failure.ranks)} used a part of CUDA that simulated GPUs do not have, at {place}."
-    return failure.explain(summary, "", "skip that call while simulating, or run on a real GPU.")
 
 
 @rule(

@@ -18,6 +18,8 @@ from distdebug.recording import events as ev
 from distdebug.recording import signatures
 
 _FOR_EVER = timedelta(days=20)  # longer would overflow a 32-bit count of milliseconds
+device_types = dist.ProcessGroup._device_types.fget
+"""Lists the devices for which a group really has a backend. The simulator changes the property to hide some."""
 
 
 class Groups(Probe):
@@ -204,7 +206,7 @@ class Groups(Probe):
 
 def backends_of(handle: Any) -> dict[Any, Any]:
     """Return torch's backend objects in a ProcessGroup, by device."""
-    backends = {device: handle._get_backend(device) for device in handle._device_types}
+    backends = {device: handle._get_backend(device) for device in device_types(handle)}
     return {device: getattr(backend, "wrapped_pg", backend) for device, backend in backends.items()}
 
 

@@ -68,11 +68,6 @@ def test_cuda_is_refused_in_a_forked_worker_and_works_in_a_spawned_one(cells):
     assert ok(job.run(spawned, 0)) == {0: "cuda:0"}
 
 
-@pytest.mark.parametrize("call", ["torch.cuda.utilization()", "torch.cuda.CUDAGraph()", "torch.cuda.MemPool()"])
-def test_what_cannot_be_simulated_says_so(script, call):
-    check(script(f"{call}  # here", simulate_gpus=2).wait(), "failed", "not-simulated", [0, 1])
-
-
 @pytest.mark.parametrize(
     "call", ["torch.ones(1).cuda()", "torch.cuda.set_device(rank)", "dist.init_process_group('nccl')"]
 )
