@@ -133,6 +133,7 @@ class Dataflow:
         while pending:
             holder = pending.pop()
             parts = {part for part in holder.holds - found if part.kind == "data" and part.name != ANY_NAME}
+            parts = {part for part in parts if not isinstance(self._scope.get(part.name), type)}  # a named tuple, say
             found |= parts
             pending += parts
         return found

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import CUDA, ok, printed
+from helpers import CUDA, SAMPLES, ok, printed
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
@@ -198,3 +198,9 @@ def test_code_is_not_run_again_where_that_could_do_harm(script, monkeypatch, tmp
         assert exported.reproduced is None and why in str(exported)
         assert "Not checked" in nbformat.read("repro.ipynb", 4).cells[0].source
     assert Path("runs.txt").read_text() == "xx"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["format-1-repro.ipynb", "format-2-repro.ipynb"])
+def test_a_released_repro_still_runs(name):
+    assert rerun(SAMPLES / name).startswith("The same finding came back")
