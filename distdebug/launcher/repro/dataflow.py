@@ -57,6 +57,7 @@ class Dataflow:
         """`scope` has the variables' present values, which tell what a name that is called stands for."""
         self._scope = scope
         self.variables = {name: Variable(name) for name in (_SETTINGS, ANY_NAME)}
+        self._submodules: dict[str, set[str]] = {}
         self.future: dict[str, Step] = {}
         """The imports from `__future__`, which hold for every later cell."""
         for number, statement in enumerate(statements):
@@ -66,27 +67,27 @@ class Dataflow:
         """Return the variable that a name stands for now, and the submodules that were imported through it."""
         if (variable := self.variables.get(name)) is None:
             return [self.variables[ANY_NAME]] if name in self._scope and not hasattr(builtins, name) else []
-        if variable.kind != "import":
-            return [variable]
-        return [variable, *(each for key, each in self.variables.items() if key.startswith(f"{name}."))]
+        return [variable, *map(self.variables.__getitem__, self._submodules.get(name, ()))]
 
     def _reach(self, names: Iterable[str], *, calling: bool) -> set[Variable]:
         found: set[Variable] = set()
-        pending = [variable for name in names for variable in self.lookup(name)]
-        while pending:
-            if (variable := pending.pop()) not in found:
-                found.add(variable)
-                pending += variable.holds
-                called = {name for actions in variable.later for name in actions.reads} if calling else ()
-                pending += (each for name in called for each in self.lookup(name))
+        looked_up = set(names)
+        new = {variable for name in looked_up for variable in self.lookup(name)}
+        while new:
+            found |= new
+            called = {name for it in new for actions in it.later for name in actions.reads} if calling else set()
+            new = set[Variable]().union(*(it.holds for it in new), *map(self.lookup, called - looked_up)) - found
+            looked_up |= called
         return found
 
     def _set_off_by(self, first: Actions) -> list[Actions]:
         """Add what the user's functions do that are called here, or passed to a call. The ranks' calls do not count."""
-        acting, seen = [first], set[Variable]()
+        acting, seen, asked = [first], set[Variable](), set[str]()
         for actions in acting:
             calls = (call for call in actions.calls if not (self._only_reads(call) or self._starts_something(call)))
-            called = self._reach((name for call in calls for name in (call.callee[0], *call.arguments)), calling=False)
+            names = {name for call in calls for name in (call.callee[0], *call.arguments)} - asked
+            called = self._reach(names, calling=False)
+            asked |= names
             acting += (later for variable in called - seen for later in variable.later)
             seen |= called
         return acting
@@ -111,6 +112,8 @@ class Dataflow:
         if isinstance(node, ast.ImportFrom) and node.module == "__future__":
             self.future.setdefault(ast.unparse(node), step)
         for name in does.binds:
+            if "." in name:
+                self._submodules.setdefault(name.partition(".")[0], set()).add(name)
             if name not in self.variables or self.variables[name] not in kept:
                 self.variables[name] = Variable(name, _kind_of(node, name))
             elif self.variables[name].kind != _kind_of(node, name):
