@@ -103,6 +103,15 @@ def _folder(name: str, value: Any) -> str:
     return os.fspath(value)
 
 
+def _paths(name: str, value: Any) -> str:
+    given = value if isinstance(value, (list, tuple)) else [value]
+    paths = [path for each in given for path in _folder(name, each).split(os.pathsep) if path]
+    paths = [os.path.abspath(os.path.expanduser(path)) for path in paths]
+    if absent := [path for path in paths if not os.path.exists(path)]:
+        raise UsageError(f"{name} must name folders or files, and there is no {absent[0]}.")
+    return os.pathsep.join(paths)
+
+
 @dataclass(frozen=True)
 class Option:
     accepts: Any
@@ -170,7 +179,7 @@ class Options:
         None,
         float,
         seconds,
-        "Seconds that ranks may wait for a silent peer before the job counts as hung. "
+        "Seconds that ranks may wait for a silent peer, or all stand still, before the job counts as hung. "
         "Under NCCL the default is the group's own timeout.",
         "SECONDS",
     )
@@ -184,6 +193,15 @@ class Options:
     )
     silent_checks: str = _option(
         "sampled", str, ("sampled", "off", "every-step"), "How often to look for drift, NaN and the like.", "HOW"
+    )
+    libraries: str = _option(
+        "",
+        AnyPath | Sequence[AnyPath],
+        _paths,
+        "Folders or files that hold a library, such as a vendored framework, so that findings point at your call into "
+        f"it. In one string, separate them with '{os.pathsep}'.",
+        "PATHS",
+        recorded=False,
     )
     out: str | None = _option(
         None, AnyPath, _folder, "An empty folder for the recording, if not in distdebug-runs/.", "DIR", recorded=False

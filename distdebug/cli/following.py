@@ -1,5 +1,6 @@
 """Follows a live job in a terminal, for `run` and `watch`."""
 
+import math
 import signal
 import sys
 import time
@@ -16,12 +17,13 @@ from distdebug.recording.logs import Log, label
 from distdebug.text.words import capital
 
 _CHUNK = 1 << 20
+_BURST = 1.0
 _REMIND_EVERY = 10.0
 
 
 def follow(start: Callable[[], LiveSession], json_path: Path | None, strict: bool) -> None:
     """Start a job, stream its logs until it settles, end it, print the report and exit."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _interrupt_once()
     session, stopped = start(), False
     with job_of(session) as job:
         stream = _Stream(session.logs)
@@ -29,10 +31,26 @@ def follow(start: Callable[[], LiveSession], json_path: Path | None, strict: boo
             _follow(session, stream)
         except KeyboardInterrupt:
             stopped = True
+            session.note_interrupt()
     stream.copy(final=True)
     click.echo()
     code = conclude(job, json_path, strict)
     sys.exit(130 if stopped else code)
+
+
+def _interrupt_once() -> None:
+    """Take a burst of signals for one. `timeout` signals a command and then its group, which would lose the report."""
+    first = -math.inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal first
+        if time.monotonic() - first >= _BURST:
+            first = time.monotonic()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as it is for a shell's background job
+        signal.signal(signal.SIGINT, interrupt)
 
 
 def _follow(session: LiveSession, stream: "_Stream") -> None:

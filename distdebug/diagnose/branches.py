@@ -9,9 +9,13 @@ from distdebug.diagnose.source import Source
 from distdebug.diagnose.stacks import fork, forwards, lines
 from distdebug.recording.events import Frame, Stack, user_frames
 from distdebug.text import syntax
-from distdebug.text.words import capital, who
+from distdebug.text.words import capital, shorten, who
 
 _WIDTH = 70
+_JUMPS = (ast.Continue, ast.Break, ast.Return)
+_ONE_RANK_DECORATORS = {"rank_zero_only", "on_process", "on_local_process"}
+_ONE_RANK_DECORATORS |= {"on_main_process", "on_local_main_process", "on_last_process"}
+"""Lightning's and accelerate's ways to write `if rank == 0`."""
 
 
 def header(source: Source, frame: Frame, node: ast.stmt | ast.ExceptHandler) -> Frame:
@@ -53,7 +57,51 @@ def guard(source: Source, side: Side, other: Side) -> Frame | None:
     found += _early_exits(source, side, other)
     if len(found) > 1:
         found.sort(key=lambda each: not source.reads_rank(each[0], each[1].test))
-    return header(source, *found[0]) if found else None
+    by_rank = found and source.reads_rank(found[0][0], found[0][1].test)
+    decorator = None if by_rank else _decorator(source, fork(side.stack, other.stack)[0])
+    return decorator or (header(source, *found[0]) if found else None)
+
+
+def _decorator(source: Source, frames: Stack) -> Frame | None:
+    """Return the decorator by which a framework runs one of these frames' functions on one rank only."""
+    for frame in reversed(frames):
+        for line, name in syntax.decorators(source.text(frame), frame.line):
+            if name in _ONE_RANK_DECORATORS:
+                return source.line(frame, line, _WIDTH)
+    return None
+
+
+def is_by_rank(source: Source, guard: Frame) -> bool:
+    """Whether a line that `guard` returned decides by the rank, and not by the data."""
+    statement = syntax.statement_at(source.text(guard), guard.line)
+    return source.reads_rank(guard, statement.test) if isinstance(statement, ast.If) else guard.code.startswith("@")
+
+
+def conditions(source: Source, stack: Stack) -> Iterator[tuple[Frame, ast.expr]]:
+    """Yield each line, with its test, that decides whether a stack's lines are reached. The innermost comes first."""
+    for frame in reversed(user_frames(stack)):
+        around = reversed(source.enclosing(frame))
+        before = reversed(syntax.statements_before(source.text(frame), frame.line))
+        tests = [it for it in around if isinstance(it, ast.If) and _block_with(it, frame.line)]
+        tests += [it for it in before if isinstance(it, ast.If) and isinstance(it.body[-1], _JUMPS)]
+        yield from ((header(source, frame, it), it.test) for it in tests)
+
+
+def rank_guard(source: Source, stack: Stack) -> Frame | None:
+    """Return the line that lets only some ranks come to a stack's lines, if the source shows one."""
+    by_rank = (line for line, test in conditions(source, stack) if source.reads_rank(line, test))
+    return next(by_rank, None) or _decorator(source, user_frames(stack))
+
+
+def framework_call(source: Source, stack: Stack) -> str:
+    """Return the function of a library that the user's innermost line called, unless that is torch's."""
+    depth = max((depth for depth, frame in enumerate(stack) if frame.user), default=len(stack))
+    if below := [frame for frame in stack[depth + 1 :] if not frame.file.startswith("torch/")]:
+        text = source.text(stack[depth])
+        calls = [node for node in source.statement(stack[depth]).nodes if isinstance(node, ast.Call)]
+        named = {syntax.callee(text, call): ast.unparse(call.func) for call in calls}
+        return next((shorten(named[frame.function], _WIDTH) for frame in below if frame.function in named), "")
+    return ""
 
 
 def depends_on(condition: Frame | None) -> str:

@@ -1,6 +1,6 @@
 """Ranks that have gone different ways, and so hang. The rules of `Stage.DIVERGENCE` say why they did."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -17,7 +17,7 @@ from distdebug.recording.issuers import purpose
 from distdebug.recording.ops import Op
 from distdebug.recording.ranks import Rank
 from distdebug.recording.signatures import TRANSFERS, signature
-from distdebug.text.words import capital, count, group_ranks, minority, ordinal, paragraphs, who
+from distdebug.text.words import capital, count, group_ranks, listing, minority, ordinal, paragraphs, who
 
 # Orders for answers that count only when nothing better explains the place where the ranks stopped.
 EARLIER, WEAK, FALLBACK = 200, 300, 400
@@ -88,6 +88,8 @@ class Divergence:
     kind: Literal["", "mismatch", "abandoned", "cycle"] = ""
     """How the hang was proved: the ops conflict, a rank has finished without its op, or ranks wait for each other."""
     cycle: str = ""
+    elsewhere: Sequence[ev.Group] = ()
+    """Other groups whose ranks have parted in the same way. Those ranks are on the `sides` too."""
 
     @classmethod
     def of(cls, job: Analysis, ops: Mapping[int, Op | None], key: Callable[[Op], Hashable]) -> "Divergence":
@@ -185,7 +187,9 @@ class Divergence:
         )
 
     def _table(self) -> str:
-        return describe.table([self._row(side) for side in self.sides[:_MOST_SIDES]])
+        table = describe.table([self._row(side) for side in self.sides[:_MOST_SIDES]])
+        others = listing([describe.group_name(group) for group in self.elsewhere], most=3)
+        return paragraphs(table, others and f"The same happens in {others}.")
 
     def _row(self, side: Side) -> list[str]:
         counted = ""
@@ -210,21 +214,45 @@ class Divergence:
 
 def find_divergence(job: Analysis) -> list[Divergence]:
     """Return the divergence that the job hangs at, if it does. Any other would only follow from it."""
-    found = _mismatch(job) or _abandoned(job) or _cycle(job)
+    found = _joined(_mismatches(job)) or _joined(_abandoned(job)) or _cycle(job)
     return [found] if found else []
 
 
-def _mismatch(job: Analysis) -> Divergence | None:
-    slot = next((slot for slot in job.differing_slots if slot.mismatched), None) if job.hung or job.over else None
-    if slot is None:
-        return None
-    ended = [rank for rank in job.missing(next(iter(slot.values()))) if job.recording.has_ended(job.ranks[rank])]
-    return replace(Divergence.of(job, {**slot, **dict.fromkeys(ended)}, _arguments), kind="mismatch")
+def _joined(found: Iterator[Divergence]) -> Divergence | None:
+    """Return the first divergence, with the ranks of other groups that have made the same mistake."""
+    first = next(found, None)
+    if first is None or len(first.ranks) == len(first.job.ranks):
+        return first
+    ways = {_way(side): side for side in first.sides}
+    for other in found if len(ways) == len(first.sides) else ():
+        same = len(other.sides) == len(ways) and set(map(_way, other.sides)) == ways.keys()
+        if same and set(other.ranks).isdisjoint(first.ranks):
+            for side in other.sides:
+                mine = ways[_way(side)]
+                mine.ranks = sorted(mine.ranks + side.ranks)
+            if (group := other.ops[0].group).id not in [each.id for each in (first.ops[0].group, *first.elsewhere)]:
+                first.elsewhere = [*first.elsewhere, group]
+    first.sides.sort(key=lambda side: len(side.ranks))
+    return first
+
+
+def _way(side: Side) -> Hashable:
+    call = side.call
+    return side.op and (lines(side.op), call.op, call.dtype, call.shapes, call.reduce, call.unit)
+
+
+def _mismatches(job: Analysis) -> Iterator[Divergence]:
+    for slot in (slot for slot in job.differing_slots if slot.mismatched) if job.hung or job.over else ():
+        ended = [rank for rank in job.missing(next(iter(slot.values()))) if job.recording.has_ended(job.ranks[rank])]
+        # Arguments can be compared only within one kind of op. In all_to_all they differ from rank to rank anyway.
+        keys: list[Callable[[Op], Hashable]] = [lambda op: op.call.op]
+        if all(op.call.op == "all_to_all" for op in slot.values()):
+            keys += [lambda op: op.call.dtype, lines]
+        key = next((key for key in keys if len(set(map(key, slot.values()))) > 1), _arguments)
+        yield replace(Divergence.of(job, {**slot, **dict.fromkeys(ended)}, key), kind="mismatch")
 
 
 def _arguments(op: Op) -> Hashable:
-    if op.call.op in TRANSFERS:
-        return op.rank
     if op.call.op == "all_to_all":
         return op.call.op, op.call.dtype, op.call.sizes, op.call.expects
     return tuple(signature(op.call, op.rank, op.group).values())
@@ -240,11 +268,10 @@ def _destroying(rank: Rank) -> Op | None:
     return next((op for op in rank.waits_for if op.call.op == "destroy_process_group"), None)
 
 
-def _abandoned(job: Analysis) -> Divergence | None:
+def _abandoned(job: Analysis) -> Iterator[Divergence]:
     for op in sorted(job.hung.values(), key=lambda op: op.start):
         if op.call.op != "destroy_process_group" and (gone := finished_without(job, op)):
-            return replace(Divergence.of(job, {**op.slot, **dict.fromkeys(gone)}, lambda _: True), kind="abandoned")
-    return None
+            yield replace(Divergence.of(job, {**op.slot, **dict.fromkeys(gone)}, lambda _: True), kind="abandoned")
 
 
 def _cycle(job: Analysis) -> Divergence | None:

@@ -35,10 +35,12 @@ class Pipeline:
             or stage(Stage.STALL)
             or (stage(Stage.FINISHED) if job.settled else [])
         )
+        findings += stage(Stage.TRANSFERS) if job.over else []
         healthy = not any(finding.severity == "error" for finding in findings)
         silent = stage(Stage.NON_FINITE)
         if healthy and not silent:  # after a NaN there is nothing left to compare
             silent = stage(Stage.OPTIMIZER) + stage(Stage.DRIFT, find_drift) + stage(Stage.DATA)
+            silent = silent or stage(Stage.ISOLATION)
         return stage(Stage.RECOVERY) + findings + silent + (self._slow() if healthy else [])
 
     def _slow(self) -> list[Finding]:

@@ -35,6 +35,8 @@ class Stage(Enum):
     """For waits that cannot be proved to be endless. Only the first rule that answers counts."""
     FINISHED = auto()
     """Once, for a job that ended with no fault, so these rules may take the time to read every op."""
+    TRANSFERS = auto()
+    """Once, for a job that has ended or was stopped, also by a fault that a bad transfer may have caused."""
     NON_FINITE = auto()
     """Also after a fault, since a NaN may explain a later crash."""
     OPTIMIZER = auto()
@@ -43,6 +45,8 @@ class Stage(Enum):
     """Given the first `Drift` between replicas. Only the first rule that answers counts."""
     DATA = auto()
     """For anything else that is wrong with a job that is still training, such as its data."""
+    ISOLATION = auto()
+    """For ranks that do not work together at all, if no other silent bug was found."""
     SLOW = auto()
     """For lost time. For a job with no error: now and then while it runs, and once it has ended."""
 

@@ -3,6 +3,8 @@
 from distdebug.recording import events as ev
 from distdebug.recording.model import Recording
 
+RENUMBER = "make `world_size` the number of processes that are started, and number them from 0."
+
 
 def waiting(recording: Recording) -> dict[int, ev.RendezvousBegan]:
     """Return the ranks that are inside init_process_group, each with what it was given."""

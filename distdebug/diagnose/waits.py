@@ -1,5 +1,6 @@
 """Who waits for whom, and which of those waits can never end."""
 
+import ast
 import math
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
@@ -11,10 +12,12 @@ from distdebug.recording import signatures
 from distdebug.recording.model import Recording
 from distdebug.recording.ops import Op
 from distdebug.recording.ranks import Rank
+from distdebug.text import syntax
 
 Answer = TypeVar("Answer")
 _ONE_SIDED = ("send", "recv", "gather", "scatter", "destroy_process_group")
 
+_POLL_DEPTH = 3
 _LONG_WAIT = 3.0
 """A wait of so many seconds, in a job that was then ended from outside, is worth a finding."""
 
@@ -151,6 +154,35 @@ def stalls(recording: Recording) -> list[Stall]:
     return found
 
 
+@dataclass(frozen=True)
+class Standstill:
+    """No rank waits for an op, and none has recorded any progress `since`. They may all be computing, though."""
+
+    ranks: list[int]
+    """The ranks that have not ended."""
+    since: float
+    on_store: list[int]
+    """Those that wait on a store, and so presumably for the others."""
+
+
+def standstill(recording: Recording) -> Standstill | None:
+    live = [rank for rank in recording.recorded if not recording.has_ended(rank)]
+    if not live or any(not it.started or it.waits_for or it.run.paused or it.run.rendezvous for it in live):
+        return None
+    ends = [event.t for rank in recording.ranks for event in (rank.started, rank.run.outcome, rank.exited) if event]
+    stores = {rank.number: wait.since for rank in live if (wait := rank.store_wait)}
+    since = max(*ends, *(rank.run.last_progress for rank in recording.ranks), min(stores.values(), default=0.0))
+    return Standstill([rank.number for rank in live], since, list(stores))
+
+
+def is_spinning(recording: Recording, stack: ev.Stack) -> bool:
+    """Whether a rank that uses the CPU may only be polling: it is in a `while` of the user's, not deep in a library."""
+    for frame in ev.user_frames(stack[-_POLL_DEPTH:])[-1:]:
+        around = syntax.enclosing(recording.sources.get(frame.file, ""), frame.line)
+        return any(isinstance(loop, ast.While) for loop in [it for it in around if isinstance(it, syntax.LOOPS)][-1:])
+    return False
+
+
 def timeout(recording: Recording, hang_timeout: float | None) -> ev.TimedOut | None:
     """Return the timeout that has run out, if any. Under `record` no launcher keeps one, so it is inferred."""
     if recording.manifest.source != "record":
@@ -161,6 +193,10 @@ def timeout(recording: Recording, hang_timeout: float | None) -> ev.TimedOut | N
     longest = max((heard - stall.silent_since for stall in found), default=0.0)
     if recording.closed and longest >= _LONG_WAIT:
         return ev.TimedOut(int(longest), t=heard)
+    if (still := standstill(recording)) and not recording.unrecorded:
+        samples = [recording.ranks[rank].run.current_sample for rank in still.ranks]
+        if still.on_store or all(it and (it.state != "busy" or is_spinning(recording, it.stack)) for it in samples):
+            longest = heard - still.since
     return ev.TimedOut(hang_timeout, t=heard) if hang_timeout is not None and longest >= hang_timeout else None
 
 

@@ -16,6 +16,16 @@ _ABORT_SECONDS = 10
 _REBUILD_SECONDS = 30
 
 
+def record(session: Session, taker: StackTaker, *, thorough: bool = False) -> None:
+    """Record an interrupt, with where it finds the ranks. It takes `thorough` to see a rank that holds the GIL."""
+    with session.read() as recording:
+        running = [rank.number for rank in recording.ranks if rank.started and not recording.has_ended(rank)]
+    stacks = taker.quick_stacks(running)
+    stacks |= {rank: taker.main_stack(rank) for rank in running if thorough and rank not in stacks}
+    with session.changed:
+        session.append(ev.Interrupted(session.verdict.status in ("running", "paused"), stacks))
+
+
 def recover(session: Session, workers: WorkerGroup, epoch: int, stack_taker: Callable[[], StackTaker]) -> bool:
     """Free the ranks and rebuild their process groups, and record how that went. Returns whether it worked."""
 
@@ -23,11 +33,8 @@ def recover(session: Session, workers: WorkerGroup, epoch: int, stack_taker: Cal
         for rank in ranks:
             session.append(ev.InterruptFailed(rank, stack_taker().main_stack(rank), workers.ranks[rank].is_suspended))
 
-    with session.read() as recording:
-        running = [rank.number for rank in recording.ranks if rank.started and not recording.has_ended(rank)]
-    stacks = stack_taker().quick_stacks(running)
+    record(session, stack_taker())
     with session.changed:
-        session.append(ev.Interrupted(session.verdict.status in ("running", "paused"), stacks))
         on_nccl = any(group.timeout for rank in session.recording.ranks for group in rank.groups.values())
         messages = _open_receives(session.recording)
     everyone = range(session.nproc)

@@ -8,8 +8,9 @@ from contextlib import nullcontext, suppress
 
 import psutil
 
-from distdebug.diagnose.waits import Stall, stalls
+from distdebug.diagnose.waits import Stall, Standstill, is_spinning, stalls, standstill
 from distdebug.launcher import machine
+from distdebug.launcher.idleness import Idleness
 from distdebug.launcher.stacks import StackTaker
 from distdebug.launcher.workers import WorkerGroup
 from distdebug.recording import events as ev
@@ -22,6 +23,10 @@ _IDLE_TICK = 0.5
 _SAMPLE_EVERY = 0.5
 _LOOK_AFTER = 1.0
 """How long ranks wait for a peer before the peer's stack is taken, and how often after that."""
+_SHORTEST_STANDSTILL = 3.0
+"""Over less time, ranks that only get no turn on a crowded machine would look idle."""
+_STILL_FOR = 5.0
+"""With no `hang_timeout`, how long all ranks have to be idle before the report says where they are."""
 
 
 class Monitor:
@@ -48,7 +53,12 @@ class Monitor:
         self._available = machine.available_memory()
         self._oom_kills = machine.oom_kills()
         # A thread each, because taking a stack or asking NVML can be slow and must not delay a finding.
-        loops = {"monitor": self._follow, "stall detector": self._look_at_stalls, "sampler": self._sample_resources}
+        loops = {
+            "monitor": self._follow,
+            "stall detector": self._look_at_stalls,
+            "standstill detector": self._look_at_standstills,
+            "sampler": self._sample_resources,
+        }
         for name, loop in loops.items():
             threading.Thread(target=self._keep_running, args=(name, loop), daemon=True).start()
 
@@ -173,6 +183,37 @@ class Monitor:
         """Return the stalls, except waits for a paused rank, which are never a hang."""
         ranks = self._recording.ranks
         return [s for s in stalls(self._recording) if not any(ranks[number].run.paused for number in s.awaited)]
+
+    def _look_at_standstills(self) -> None:
+        """Notice when no rank waits for an op, and none gets anywhere either."""
+        limit = self._hang_timeout
+        window = max(limit, _SHORTEST_STANDSTILL) if limit else _STILL_FOR
+        idleness, before = Idleness(window), None
+        while not self._stopped.wait(_LOOK_AFTER):
+            with self._session.changed:
+                run, still = self._recording.run.run, self._standstill()
+            if still is None or still != before:
+                idleness, before = Idleness(window), still
+                continue
+            now, processes = time.time(), self._workers.processes()
+            idle = idleness.measure({rank: processes[rank] for rank in still.ranks if rank in processes}, now)
+            if not (now - still.since >= window if limit else idle.issuperset(still.ranks)):
+                continue
+            self._record_stacks(set(still.ranks), run, thorough=False)
+            if limit and self._is_stuck(still, idle):
+                self._record_stacks(set(still.ranks), run, thorough=True)
+                with self._session.read():  # a rank may have moved while the stacks were taken
+                    if self._standstill() == still:
+                        self._append(ev.TimedOut(limit), run)
+
+    def _standstill(self) -> Standstill | None:
+        return standstill(self._recording) if self._session.verdict.status == "running" else None
+
+    def _is_stuck(self, still: Standstill, idle: set[int]) -> bool:
+        """Ranks that all import, compile or prepare data hold nobody up, however long they take."""
+        with self._session.read() as recording:
+            samples = [recording.ranks[rank].run.current_sample for rank in still.ranks if rank not in idle]
+            return bool(still.on_store) or all(it and is_spinning(recording, it.stack) for it in samples)
 
     def _record_stacks(self, ranks: set[int], run: int, *, thorough: bool) -> None:
         taker = self._stack_taker()

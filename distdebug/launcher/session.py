@@ -262,7 +262,7 @@ class LiveSession(Session):
         return super().placement()
 
     def stack_taker(self) -> StackTaker:
-        return StackTaker(self.workers, dict(self._cells), self.recording.sources)
+        return StackTaker(self.workers, dict(self._cells), self.recording.sources, self.options.libraries)
 
     def stacks(self, *, native: bool = False) -> Stacks:
         """Take the stacks of the ranks that are running code, and use the recorded ones for the rest."""
@@ -305,6 +305,13 @@ class LiveSession(Session):
             if not self._closed and not self._recovered and self.report().status != "ok":
                 self._recover()
         return self.report()
+
+    def note_interrupt(self) -> None:
+        """Record where an interrupt finds the ranks, for a job that is about to be closed and not recovered."""
+        with self.guard("stack sampler"):
+            explained = any(finding.severity == "error" for finding in self.verdict.findings)
+            if self.verdict.status == "running" and not (explained or self._closed):
+                interrupting.record(self, self.stack_taker(), thorough=True)
 
     def _recover(self) -> bool:
         self.require_ranks()

@@ -47,9 +47,11 @@ def dump(pid: int, *, native: bool = False, pausing: bool = True) -> list[dict[s
 
 
 class StackTaker:
-    def __init__(self, workers: WorkerGroup, cells: Mapping[str, tuple[str, str]], sources: Mapping[str, str]) -> None:
+    def __init__(
+        self, workers: WorkerGroup, cells: Mapping[str, tuple[str, str]], sources: Mapping[str, str], libraries: str
+    ) -> None:
         self._workers = workers
-        self.files = SourceFiles(workers.root)
+        self.files = SourceFiles(workers.root, libraries=libraries)
         self.files.claim(*{path for worker in workers.ranks for path in worker.claimed})
         self.files.labels = {filename: label for filename, (label, _) in cells.items()}
         self.files.texts = {**sources, **dict(cells.values())}

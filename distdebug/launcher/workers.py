@@ -29,6 +29,7 @@ from distdebug.options import Options
 from distdebug.rank import channel, entry
 from distdebug.rank import protocol as p
 from distdebug.recording.folder import Folder
+from distdebug.recording.sources import LIBRARIES
 
 _TORCHRUN_ONLY = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 """How the variables begin that torchrun sets and `torch.multiprocessing.spawn` does not."""
@@ -294,6 +295,8 @@ def environment_under_debugger(options: Options) -> dict[str, str]:
     }
     if "inline" in os.environ.get("MPLBACKEND", ""):  # the notebook's backend needs a kernel
         ours["MPLBACKEND"] = "Agg"
+    if options.libraries:
+        ours[LIBRARIES] = options.libraries
     inherited = {k: v for k, v in os.environ.items() if not (options.simulate_gpus and k == "CUDA_VISIBLE_DEVICES")}
     return inherited | ours
 

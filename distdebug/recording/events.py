@@ -386,6 +386,7 @@ class Role(str, Enum):
     STATE_DICT = "state dict"
     FULL_TENSOR = "full tensor"
     OBJECTS = "objects"
+    METRIC = "metric"
     SHADOW = "shadow"
     """join() issues the op for a rank that has run out of batches."""
 
@@ -488,10 +489,38 @@ class Waiting(Event):
     since: float
     queued: tuple[int, ...] = ()
     """The first op of each channel that was issued but has not started, because its stream is stuck."""
+    polls: bool = False
+    """Whether the program keeps asking if the ops have completed, instead of waiting for them."""
 
 
 class Resumed(Event):
     pass
+
+
+class WaitingOnStore(Event):
+    """The program has stopped until a store has these keys. With no keys, that wait is over."""
+
+    keys: tuple[str, ...] = ()
+    stack: Stack = ()
+    since: float = 0.0
+
+
+class Trained(Event):
+    """A rank that has issued no op has stepped an optimizer."""
+
+    site: int
+    shares: bool
+    """Whether it has another way to its peers, such as shared memory, a queue or a store."""
+    accelerate_on: str = ""
+    """The type of device on which accelerate runs, if it takes this rank for the only process."""
+
+
+class ModuleOrder(Event):
+    """The modules that ZeRO-3 gathered in the latest forwards: each one's path, and the site of its first call."""
+
+    latest: int
+    """The number of the last of these forwards, counted from 1 in each run."""
+    forwards: tuple[tuple[tuple[str, int], ...], ...]
 
 
 StepKind = Literal["loader", "batch", "exhausted", "forward", "backward", "optimizer", "span"]
@@ -808,6 +837,8 @@ class NonFinite(Event):
     """False if it may have come from a module before this one, whose output was no longer there to check."""
     forward: int | None = None
     parameter: str = ""
+    float16: bool = False
+    """Whether a weight or an output was in float16."""
     microbatch: Microbatch | None = None
     """In a pipeline. If its direction is not "forward", the value came in the gradient that the next stage sent."""
 
@@ -1009,7 +1040,7 @@ class Exited(Event):
 
 
 class StackSample(Event):
-    """Where a rank was while others waited for it."""
+    """Where a rank was while others waited for it, or while all stood still."""
 
     rank: int
     stack: Stack

@@ -232,7 +232,7 @@ class Recording:
             case ev.Waiting():
                 ops = [rank.unfinished[op] for op in event.ops if op in rank.unfinished]
                 queued = (rank.unfinished[op] for op in event.queued if op in rank.unfinished)
-                run.wait = Wait(ops, event.kind, event.since, {op.channel: op.seq for op in queued})
+                run.wait = Wait(ops, event.kind, event.since, {op.channel: op.seq for op in queued}, event.polls)
                 for op in ops:
                     op.waited_since, op.held = event.since, event.kind == "held"
             case ev.RendezvousBegan():

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from distdebug.recording import events as ev
-from distdebug.recording.signatures import signature
+from distdebug.recording.signatures import bits, may_underfill, signature
 
 
 @dataclass(slots=True, eq=False)
@@ -58,8 +58,19 @@ class Slot(dict[int, Op]):
         if first.channel.any_source:
             return False
         agreed: dict[str, object] = {}
+        excused = "op" if self.underfilled else None
         terms = (term for op in self.values() for term in signature(op.call, op.rank, op.group).items())
-        return any(agreed.setdefault(name, value) != value for name, value in terms)
+        return any(agreed.setdefault(name, value) != value for name, value in terms if name != excused)
+
+    @property
+    def underfilled(self) -> bool:
+        """Whether a send went, or can go, into a larger buffer. Earlier releases held such a transfer back."""
+        if len(self) != 2:
+            return False
+        ends = {op.call.op: op for op in self.values() if may_underfill(op.call, op.group) and not op.held}
+        return (
+            len(ends) == 2 and not ends["send"].channel.any_source and bits(ends["send"].call) < bits(ends["recv"].call)
+        )
 
 
 @dataclass(eq=False)

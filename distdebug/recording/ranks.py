@@ -20,6 +20,7 @@ class Wait:
     since: float
     queued: dict[Channel, int]
     """For each channel, the sequence number from which on the rank's ops are stuck in a queue."""
+    polls: bool = False
 
 
 @dataclass
@@ -122,6 +123,11 @@ class Rank:
         if self.run.wait is None or self.run.outcome or self.exited:
             return []
         return [op for op in self.run.wait.ops if op.end is None]
+
+    @property
+    def store_wait(self) -> ev.WaitingOnStore | None:
+        wait = self.run.last(ev.WaitingOnStore)
+        return wait if wait and wait.keys and not (self.run.outcome or self.exited) else None
 
     @property
     def finished(self) -> bool:

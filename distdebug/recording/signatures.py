@@ -38,8 +38,7 @@ def signature(call: Call, rank: int, group: Group) -> dict[str, object]:
             **{f"{rank}>{peer}": n for peer, n in zip(group.members, call.sizes, strict=False)},
             **{f"{peer}>{rank}": n for peer, n in zip(group.members, call.expects, strict=False)},
         }
-    bits = re.search(r"\d+", call.dtype)
-    sizes = tuple(size * (int(bits[0]) if bits else 8) for size in call.sizes)
+    sizes = bits(call)
     return {
         "op": sizes if call.op in TRANSFERS else (call.op, sizes, call.root, call.reduce),
         # Moving another dtype's data as raw bytes is deliberate.
@@ -48,3 +47,14 @@ def signature(call: Call, rank: int, group: Group) -> dict[str, object]:
         # Layers of one size gather alike, so only the unit shows that a rank skipped one.
         **({"unit": call.unit} if call.unit else {}),
     }
+
+
+def bits(call: Call) -> tuple[int, ...]:
+    """Return an op's sizes in bits."""
+    width = re.search(r"\d+", call.dtype)
+    return tuple(size * (int(width[0]) if width else 8) for size in call.sizes)
+
+
+def may_underfill(call: Call, group: Group) -> bool:
+    """Whether this is the program's own send or recv on gloo, which lets a recv's buffer be larger than the send."""
+    return call.op in TRANSFERS and call.is_direct and call.device == "cpu" and "gloo" in group.backend

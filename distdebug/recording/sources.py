@@ -10,7 +10,7 @@ import sysconfig
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
@@ -20,6 +20,8 @@ from distdebug.recording.events import Frame, Stack
 from distdebug.text.words import printable, shorten
 
 OWN_CODE = str(Path(__file__).parents[1]) + os.sep
+LIBRARIES = "DISTDEBUG_LIBRARIES"
+"""The variable that carries the option `libraries` to the ranks."""
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib(?:64)?/python3\.\d+)/")
 _GENERATED = re.compile(r"/torchinductor_[^/]*/")
@@ -36,8 +38,11 @@ Position = tuple[str, int, str]
 class SourceFiles:
     """Knows what to call each source file of a job, and which files are the user's."""
 
-    def __init__(self, root: str, *, local: bool = True) -> None:
+    def __init__(self, root: str, *, local: bool = True, libraries: str = "") -> None:
         """Unless they are `local`, the files are another machine's, and none is opened."""
+        marked = filter(None, (libraries or os.environ.get(LIBRARIES, "")).split(os.pathsep))
+        paths = (os.path.normpath(os.path.join(root, path)) for path in marked)
+        self._marked = tuple(path if path.endswith(".py") else os.path.join(path, "") for path in paths)
         self._local = local
         self._root = os.path.join(root, "")
         self._libraries: dict[str, str] = {}
@@ -69,10 +74,16 @@ class SourceFiles:
         self._libraries |= {match[1]: _parent(match[1]) for match in filter(None, map(_TORCH.fullmatch, filenames))}
 
     def is_users(self, filename: str) -> bool:
+        if filename.startswith(self._marked) and filename not in self.user_paths:
+            return False
         if filename in self.labels or filename.startswith(self.user_paths):
             return True
         library = filename.startswith(("<", OWN_CODE, _STANDARD_LIBRARY, *self._libraries))
-        return not (library or _INSTALLED.match(filename) or _GENERATED.search(filename))
+        return not (library or _INSTALLED.match(filename) or _GENERATED.search(filename) or self._site_of(filename))
+
+    def _site_of(self, filename: str) -> str:
+        """Return the folder that a file's package was installed in, as by `pip install --target`, or else ""."""
+        return _site_of(filename) if self._local else ""
 
     def is_users_frame(self, frame: FrameType) -> bool:
         return self.is_users(frame.f_code.co_filename)
@@ -82,6 +93,7 @@ class SourceFiles:
             return self.labels[filename]
         home = max(filter(filename.startswith, self._libraries), key=len, default=None)
         short = filename.removeprefix(self._libraries[home]).removeprefix("src/") if home else filename
+        short = short if home or self.is_users(filename) else short.removeprefix(self._site_of(filename))
         return printable(_INSTALLED.sub("", short).removeprefix(_STANDARD_LIBRARY).removeprefix(self._root))
 
     def frame(self, filename: str, line: int, function: str) -> Frame:
@@ -132,6 +144,23 @@ def _without_ours(positions: list[Position]) -> list[Position]:
             kept.append(position)
             in_ours = in_detour = False
     return kept
+
+
+@lru_cache(maxsize=4096)
+def _site_of(filename: str) -> str:
+    path = Path(filename)
+    parts = (path, *path.parents[:-1]) if path.is_absolute() else ()
+    return next((_parent(str(part)) for part in parts if part.name in _installed_in(str(part.parent))), "")
+
+
+@cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """Return the files and folders that an installer has put directly in a folder, going by its records."""
+    names: set[str] = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with suppress(OSError):
+            names.update(re.findall(r"^[^/,\n]+", Path(record).read_text(errors="replace"), re.MULTILINE))
+    return frozenset(names)
 
 
 @cache

@@ -80,6 +80,12 @@ def _function_at(source: str, line: int) -> ast.AST:
     return functions[-1] if functions else parse(source)
 
 
+def decorators(source: str, line: int) -> Iterator[tuple[int, str]]:
+    """Yield the line and the library's name of each decorator of the function around a line."""
+    for node in getattr(_function_at(source, line), "decorator_list", ()):
+        yield node.lineno, callee(source, node if isinstance(node, ast.Call) else ast.Call(node, [], []))
+
+
 def statements_before(source: str, line: int) -> list[ast.stmt]:
     """Return the statements above a line in the blocks that it is in, within its function."""
     nodes = dict.fromkeys([_function_at(source, line), *enclosing(source, line)])

@@ -251,4 +251,21 @@ def live_waits(recording: Recording, now: float) -> list[str]:
         if now - stall.silent_since < _WORTH_MENTIONING:
             sentence += " (it keeps running steps, which hang_timeout takes for progress)"
         sentences.append(sentence + ".")
-    return sentences
+    return sentences + _live_standstill(recording, now)
+
+
+def _live_standstill(recording: Recording, now: float) -> list[str]:
+    stores = {rank.number: wait for rank in recording.ranks if (wait := rank.store_wait)}
+    sentences = [
+        f"{who(ranks, 'has', 'have')} waited {now - wait.since:.0f} s for {listing(list(map(repr, wait.keys)), 3)} "
+        f"in a store{describe.at(wait.stack)}."
+        for ranks, wait in group_ranks(stores, lambda wait: (wait.keys, wait.stack))[:4]
+        if now - wait.since >= _WORTH_MENTIONING
+    ]
+    still = waits.standstill(recording)
+    seen = {rank: it for rank in still.ranks if (it := recording.ranks[rank].run.current_sample)} if still else {}
+    if sentences or not still or [rank for rank, it in seen.items() if it.state == "idle"] != still.ranks:
+        return sentences
+    places = group_ranks({rank: describe.place(it.stack) for rank, it in seen.items()})[:4]
+    where = ", and ".join(f"{who(ranks, 'was', 'were')} last seen idle at {place}" for ranks, place in places)
+    return [f"no rank has made progress for {now - still.since:.0f} s: {where}."]

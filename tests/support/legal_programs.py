@@ -105,6 +105,16 @@ LEGAL = {
     "data moved as bytes": """
         dist.broadcast(torch.empty(8, dtype=torch.uint8) if rank else torch.ones(2), 0)
     """,
+    "independent models whose scores are gathered at the end": """
+        model = nn.Linear(2, 1); optimizer = torch.optim.SGD(model.parameters(), 0.1 * (1 + rank))
+        model(torch.rand(2)).backward(); optimizer.step()
+        dist.all_gather_object([None] * world, model.bias.item())
+    """,
+    "a recv of the size that was sent first": """
+        size = torch.tensor(3)
+        if rank == 0: dist.send(size, 1); dist.send(torch.ones(3), 1)
+        if rank == 1: dist.recv(size, 0); dist.recv(torch.empty(8)[:size], 0)
+    """,
     "a fork and a pool": """
         import multiprocessing
         with multiprocessing.Pool(1) as pool: assert pool.map(abs, [-1]) == [1]

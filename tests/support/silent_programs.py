@@ -375,7 +375,7 @@ for _ in range(4):
     optimizer.zero_grad(); net(batch()).sum().backward()
     for p in net.parameters(): dist.all_reduce(p.grad)
     optimizer.step()""",
-    "a model for each rank": "model, optimizer = net, sgd(net); train()",
+    "a model for each rank": "model, optimizer = net, sgd(net); train(); dist.barrier()",
     "replicas in a subgroup": """groups = [dist.new_group([0, 1]), dist.new_group([2])]
 model = DDP(net, process_group=groups[rank // 2]); optimizer = sgd(model); train()""",
     "rank 0 evaluates other weights at the end": WRAPPED + "train()\nif rank == 0: net[0].weight.data.zero_()",
@@ -392,9 +392,11 @@ net(batch() + delta).sum().backward(); attack.step(); train()""",
 for _ in range(3):
     fast = copy.deepcopy(net); inner = sgd(fast); fast(batch()).sum().backward(); inner.step(); train(1)""",
     "a sweep of rates": """optimizer = torch.optim.SGD(net.parameters(), lr=0.1**rank)
-for (x,) in DataLoader(data, 4, sampler=DistributedSampler(data)): step(net(x).sum())""",
+for (x,) in DataLoader(data, 4, sampler=DistributedSampler(data)): step(net(x).sum())
+dist.barrier()""",
     "an ensemble": """torch.manual_seed(rank); net = nn.Linear(4, 2); optimizer = sgd(net)
-for (x,) in DataLoader(data, 8, sampler=DistributedSampler(data, 1, 0)): step(net(x).sum())""",
+for (x,) in DataLoader(data, 8, sampler=DistributedSampler(data, 1, 0)): step(net(x).sum())
+dist.barrier()""",
     "federated averaging": """optimizer = sgd(net)
 for (x,) in DataLoader(data, 4, sampler=DistributedSampler(data)): step(net(x).sum())
 dist.all_gather_object([None] * world, net.state_dict())""",

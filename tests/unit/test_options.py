@@ -38,6 +38,7 @@ def test_run_has_the_flags_that_apply_to_a_script():
         "simulate_gpus",
         "simulate_gpu_memory",
         "silent_checks",
+        "libraries",
     }
     assert {parameter.name for parameter in run.params} & set(OPTIONS) == documented
 

@@ -65,11 +65,12 @@ def different_units(divergence: Divergence) -> Explanation | None:
 def different_root(divergence: Divergence) -> Explanation | None:
     if not (calls := _same_call(divergence)) or calls.odd.root == calls.rest.root:
         return None
+    name = "src" if calls.odd.op in ("broadcast", "scatter") else "dst"
     return calls.explain(
-        f"rank {calls.odd.root} as its root",
-        f"rank {calls.rest.root}",
+        f"{name}={calls.odd.root}",
+        f"{name}={calls.rest.root}",
         "All ranks must name the same root.",
-        "pass one `src` or `dst` everywhere. It is a global rank, in a subgroup too.",
+        f"pass one `{name}` everywhere. It is a global rank, in a subgroup too.",
     )
 
 
@@ -101,8 +102,8 @@ def different_reduce_op(divergence: Divergence) -> Explanation | None:
 
 @_mismatch(
     "different-shape",
-    "Ops that pair up have different sizes. This includes all_to_all's splits, and a recv whose buffer is not the size "
-    "of the send.",
+    "Ops that pair up have different sizes. This includes all_to_all's splits, and a recv whose buffer is too small, "
+    "or under NCCL too large.",
 )
 def different_shape(divergence: Divergence) -> Explanation | None:
     if not (calls := _same_call(divergence)):
@@ -164,13 +165,20 @@ def _splits(calls: _Calls, slot: Slot) -> Explanation | None:
     wrong = [pair for pair, n in sent.items() if expected.get(pair, n) != n]
     if not wrong:
         return None
-    involved = Counter(rank for pair in wrong for rank in set(pair))
     sender, receiver = pair = wrong[0]
     return calls.divergence.explain(
         f"in all_to_all, rank {sender} sends rank {receiver} {sent[pair]} elements, "
         f"but rank {receiver} expects {expected[pair]}.",
         "Each rank's output splits must be what the others' input splits send to it.",
         "exchange the split sizes with an all_to_all first, and size the output from them.",
-        culprits=sorted(rank for rank, times in involved.items() if times == max(involved.values())),
+        culprits=_accounting_for(wrong),
         order=calls.order,
     )
+
+
+def _accounting_for(pairs: list[tuple[int, int]]) -> list[int]:
+    """Return few ranks that between them are in all these pairs: those in the most, then the same for the rest."""
+    blamed: set[int] = set()
+    while involved := Counter(rank for pair in pairs if blamed.isdisjoint(pair) for rank in set(pair)):
+        blamed |= {rank for rank, times in involved.items() if times == max(involved.values())}
+    return sorted(blamed)

@@ -158,7 +158,7 @@ def uneven_loop(divergence: Divergence) -> Explanation | None:
     "conditional-collective",
     "desync",
     Stage.DIVERGENCE,
-    "The op is under an `if` that only some ranks entered.",
+    "Or it is under another `if` that only some ranks entered.",
     order=140,
 )
 def conditional_collective(divergence: Divergence) -> Explanation | None:
@@ -166,13 +166,63 @@ def conditional_collective(divergence: Divergence) -> Explanation | None:
     candidates = sorted(divergence.peers_now_and_earlier(), key=lambda each: (each[2] or 0, each[0].in_wrapper))
     for side, other, order in candidates:
         if side.op and (guard := branches.guard(divergence.job.source, side, other)):
-            zeros = ", with zeros if it has nothing to add" * bool(side.call.reduce)
-            reached = f"reached {side.call.op} at {describe.place(side.stack)}"
-            return divergence.explain(
-                f"{who(side.ranks)} {reached}, and {who(other.ranks)} did not.",
-                f"{branches.depends_on(guard).strip()} {capital(who(other.ranks))} {divergence.doing(other)}.",
-                f"have every rank make the call{zeros}, or all_reduce what the test reads so that all decide alike.",
-                [(side.ranks, guard)],
-                order=order,
-            )
+            return _explain_condition(divergence, side, other, guard, order)
     return None
+
+
+@rule(
+    "conditional-collective",
+    "desync",
+    Stage.DIVERGENCE,
+    "The op is under a test of the rank.",
+    order=65,
+)
+def collective_for_some_ranks(divergence: Divergence) -> Explanation | None:
+    """An op that the source keeps to some ranks is the fault, even if the others have since run more of a loop."""
+    source = divergence.job.source
+    for side, other in divergence.peers:
+        if side.op is None or side.in_model or not (guard := branches.guard(source, side, other)):
+            continue
+        # With an `else`, or if this line has worked before, the other ranks have a call of their own to match it.
+        has_else = getattr(syntax.statement_at(source.text(guard), guard.line), "orelse", None)
+        earlier = (op for op in side.first.run.ops if op.end and op.start < side.op.start)
+        has_worked = any(op.stack == side.stack for op in earlier)
+        if branches.is_by_rank(source, guard) and not (has_else or has_worked):
+            return _explain_condition(divergence, side, other, guard, None)
+    return None
+
+
+def _explain_condition(
+    divergence: Divergence, side: Side, other: Side, guard: ev.Frame, order: int | None
+) -> Explanation:
+    source, place = divergence.job.source, describe.place(side.stack)
+    call, by_rank = branches.framework_call(source, side.stack), branches.is_by_rank(source, guard)
+    reached = f"called `{call}` at {place}" if call else f"reached {side.call.op} at {place}"
+    needs = f"`{call}` issues {side.call.op}, which needs every rank of its group. " * bool(call)
+    # Of two equal sides, one that came through a test of its rank is at fault, unless the other did too.
+    is_tie = len(divergence.sides) == 2 and len(side.ranks) == len(other.ranks)
+    breaks_tie = is_tie and by_rank and not (other.op and branches.guard(source, other, side))
+    return divergence.explain(
+        f"{who(side.ranks)} {reached}, and {who(other.ranks)} did not.",
+        f"{needs}{branches.depends_on(guard).strip()} {capital(who(other.ranks))} {divergence.doing(other)}.",
+        _make_unconditional(side.call, bool(call), by_rank=by_rank),
+        [(side.ranks, guard)],
+        culprits=side.ranks if breaks_tie else None,
+        order=order,
+    )
+
+
+def _make_unconditional(call: ev.Call, through_framework: bool, *, by_rank: bool) -> str:
+    if call.role is ev.Role.METRIC:
+        return "log it on every rank; or, to log one rank's value, pass rank_zero_only=True in place of sync_dist=True."
+    if through_framework and call.op == "barrier":
+        how = ""
+    elif not call.is_direct or through_framework:
+        how = ", and keep only the use of its result under the condition" * by_rank
+    elif call.reduce in ("SUM", "AVG") and call.op != "barrier":
+        how = ", with zeros if it has nothing to add"
+    else:
+        how = ", also those that only send or only receive" * (call.root is not None)
+    # Ranks cannot agree on a test of their own numbers.
+    agree = ", or all_reduce what the test reads so that all decide alike" * (not by_rank)
+    return f"have every rank make the call{how}{agree}."

@@ -1,10 +1,11 @@
 """A rank raised an exception that no more exact rule explains, or ran out of memory."""
 
-from distdebug.diagnose import describe, waits
+from distdebug.diagnose import branches, describe, rendezvous, waits
+from distdebug.diagnose.errors import lost_peer
 from distdebug.diagnose.failure import Failure
 from distdebug.diagnose.findings import Explanation
 from distdebug.diagnose.registry import Stage, rule
-from distdebug.recording.events import Allocation
+from distdebug.recording.events import Allocation, user_frames
 from distdebug.text.words import columns, size, who
 
 _MODEL_PARTS = {"parameter": "parameters", "gradient": "gradients", "optimizer": "optimizer state"}
@@ -33,14 +34,20 @@ def _hint(failure: Failure) -> str:
     if error.type == "EOFError" and error.message == "EOF when reading a line":
         return "ranks have no keyboard, so input() gets nothing: pass the value as an argument."
     if "gloo" in error.message and "rank < size" in error.message:
-        return "make `world_size` the number of processes that are started, and number them from 0."
+        return rendezvous.RENUMBER
     if error.type == "NameError" and job.recording.run.cell:
         return "ranks do not share the notebook's variables or imports: define the name in a cell, or job.push() it."
     if everyone:
         return f"start at {place}; every rank that ran it failed there."
+    if guard := branches.rank_guard(job.source, error.stack):
+        return f"start at {place}. Whether a rank runs it depends on `{guard.code}` at {guard.place}."
     others = [rank for rank in job.ranks if rank.started and rank.number not in failure.ranks]
     if others and all(rank.stopped and not waits.stopped_in(rank) for rank in others):
         return f"start at {place}. The other ranks were ended, and might have failed there too."
+    if all(rank.error and not lost_peer(rank.error) for rank in others):
+        return f"start at {place}. The other ranks failed elsewhere."
+    if branch := next((line for line, _ in branches.conditions(job.source, user_frames(error.stack)[-1:])), None):
+        return f"start at {place}. Other ranks may not have run it: that depends on `{branch.code}` at {branch.place}."
     return f"compare the inputs of {place} on {who(failure.ranks)} with the other ranks'."
 
 
@@ -52,6 +59,8 @@ def out_of_memory(failure: Failure) -> Explanation | None:
     match allocations:
         case [Allocation(kind="variable") as largest, *_] if largest.tensors > 1:
             hint = f"keep less in `{largest.name}`: store .item() or .detach().cpu(), not the tensors themselves."
+        case [Allocation(kind="model"), *_] if failure.first.fsdp.units:
+            hint = "shard the model over more ranks or in smaller units, or use a smaller dtype."
         case [Allocation(kind="model"), *_]:
             hint = "shard the model with FSDP, or use a smaller dtype."
         case _:

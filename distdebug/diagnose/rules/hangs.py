@@ -37,9 +37,10 @@ def rank_finished(divergence: Divergence) -> Explanation | None:
     if divergence.kind != "abandoned":
         return None
     (op,), gone = divergence.ops, next(side.ranks for side in divergence.sides if side.op is None)
+    waiting = set(divergence.ranks) - set(gone)
     them = "it" if len(gone) == 1 else "them"
     return divergence.explain(
-        f"{who(gone)} finished, but {who(op.slot, 'waits', 'wait')} for {them} in {op.call.op}.",
+        f"{who(gone)} finished, but {who(waiting, 'waits', 'wait')} for {them} in {op.call.op}.",
         _FIRST_BATCH * (op.call.op == "connect"),
         {
             "connect": "call dist.barrier() on the group before its first batch.",

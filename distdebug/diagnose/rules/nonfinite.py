@@ -38,7 +38,8 @@ def non_finite(job: Analysis) -> Explanation | None:
     place, why, hint = _origin(event)
     if len(ranks) == len(job.ranks) > 1 and event.step > 1 and event.where in ("module", "loss"):
         hint = f"it came on all ranks at once, as when training diverges, so lower the learning rate. Or {hint}"
-    if event.step == 1 and event.where == "module":
+    emptied = job.source.search(sites[event.site], lambda statement: "to_empty" in statement.calls)
+    if emptied and event.step == 1 and event.where == "module":
         hint += " After to_empty(), also check that every weight and buffer was initialised."
     spread = ", and the reduction of gradients passes it to every rank" if len(ranks) < len(job.ranks) else ""
     harm = "" if event.where == "weights" else f"After the optimizer's step `{event.parameter}` was not finite{spread}."
@@ -87,8 +88,8 @@ def _origin(event: ev.NonFinite) -> tuple[str, str, str]:
             return (
                 f"in {'' if event.exact else 'or just before '}{name}",
                 "The model's inputs and weights were finite.",
-                "look there for a division by 0, a log or sqrt of 0 or less, a softmax over a fully masked row, or an "
-                f"overflow in float16. {'' if event.exact else _EXACTLY}".strip(),
+                f"look there for {'an overflow in float16, ' * event.float16}a division by 0, a log or sqrt of 0 or "
+                f"less, or a softmax over a fully masked row. {'' if event.exact else _EXACTLY}".strip(),
             )
         case "loss":
             return (
@@ -104,9 +105,10 @@ def _origin(event: ev.NonFinite) -> tuple[str, str, str]:
                 "finite. torch.autograd.set_detect_anomaly(True) names the op.",
             )
         case "weights":
+            eps = " (Adam's default eps is 0 in float16)" * event.float16
             return (
                 f"in the parameter {name}",
                 "It was so before this step's forward, and no earlier loss or sampled gradient showed it.",
-                "check the optimizer's settings (Adam's default eps is 0 in float16), and what else writes to it.",
+                f"check the optimizer's settings{eps}, and what else writes to it.",
             )
     return "in or before the loss", "", f"run it again: {_EXACTLY}"

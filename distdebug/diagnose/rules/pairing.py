@@ -78,12 +78,13 @@ def different_lines(job: Analysis) -> Explanation | None:
         ours, theirs = fork(odd.stack, rest.stack)
         combines = odd.call.op in ("all_reduce", "all_gather", "reduce_scatter")
         if combines and ours and theirs and _are_two_steps(job.source, ours[0], theirs):
+            filler = "zeros" if odd.call.reduce in ("SUM", "AVG") else "a value that counts for nothing"
             return _explain(
                 divergence,
                 f"{odd.call.op} combined {ours[0].place} on {who(odd.ranks)} with {theirs.place} on {who(rest.ranks)}.",
                 "At other times all ranks are at one of these lines together. The shapes match, so nothing "
                 "failed, but the result mixes two different values.",
-                "run both calls on every rank, with zeros where a rank has nothing to add.",
+                f"run both calls on every rank, with {filler} where a rank has nothing to add.",
             )
     return None
 
@@ -190,3 +191,31 @@ def never_matched(job: Analysis) -> Explanation | None:
                 locate([(ranks, op.stack)]),
             )
     return None
+
+
+@rule(
+    "oversized-recv",
+    "desync",
+    Stage.TRANSFERS,
+    "A recv's buffer is larger than what was sent. gloo allows that, and leaves the rest of the buffer as it was.",
+    severity="warning",
+)
+def oversized_recv(job: Analysis) -> Explanation | None:
+    slots = [slot for slot in job.differing_slots if slot.underfilled]
+    if not slots:
+        return None
+    ends = [{op.call.op: op for op in slot.values()} for slot in slots]
+    send, recv = ends[0]["send"], ends[0]["recv"]
+    alike = [each for each in ends if lines(each["recv"]) == lines(recv)]
+    return Explanation(
+        sorted({op.rank for each in alike for op in each.values()}),
+        f"rank {send.rank} sent {describe.tensors(send.call)}, "
+        f"but rank {recv.rank} received into {describe.tensors(recv.call)}, which is larger.",
+        paragraphs(
+            describe.table([describe.op_row([op.rank], op) for op in (recv, send)]),
+            "gloo filled the start of the buffer, and the rest holds what it held before. "
+            "NCCL needs equal sizes, and may hang here.",
+        ),
+        "make the buffer match what is sent; if the shape varies, send it first.",
+        locate([([op.rank], op.stack) for op in (recv, send)]),
+    )

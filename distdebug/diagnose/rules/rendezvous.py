@@ -7,8 +7,6 @@ from distdebug.diagnose.registry import Stage, rule
 from distdebug.recording import events as ev
 from distdebug.text.words import capital, group_ranks, paragraphs, who
 
-_RENUMBER = "make `world_size` the number of processes that are started, and number them from 0."
-
 
 def _outside(call: ev.RendezvousBegan) -> str:
     return (
@@ -59,7 +57,7 @@ def rendezvous_mismatch(job: Analysis) -> Explanation | None:
     calls = rendezvous.waiting(job.recording)
     if outside := [rank for rank, call in calls.items() if call.rank >= call.world_size > 0]:
         call = calls[outside[0]]
-        return _explain(job, outside, f"rank {outside[0]} {_outside(call)}", "", _RENUMBER)
+        return _explain(job, outside, f"rank {outside[0]} {_outside(call)}", "", rendezvous.RENUMBER)
     if not _is_hopeless(job, calls):
         return None
     points: dict[int, object] = {rank: rendezvous.meeting_point(call) for rank, call in calls.items()}

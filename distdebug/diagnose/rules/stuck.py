@@ -8,7 +8,8 @@ from distdebug.diagnose.findings import Explanation, locate
 from distdebug.diagnose.registry import Stage, rule
 from distdebug.recording import events as ev
 from distdebug.recording.ranks import Rank
-from distdebug.text.words import capital, group_ranks, paragraphs, who
+from distdebug.recording.signatures import TRANSFERS
+from distdebug.text.words import capital, group_ranks, listing, paragraphs, who
 
 _DATALOADER = "utils/data/dataloader.py"
 _QUEUE = ("waits on a queue", "make the other end always answer, in a `finally`, and give get() a timeout.")
@@ -17,6 +18,14 @@ _BLOCKERS = {
     _DATALOADER: ("waits for a DataLoader", "look at what the dataset or its worker is waiting for."),
     "queue.py": _QUEUE,
     "queues.py": _QUEUE,
+    "file_baton.py": (
+        "waits for an extension's build",
+        "delete the file `lock` in its build folder, if no build runs.",
+    ),
+    "multiprocessing/synchronize.py": (
+        "waits on a lock, an event or a barrier",
+        "look at the process that should free it.",
+    ),
     "concurrent/futures/": ("waits for a future", "look at what its thread or process is waiting for."),
     "filelock/": ("waits for a file lock", "release the lock before any collective: its holder may be waiting in one."),
     "threading.py": ("waits for another thread", "look at that thread, with job.stacks() or `py-spy dump --pid PID`."),
@@ -29,14 +38,42 @@ _BLOCKERS = {
     "stuck",
     "stuck",
     Stage.STALL,
-    "`hang_timeout` ran out. Shows the rank's stack, its workers' stacks, and any of its threads that had failed.",
+    "`hang_timeout` ran out, while ranks waited for a silent one or while all stood still. Shows the rank's stack, its "
+    "workers' stacks, and any of its threads that had failed.",
     order=40,
 )
 def stuck(job: Analysis) -> Iterator[Explanation]:
-    timeout = job.timed_out
-    for stall in waits.stalls(job.recording) if timeout else ():
-        if timeout and timeout.t - stall.silent_since >= timeout.seconds:
-            yield _explain_stall(job, stall, timeout.seconds)
+    if not (timeout := job.timed_out):
+        return
+    for stall in waits.stalls(job.recording):
+        if timeout.t - stall.silent_since >= timeout.seconds:
+            yield _unseen_completion(job, stall) or _explain_stall(job, stall, timeout.seconds)
+    if (still := waits.standstill(job.recording)) and timeout.t - still.since >= timeout.seconds:
+        awaited = [rank for rank in still.ranks if rank not in still.on_store] or still.ranks
+        waiting = [rank for rank in still.on_store if rank not in awaited]
+        yield _explain_stall(job, waits.Stall(waiting, awaited, still.since, still.since), timeout.seconds)
+
+
+def _unseen_completion(job: Analysis, stall: waits.Stall) -> Explanation | None:
+    """Explain ranks that poll a send or recv on gloo, although its other end has come."""
+    polling = (job.ranks[number] for number in stall.awaited)
+    ops = [op for rank in polling if rank.run.wait and rank.run.wait.polls for op in rank.waits_for]
+    ops = [op for op in ops if op.call.op in TRANSFERS and op.call.device == "cpu" and not job.missing(op)]
+    if not ops:
+        return None
+    sides = group_ranks({op.rank: op for op in reversed(ops)}, lambda op: describe.innermost(op.stack))
+    samples = [([op.rank], it.stack) for op in ops[:1] if (it := _sample(job.ranks[op.rank]))]
+    ranks = sorted({op.rank for op in ops})
+    return Explanation(
+        ranks,
+        f"{who(ranks, 'keeps', 'keep')} asking whether the i{ops[0].call.op}{describe.at(ops[0].stack)} has completed.",
+        paragraphs(
+            describe.table([describe.op_row(some, op) for some, op in sides]),
+            "Its other end has been issued. But on gloo, a send or recv counts as completed only after wait().",
+        ),
+        "call wait() on it, in a thread of its own if the rank has other work to do.",
+        locate([*samples, *((some, op.stack) for some, op in sides)]),
+    )
 
 
 def _explain_stall(job: Analysis, stall: waits.Stall, seconds: float) -> Explanation:
@@ -44,17 +81,23 @@ def _explain_stall(job: Analysis, stall: waits.Stall, seconds: float) -> Explana
     sides = group_ranks(samples, lambda it: it and (describe.innermost(it.stack), it.state))
     first, sample = job.ranks[sides[0][0][0]], sides[0][1]
     stack, observed = sample.stack if sample else (), job.recording.manifest.observed
-    doing, hint = _diagnosis(first, sample, observed)
-    waiting = {rank: job.ranks[rank].waits_for[0] for rank in stall.waiting if rank not in samples}
+    doing, hint = _diagnosis(first, sample, observed, awaited=bool(stall.waiting))
+    waiting = {rank: op for rank in stall.waiting if rank not in samples for op in job.ranks[rank].waits_for[:1]}
+    stores = {rank: wait for rank in stall.waiting if rank not in samples and (wait := job.ranks[rank].store_wait)}
+    on_store = group_ranks(stores, lambda wait: (wait.keys, wait.stack))
     queued = group_ranks(waiting, lambda op: (id(op.slot), describe.innermost(op.stack)))
     rows = [describe.row(ranks, it.stack if it else (), describe.STATES[it.state] if it else "") for ranks, it in sides]
     workers = first.run.sample.worker_stacks[:1] if first.run.sample and _blocker(stack) == _DATALOADER else ()
     died = [event.error for event in first.run.events(ev.Raised) if event.where == "thread"][-1:]
     causes = [(stall.awaited, it) for it in (*workers, *(error.stack for error in died))]
-    causes += [(ranks, op.stack) for ranks, op in queued]
+    causes += [(ranks, it.stack) for ranks, it in queued] + [(ranks, it.stack) for ranks, it in on_store]
+    rows += [describe.row(ranks, wait.stack, _on_store(wait)) for ranks, wait in on_store]
+    ended = [rank.number for rank in job.ranks if rank.finished] if not waiting else []
+    rows += [describe.row(ended, (), "finished")] * bool(ended)
+    silence = f"{who(stall.awaited)} made no progress for {seconds:g} s, outside any collective"
     return Explanation(
         stall.awaited,
-        f"{who(stall.waiting)} waited {seconds:g} s for {who(stall.awaited)}; "
+        f"{f'{who(stall.waiting)} waited {seconds:g} s for {who(stall.awaited)}' if stall.waiting else silence}; "
         f"rank {first.number} {doing}{describe.at(stack)}.",
         paragraphs(
             describe.table([*rows, *(describe.op_row(ranks, op) for ranks, op in queued)]),
@@ -85,12 +128,18 @@ def _blocker(stack: ev.Stack) -> str | None:
     return next((part for part in _BLOCKERS if any(part in frame.file for frame in below)), None)
 
 
-def _diagnosis(rank: Rank, sample: ev.StackSample | None, observed: bool) -> tuple[str, str]:
+def _on_store(wait: ev.WaitingOnStore) -> str:
+    return f"waits for {listing([repr(key) for key in wait.keys], most=3)} in a store"
+
+
+def _diagnosis(rank: Rank, sample: ev.StackSample | None, observed: bool, *, awaited: bool) -> tuple[str, str]:
     state = sample.state if sample else "unknown"
     if state == "stopped":
         return "is stopped by a signal", "send it SIGCONT, or detach the debugger that stopped it."
     if rank.waits_for:
         return "waits in torch.distributed too", "job.collectives() shows the order in which each rank issued its ops."
+    if wait := rank.store_wait:
+        return _on_store(wait), "find the rank that should set that key, and have it do so before it waits or ends."
     if state == "busy":
         return "is still computing", (
             "check that its loop ends. If it is only slow, the job may have been ended too soon."
@@ -101,7 +150,8 @@ def _diagnosis(rank: Rank, sample: ev.StackSample | None, observed: bool) -> tup
         return _BLOCKERS[blocker]
     return (
         "is blocked or sleeping",
-        "find what should wake it, such as a lock's holder or a file's writer. That may be one of the waiting ranks.",
+        "find what should wake it, such as a lock's holder or a file's writer. "
+        + ("That may be one of the waiting ranks." if awaited else "A lock file may be left from an earlier run."),
     )
 
 

@@ -3,9 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from types import FrameType
 from typing import Any, ClassVar
 
+import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from distdebug.probes.base import Context, Probe
@@ -47,6 +49,10 @@ class LiveGroup:
         return self.handle not in c10d._world.pg_map
 
 
+_IS_COMPLETED = dist.Work.is_completed
+"""Taken before it is patched, since our own polling is not the program's."""
+
+
 class Backend(Probe):
     """By itself, this stands for a backend that has no file in `backends/`. Its ops are seen, but cannot be freed."""
 
@@ -79,7 +85,7 @@ class Backend(Probe):
         if work is None:
             self.pending.complete(op)
         else:
-            op.is_complete = work.is_completed
+            op.is_complete = partial(_IS_COMPLETED, work)
 
     def before_wait(self, ops: list[PendingOp]) -> None:
         """A thread is about to wait for these ops, which may be any backend's."""

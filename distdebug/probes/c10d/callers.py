@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from distdebug.probes.base import Context
 from distdebug.probes.frames import outwards, source_of, variables
@@ -27,6 +27,16 @@ FindUnit = Callable[[dict[str, Any]], Any]
 """Gets an FSDP unit's module from a frame's variables."""
 
 
+class Request(NamedTuple):
+    """The user's call that asked a framework for an op, which the framework issues later from frames of its own."""
+
+    site: CallSite
+    caller: Caller
+
+
+FindRequest = Callable[[dict[str, Any]], Request | None]
+
+
 @dataclass(frozen=True)
 class Issuance:
     """What is the same for every op from one site. Depths index the site's frames, innermost first."""
@@ -35,6 +45,10 @@ class Issuance:
     unit_at: tuple[int, FindUnit] | None = None
     key_at: tuple[int, str] | None = None
     module_at: int | None = None
+    request_at: tuple[int, FindRequest] | None = None
+
+    def request(self, frames: list[FrameType]) -> Request | None:
+        return self.request_at and self.request_at[1](variables(frames[self.request_at[0]]))
 
     def loop_key(self, frames: list[FrameType]) -> str:
         if self.key_at is None:
@@ -50,6 +64,8 @@ class Callers:
         self._by_site: dict[CallSite, Issuance] = {}
         self.unit_frames: dict[str, FindUnit] = {}
         """The frames that know an op's FSDP unit, by a pattern for their "file:function". FSDP's probes add these."""
+        self.request_frames: dict[str, FindRequest] = {}
+        """In the same way, the frames that know which earlier call an op was asked for by."""
 
     def of(self, site: CallSite, frames: list[FrameType]) -> Issuance:
         return self._by_site.get(site) or self._by_site.setdefault(site, self._read(frames))
@@ -88,6 +104,9 @@ class Callers:
                 return Issuance(caller, unit_at=(depth, find_unit))
         callers = (depth for depth, it in enumerate(frames) if _is_in(it, _MODULE_CALL, *_DTENSOR_BACKWARDS))
         module_at = next(callers, None) if caller.issuer in (Issuer.USER, Issuer.DTENSOR) else None
+        for pattern, find_request in self.request_frames.items():
+            for depth in (depth for depth, place in places.items() if re.search(pattern, place)):
+                return Issuance(caller, request_at=(depth, find_request))
         for depth in users[:2] if caller.issuer is Issuer.USER else ():
             if name := loop_key(source_of(frames[depth].f_code.co_filename), frames[depth].f_lineno):
                 return Issuance(caller, key_at=(depth, name), module_at=module_at)

@@ -19,7 +19,7 @@ from distdebug.probes.c10d.backend import LiveGroup
 from distdebug.probes.c10d.callers import Callers, Issuance
 from distdebug.probes.c10d.groups import Groups
 from distdebug.probes.c10d.pending import PendingOp, PendingOps
-from distdebug.probes.c10d.shared_signatures import Term, digest
+from distdebug.probes.c10d.shared_signatures import SharedSignatures, Term, digest
 from distdebug.probes.patches import uncompiled
 from distdebug.probes.pauses import Pauses
 from distdebug.probes.process.threads import Threads
@@ -39,6 +39,8 @@ class _Plan(NamedTuple):
     call: ev.Call
     channel: str
     terms: list[Term]
+    size: int | None
+    """The bits of a transfer whose ends may differ in size."""
 
 
 class Collectives(Probe):
@@ -47,6 +49,7 @@ class Collectives(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._pending = context.get(PendingOps)
+        self._signatures = context.get(SharedSignatures)
         self._groups = context.get(Groups)
         self._pauses = context.get(Pauses)
         self._callers = context.get(Callers)
@@ -62,6 +65,10 @@ class Collectives(Probe):
             if hasattr(torch.ops.c10d, name):
                 kernel = self._kernel(getattr(torch.ops.c10d, name).default, layout)
                 library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+    @property
+    def has_seen_any(self) -> bool:
+        return bool(self._plans)
 
     def on_backward_end(self) -> None:
         self._pending.poll()
@@ -121,7 +128,9 @@ class Collectives(Probe):
         microbatch = None
         if issuance.caller.issuer is ev.Issuer.PIPELINE:
             microbatch = next(filter(None, self.context.call(Probe.microbatch_in, tensors)), None)
-        call, channel, terms = self._plan(site, group.event, arguments, issuance, unit, module, microbatch)
+        if issuance.request_at and (request := issuance.request(frames)):
+            site, issuance = request.site, Issuance(request.caller)
+        call, channel, terms, size = self._plan(site, group.event, arguments, issuance, unit, module, microbatch)
         if self._pauses.wanted("collective") and group.batch is None:
             why = purpose(call)
             self._pauses.reach(
@@ -136,9 +145,11 @@ class Collectives(Probe):
         self.context.call(Probe.on_op, call, tensors)
         error = sys.exc_info()[1]
         handling = self.recorder.error(error, callers=True) if error and call.is_direct else None
-        op, conflict = self._pending.begin(
-            call, channel, group.counts[channel], terms, issuance.loop_key(frames), handling
-        )
+        seq = group.counts[channel]
+        if size is not None and terms:
+            self._signatures.post_size(terms[0][0], seq, size)
+        op, conflict = self._pending.begin(call, channel, seq, terms, issuance.loop_key(frames), handling)
+        conflict = conflict and (size is None or not self._pending.fits(call, seq, terms, size))
         if conflict and group.batch is None:  # a batch cannot be abandoned halfway
             self._pending.hold(op)
         backend.before_issue(group, op)
@@ -170,7 +181,9 @@ class Collectives(Probe):
             terms = signatures.signature(call, self.recorder.rank, group).items()
             if len(self._plans) >= _MOST_CACHED_CALLS:
                 self._plans.clear()
-            plan = self._plans[key] = _Plan(call, channel, [(digest((channel, k)), digest(v)) for k, v in terms])
+            size = sum(signatures.bits(call)) if signatures.may_underfill(call, group) else None
+            digests = [(digest((channel, name)), digest(value)) for name, value in terms]
+            plan = self._plans[key] = _Plan(call, channel, digests, size)
         return plan
 
     def _follow(self, op: PendingOp, group: LiveGroup, result: Any, outputs: Any) -> None:

@@ -46,6 +46,7 @@ class Groups(Probe):
         return f"{self.epoch}.{self.generation}"
 
     def install(self) -> None:
+        self._helper_signature = signature(c10d._new_process_group_helper)  # before DeepSpeed wraps the function
         # Every way to make a group, DeviceMesh included, ends in one of these two.
         self.observe(c10d, "_new_process_group_helper", self._create)
         self.observe(dist.ProcessGroup, "split_group", self._split)
@@ -149,7 +150,7 @@ class Groups(Probe):
         return group
 
     def _create(self, *args: Any, **kwargs: Any) -> Observation:
-        bound = signature(c10d._new_process_group_helper).bind(*args, **kwargs)
+        bound = self._helper_signature.bind(*args, **kwargs)
         given = bound.arguments
         default, timeout, began = not given["global_ranks_in_group"], given["timeout"], time.time()
         if default:

@@ -63,6 +63,13 @@ class PendingOps:
         self.issuing_threads.add(threading.get_ident())
         return op, self._signatures.conflict(posted)
 
+    def fits(self, call: ev.Call, seq: int, terms: list[Term], size: int) -> bool:
+        """Whether a transfer conflicts with its other end only in that the recv's buffer is the larger one."""
+        theirs = None if call.peer is None else self._signatures.size_of(call.peer, terms[0][0], seq)
+        if theirs is None or (size > theirs if call.op == "send" else size < theirs):
+            return False
+        return not self._signatures.conflict(self._signatures.post(terms[1:], seq))
+
     def hold(self, op: PendingOp) -> None:
         """Stop here until an interrupt. Raising at once would lose the user's frames, and break DDP in a backward."""
         self.block([op], "held")

@@ -15,6 +15,7 @@ from distdebug.probes.base import Context
 
 _ROWS = 1 << 14
 _VALUE_MASK = (1 << 16) - 1
+_SIZE_MASK = (1 << 44) - 1
 
 Term = tuple[int, int]
 """The digests of a term's name and of this rank's value for it."""
@@ -43,6 +44,20 @@ class SharedSignatures:
             self._cells[row + self._rank] = cell
             posted.append((row, cell))
         return posted
+
+    def post_size(self, name: int, seq: int, size: int) -> None:
+        """Post the size of a transfer in full, before its terms. Only an end that sees a conflict reads it."""
+        row, tag = self._size_cell(name, seq)
+        self._cells[row + self._rank] = tag | size & _SIZE_MASK
+
+    def size_of(self, peer: int, name: int, seq: int) -> int | None:
+        row, tag = self._size_cell(name, seq)
+        cell = self._cells[row + peer]
+        return cell & _SIZE_MASK if cell & ~_SIZE_MASK == tag else None
+
+    def _size_cell(self, name: int, seq: int) -> tuple[int, int]:
+        key = hash((name, seq)) & (2**64 - 1)
+        return (key + 1) % _ROWS * self._nproc, key & ~_SIZE_MASK  # the row after its term's
 
     def is_complete(self, posted: list[tuple[int, int]]) -> bool:
         """Whether every rank has posted these terms, with whatever values."""

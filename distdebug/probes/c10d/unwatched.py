@@ -32,6 +32,7 @@ class Unwatched(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self.has_seen_any = False
         self._told = False
 
     def install(self) -> None:
@@ -48,7 +49,7 @@ class Unwatched(Probe):
 
     def tell(self, group: Any, where: str) -> None:
         if not self._told and group.size() > 1 and not self.recorder.interrupted.is_set():
-            self._told = True
+            self._told = self.has_seen_any = True
             lines = ev.user_frames(self.recorder.stack(positions(sys._getframe(1))))
             at = f", first at {lines[-1].place}" if lines else ""
             text = (

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import timedelta
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -22,6 +23,18 @@ from distdebug.recording import events as ev
 # DDP waits in C++, below a frame in one of these files.
 _NATIVE_WAITS = ("torch/autograd/graph.py", "torch/nn/parallel/distributed.py", "torch/distributed/utils.py")
 _ASLEEP_CPU = 0.002
+_LONGEST_POLL = 1.5
+"""A loop counts as waiting until it has not asked for so many seconds, or for twice its last pause."""
+
+
+@dataclass
+class _Polling:
+    """The program's questions whether ops have completed, since it last did anything else."""
+
+    ops: dict[int, PendingOp]
+    since: float
+    latest: float
+    pause: float = 0.0
 
 
 class Waits(Probe):
@@ -35,11 +48,16 @@ class Waits(Probe):
         self._still_since = 0.0
         self._cpu = 0.0
         self._reported: object = None
+        self._polling: _Polling | None = None
 
     def install(self) -> None:
         self.observe(dist.Work, "wait", self._wait)
         self.observe(dist.Work, "get_future", self._get_future)
         self.observe(torch._C.Future, "wait", self._wait)
+        self.observe(torch._C.Future, "then", self._chain)
+        self.observe(torch._C, "_collect_all", self._chain)
+        self.observe(dist.Work, "is_completed", self._poll)
+        self.observe(torch._C.Future, "done", self._poll)
         # Functional collectives are waited for by an operator, which is observed through this attribute.
         self._operator = torch.ops._c10d_functional.wait_tensor.default
         self._redispatch = lambda keyset, tensor: self._operator.redispatch(keyset & BELOW_PROBE, tensor)
@@ -74,21 +92,51 @@ class Waits(Probe):
         for op in self._pending.find(id(work)):
             self._pending.attach(op, future)
 
+    def _chain(self, futures: Any, *_args: Any, **_kwargs: Any) -> Observation:
+        """A future that is made from others cannot complete before their ops have."""
+        chained, _ = yield None
+        for future in futures if isinstance(futures, list) else [futures]:
+            for op in self._pending.find(id(future)) if chained is not None else ():
+                self._pending.attach(op, chained)
+
+    def _poll(self, handle: Any) -> Observation:
+        done, _ = yield None
+        if done or threading.get_ident() != self._main or not (ops := self._pending.find(id(handle))):
+            return
+        now = time.time()
+        polling = self._polling = self._lasting_poll(now) or _Polling({}, now, now)
+        polling.ops = polling.ops | {op.id: op for op in ops}
+        polling.pause, polling.latest = max(polling.pause, now - polling.latest), now
+
+    def _lasting_poll(self, now: float) -> _Polling | None:
+        polling, event = self._polling, self.recorder.latest
+        if polling is None or (isinstance(event, (ev.Step, ev.Ended, ev.Issued)) and event.t > polling.since):
+            return None
+        return polling if not polling.pause or now - polling.latest < max(_LONGEST_POLL, 2 * polling.pause) else None
+
+    def on_run_end(self) -> None:
+        self._polling = None
+
     def on_tick(self) -> None:
         """Record a wait once it has lasted from one tick to the next."""
         if self.recorder.interrupted.is_set():
             return
         frames = other_threads()
         block = self._lasting_block(frames) if self._main in frames else None
+        polls = False
+        if block is None and (polling := self._lasting_poll(time.time())) and polling.pause:
+            # It may give up, or do something useful between its questions.
+            polls = bool(ops := list(filter(self._pending.has, polling.ops.values())))
+            block = Block(ops, "soft", polling.since) if ops else None
         if block is None:
             if self._reported:
                 self.recorder.write(ev.Resumed())
             self._reported = None
             return
         kind = "soft" if block.kind == "blocked" and self._others_may_issue(frames) else block.kind
-        state = (tuple(op.id for op in block.ops), kind, block.queued)
+        state = (tuple(op.id for op in block.ops), kind, block.queued, polls)
         if state != self._reported:
-            self.recorder.write(ev.Waiting(state[0], kind, block.since or self._still_since, block.queued))
+            self.recorder.write(ev.Waiting(state[0], kind, block.since or self._still_since, block.queued, polls))
             self._reported = state
 
     def _lasting_block(self, frames: dict[int, FrameType]) -> Block | None:

@@ -145,7 +145,7 @@ class NonFinite(Probe):
                 each for each in self._parameters.optimized() if (it := total(each)) is not None and _is_harm(it.item())
             ]
         if found := _first(zip(self._parameters.names(weights), weights, strict=True)):
-            return replace(suspect, where="weights", name=found[0], value=found[1])
+            return replace(suspect, where="weights", name=found[0], value=found[1], float16=_has_float16(weights))
         if found := _first((name, read()) for name, read in trail.inputs):
             return replace(suspect, where="input", name=found[0], value=found[1])
         outputs = [(module, read()) for module, read in trail.outputs]
@@ -156,8 +156,9 @@ class NonFinite(Probe):
         # Masks make -inf on purpose, so a NaN counts first.
         module, value = _first(outputs, only="NaN") or _first(outputs) or (0, suspect.value)
         index = next(index for index, output in enumerate(outputs) if output[0] == module)
+        float16 = _has_float16(each[-1] for each in (*outputs, *self._parameters.named()))
         exact = index == 0 or outputs[index - 1][1] is not None
-        return replace(suspect, where="module", name=self._name_of(module), value=value, exact=exact)
+        return replace(suspect, where="module", name=self._name_of(module), value=value, exact=exact, float16=float16)
 
     def _search_gradients(self, suspect: ev.NonFinite, unit: str) -> ev.NonFinite:
         # The backward runs from the last layer to the first.
@@ -196,6 +197,10 @@ class NonFinite(Probe):
 def _is_harm(summed: float) -> bool:
     """A weight may hold -inf on purpose, as a CRF's forbidden transitions do. A real one soon turns into NaN."""
     return math.isnan(summed) or summed == math.inf
+
+
+def _has_float16(tensors: Iterable[Any]) -> bool:
+    return any(tensor is not None and tensor.dtype is torch.float16 for tensor in tensors)
 
 
 def _kind(numbers: list[float]) -> Literal["NaN", "Inf"] | None:

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -87,8 +88,9 @@ def test_ctrl_c_ends_the_job_and_leaves_a_recording():
     with subprocess.Popen(["distdebug", "run", "--out", "run", "train.py"], stdout=subprocess.PIPE) as command:
         assert any(line.endswith(b"] in\n") for line in command.stdout)
         command.send_signal(signal.SIGINT)
-        command.communicate()
+        output = command.communicate()[0].decode()
     assert command.returncode == 130
+    assert re.search(r"rank.* at +train.py:\d+ +print\('in'\); time.sleep\(600\)", output), output
     assert distdebug.load("run").report().status == "interrupted"
 
 

@@ -23,7 +23,7 @@ def with_model(body, before=MODEL):
         ("broadcast(torch.ones(3 if odd else 4), 0)", "different-shape", "float32[3]"),
         ("all_reduce(torch.ones(4, dtype=torch.int32 if odd else None))", "different-dtype", "int32"),
         ("all_reduce(torch.ones(4), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)", "different-reduce-op", "MAX"),
-        ("broadcast(torch.ones(4), src=int(odd))", "different-root", "rank 1 as its root"),
+        ("broadcast(torch.ones(4), src=int(odd))", "different-root", "src=1"),
         ("gather(torch.ones(1 + odd), None if rank else [torch.ones(1)] * 3)", "different-shape", "float32[2]"),
         ("reduce_scatter(torch.ones(1 + odd), [torch.ones(1 + odd)] * 3)", "different-shape", "reduce_scatter"),
         (

@@ -31,7 +31,7 @@ def test_a_slow_rank_is_shown_live_and_never_ended(script):
 )
 def test_rank_blocked_outside_torch_distributed(script, blocker, words):
     imports = "import ctypes, queue, threading\nfrom concurrent.futures import ThreadPoolExecutor\n"
-    gate = "while not os.path.exists('go'): time.sleep(0.01)"
+    gate = "any(time.sleep(0.01) or os.path.exists('go') for _ in DataLoader(range(10**9)))"  # batches are progress
     job = script(f"{imports}if rank == 1:\n    {blocker}  # here\n{gate}\ndist.barrier()", 3, hang_timeout=1.5)
     # The peers start to wait, and so the timeout to run, only once rank 1 or its worker has reached the blocker.
     place = ("train.py", *marked_lines(), "<lambda>" if "DataLoader" in blocker else "<module>")
@@ -62,13 +62,82 @@ def test_hang_timeout_does_not_count_time_in_which_the_peer_works(script):
     ok(job.wait())
 
 
-def test_hang_timeout_does_not_count_time_in_which_nobody_waits(script):
-    body = "dist.barrier(); open(f'past{rank}', 'w').close()\nwhile not os.path.exists('go'): time.sleep(0.01)"
+@pytest.mark.slow
+def test_hang_timeout_leaves_ranks_alone_that_all_compute(script):
+    body = """
+        dist.barrier(); open(f"past{rank}", "w").close()
+        for _ in range(10**12):
+            if os.path.exists("go"): break
+    """
     job = script(body, hang_timeout=2)
     eventually(lambda: len(list(Path().glob("past*"))) == 2)
-    assert job.wait(timeout=2.5).status == "running"
+    assert job.wait(timeout=5).status == "running"
     Path("go").touch()
     ok(job.wait())
+
+
+@pytest.mark.slow
+def test_hang_timeout_shows_where_each_rank_is_when_all_stall(script):
+    body = """
+        dist.barrier()
+        if rank == 2:
+            time.sleep(600)  # here
+        while rank == 1 and not os.path.exists("never"): pass  # here
+    """
+    check(script(body, 3, hang_timeout=2).wait(), "hung", "stuck", [1, 2], "outside any collective", "finished")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("peer", "culprit", "words"),
+    [
+        ("for _ in range(10**12): pass", 1, "waits for 'ready' in a store"),
+        ("dist.barrier()", 0, "should set that key"),
+        ("pass", 0, "should set that key"),
+    ],
+)
+def test_a_wait_on_a_store_counts(script, peer, culprit, words):
+    body = f"""
+        store = dist.distributed_c10d._get_default_store()
+        dist.barrier()
+        if rank == 0:
+            store.wait(["ready"])  # here
+        {peer}
+    """
+    check(script(body, hang_timeout=3).wait(), "hung", "stuck", [culprit], words)
+
+
+@pytest.mark.parametrize("wait", ["future.then(print).then(print).wait()", "torch.futures.wait_all([future])"])
+def test_a_wait_on_a_chained_future_is_proved(script, wait):
+    body = f"""
+        if rank == 0:
+            future = dist.all_reduce(torch.ones(1), async_op=True).get_future()  # here
+            {wait}
+    """
+    check(script(body, 3).wait(), "hung", "conditional-collective", [0])
+
+
+def test_a_loop_that_polls_counts_as_waiting(script):
+    body = """
+        while rank == 1 and not os.path.exists("go"): time.sleep(0.01)
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        while not work.is_completed(): time.sleep(0.01)
+    """
+    job = script(body)
+    eventually(lambda: any(re.match(r"rank 0 has waited \d+ s for rank 1", note) for note in job.report().notes))
+    Path("go").touch()
+    ok(job.wait())
+
+
+@pytest.mark.slow
+def test_polling_a_recv_on_gloo_never_ends(script):
+    body = """
+        dist.barrier()
+        work = dist.irecv(torch.ones(1), 1) if rank == 0 else dist.isend(torch.ones(1), 0)  # here
+        while rank == 0 and not work.is_completed(): time.sleep(0.01)
+        work.wait()
+    """
+    check(script(body, hang_timeout=3).wait(), "hung", "stuck", [0], "only after wait()")
 
 
 def test_stopped_rank(cells):

@@ -72,3 +72,29 @@ def test_a_finding_stays_short_with_many_ranks():
     (finding,) = job.assess().findings
     assert "ranks 0-98, 100-255" in finding.summary
     assert len(str(finding).splitlines()) < 12
+
+
+@pytest.mark.parametrize(
+    ("orders", "culprits", "words"),
+    [
+        ([["abc", "abc"], ["abc", "ac"]], [1], "rank 1 skipped `b` in the 2nd forward"),
+        ([["ac", "ac"], ["ac", "ac"], ["ac", "abc"]], [2], "ranks 0-1 skipped `b`"),
+        ([["ab"], ["ac"]], [0, 1], "rank 0 called `b` at train.py:7 where rank 1 called `c`"),
+    ],
+)
+def test_under_zero_3_the_first_module_that_differs_is_named(orders, culprits, words):
+    job = MadeUpJob(len(orders))
+    for rank, forwards in enumerate(orders):
+        calls = tuple(tuple((path, job.site(rank, 7)) for path in forward) for forward in forwards)
+        job.add(rank, ev.ModuleOrder(len(forwards), calls))
+        job.issue(rank, "all_gather" if rank else "reduce_scatter", wait="held")
+    (finding,) = job.assess().findings
+    assert (finding.rule, finding.ranks, finding.locations[0].line) == ("skipped-module", culprits, 7)
+    assert words in finding.summary
+
+
+def test_two_ranks_with_wrong_splits_are_both_blamed():
+    job = MadeUpJob(4)
+    for rank, expects in enumerate([(1, 2, 2, 2), (1, 1, 1, 1), (1, 1, 1, 1), (1, 2, 2, 1)]):
+        job.issue(rank, "all_to_all", sizes=(1, 1, 1, 1), expects=expects, wait="held")
+    assert job.verdict() == ("hung", [("different-shape", [0, 3])])

@@ -62,3 +62,23 @@ def test_another_machines_clone_of_torch_is_known_by_its_frames():
 
 def test_a_folder_of_the_users_may_be_called_torch():
     assert SourceFiles("/home/me").is_users("/home/me/torch/train.py")
+
+
+def test_a_package_is_a_library_wherever_pip_put_it(workspace):
+    (info := workspace / "deps/lib-1.0.dist-info").mkdir(parents=True)
+    (info / "RECORD").write_text("lib/sync.py,sha256=x,1\nsingle.py,sha256=x,1\n")
+    files = SourceFiles(str(workspace))
+    frames = [files.frame(f"{workspace}/deps/{name}", 1, "f") for name in ("lib/sync.py", "single.py", "mine.py")]
+    assert [(it.file, it.user) for it in frames] == [
+        ("lib/sync.py", False),
+        ("single.py", False),
+        ("deps/mine.py", True),
+    ]
+
+
+def test_marked_paths_are_libraries_except_for_the_script_itself(workspace, monkeypatch):
+    monkeypatch.setenv(sources.LIBRARIES, "vendor:util.py")
+    files = SourceFiles(str(workspace))
+    files.claim(f"{workspace}/vendor/example.py")
+    names = ("vendor/core.py", "util.py", "vendor/example.py", "vendors/net.py")
+    assert [files.is_users(f"{workspace}/{name}") for name in names] == [False, False, True, True]
