@@ -1,7 +1,7 @@
 """The first parameter whose replicas differ by accident. The rules of `Stage.DRIFT` say why they do."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from distdebug.diagnose.analysis import Analysis
@@ -66,6 +66,14 @@ class Drift:
         before = self.differed_before
         return self.sides(lambda sums: (sums.before if before else sums.after)[self.index])
 
+    @property
+    def elsewhere(self) -> list[int]:
+        """The ranks of other groups whose copies of the parameter parted in the same step."""
+        sums = self.history.steps[self.step]
+        groups = {n: self.history.parameters[n].replicas[self.index].group for n in sums.keys() - self.checksums.keys()}
+        others = (replace(self, checksums={n: sums[n] for n in ranks}).versions for ranks, _ in group_ranks(groups))
+        return [rank for sides in others if len(sides) > 1 for rank in minority(ranks for ranks, _ in sides)]
+
     def stack(self, site: int | None) -> ev.Stack:
         return self.first.sites.get(site or 0, ())
 
@@ -88,7 +96,9 @@ class Drift:
         if others := len(names) - 1:
             why += f" {capital(count(others, 'more parameter'))} differed by then."
         summary = f"the replicas have drifted apart: `{self.replica.name}` differs {between} {when}."
-        return quoting(odd, summary, why, hint, [*lines, self.line(self.own.site)])
+        if elsewhere := self.elsewhere:
+            why += f" The same happened on {who(elsewhere)}."
+        return quoting(sorted(odd + elsewhere), summary, why, hint, [*lines, self.line(self.own.site)])
 
 
 def find_drift(job: Analysis) -> list[Drift]:

@@ -8,7 +8,7 @@ every method that does so begins with `guess_`. The name of a mesh's dimension i
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator
-from itertools import islice, product, takewhile
+from itertools import islice, takewhile
 
 from distdebug.recording import events as ev
 from distdebug.recording.events import Issuer, Role
@@ -23,12 +23,6 @@ _LARGEST_METRIC = {"all_reduce": 16, "all_gather": 4, "gather": 4, "reduce": 4, 
 """Up to so many elements, these ops are taken to carry a loss, a count or a flag."""
 
 Groups = set[tuple[int, ...]]
-
-
-def coordinates(mesh: ev.Mesh) -> dict[int, dict[str, int]]:
-    """Return each rank's place along each of a mesh's dimensions."""
-    places = zip(mesh.ranks, product(*map(range, mesh.shape)), strict=True)
-    return {rank: dict(zip(mesh.dimensions, place, strict=True)) for rank, place in places}
 
 
 def is_compiled(stack: ev.Stack) -> bool:
@@ -80,13 +74,9 @@ class Topology:
         distinct = {(it.dimensions, it.shape, it.ranks): it for it in self._ranks[rank].meshes}
         return sorted(distinct.values(), key=lambda it: (len(it.ranks), len(it.shape), it.named, it.t), reverse=True)
 
-    def coordinates(self, rank: int) -> dict[str, int]:
-        """Return a rank's place along each dimension of its first mesh. Empty if it is in none."""
-        return next((coordinates(mesh)[rank] for mesh in self.meshes(rank)), {})
-
-    def placed_along(self, rank: int, *by: ev.Placer, model: str | None = None) -> list[ev.Group]:
+    def placed_along(self, rank: int, *by: ev.Placer) -> list[ev.Group]:
         """Return the groups of several ranks along which these libraries place a model that this run called."""
-        shardings = (it for it in self._ranks[rank].run.shardings.values() if model in (None, it.name))
+        shardings = self._ranks[rank].run.shardings.values()
         distinct = dict.fromkeys(piece.placements for sharding in shardings for piece in sharding.pieces)
         ids = dict.fromkeys(it.group for placements in distinct for it in placements if it.by in by)
         return [group for id in ids if len((group := self._ranks[rank].groups[id]).members) > 1]

@@ -29,6 +29,7 @@ RAISES = {
     "05": "%%writefile lm_options.py\nmine = 7; 1 / 0",
     "07": "class Flag:\n    def __bool__(self, mine=7): 1 / 0\nsettings = {**reported, 'checkpointing': Flag()}",
     "11": "%%ranks\ndef train(mine=7): 1 / 0",
+    "13": "%%ranks\ndef train(mine=7): 1 / 0",
 }
 """An answer that raises, for the lessons whose exercise is not simply a function of the notebook."""
 
@@ -167,6 +168,20 @@ def next_batch(device): return torch.rand(4, 8, device=device)
         [("skipped-iteration", [1])] * 2,
         ["value of $TRACKER_TOKEN", "shared: logging in with [removed]", "names: lengths.json", "FileNotFoundError"],
         {"def document_lengths(): return [8, 8, 8]": "no longer has the original bug"},
+    ),
+    "13": Lesson(
+        [("outside-the-plan", [0, 1, 2, 3])],
+        [
+            "differs along tp",
+            "different batches within the tp group",
+            "a copy (not in the plan)",
+            "model.down  forward",
+        ],
+        {
+            ("manual_seed(rank)", "manual_seed(0)"): "on the same batches",
+            "%%ranks\ndef train(): return build()": "the loss on new inputs",
+        },
+        (("manual_seed(rank)", 'manual_seed(mesh["dp"].get_local_rank())'),),
     ),
 }
 

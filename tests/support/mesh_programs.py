@@ -68,27 +68,27 @@ BUGS = {
     "hand-made, one seed for all": ("train(by_hand(), batches(0))", ("same-data", ALL, "dist.get_rank(dp_group)")),
     "outside the plan, built apart": (
         "train(both(net(rank)), batches(dp))",
-        ("outside-the-plan", [0, 1], "`0.weight` differs along tp", "began with different values"),
+        ("outside-the-plan", ALL, "`0.weight` differs along tp", "began with different values"),
     ),
     "outside the plan, with dropout": (
         "model = both(net(first=nn.Sequential(nn.LayerNorm(8), nn.Dropout())))\n"
         "torch.manual_seed(rank); train(model, batches(dp))",
-        ("outside-the-plan", [0, 1], "the input of `model.1`", "Dropout"),
+        ("outside-the-plan", ALL, "the input of `model.1`", "Dropout"),
     ),
     "outside the plan, on a part of the heads": (
         "model = net(); model[2] = nn.LayerNorm(8); train(both(model), batches(dp))",
-        ("outside-the-plan", [0, 1], "`2.weight` differs along tp", "SequenceParallel"),
+        ("outside-the-plan", ALL, "`2.weight` differs along tp", "SequenceParallel"),
     ),
     "replicated on trust": (
         "model = both(net()); model[3].bias.data.to_local().add_(tp); train(model, batches(dp))",
-        ("different-start", [0, 1], "`3.bias` differs along tp", "Replicate()"),
+        ("different-start", ALL, "`3.bias` differs along tp", "Replicate()"),
     ),
-    "nothing along dp": ("train(split(net()), batches(dp))", ("outside-ddp", [0, 2], 'mesh=mesh["dp"]')),
+    "nothing along dp": ("train(split(net()), batches(dp))", ("outside-ddp", ALL, 'mesh=mesh["dp"]')),
     "HSDP in FSDP2": (
         "train(fully_shard(net(rank), mesh=mesh), batches(rank))",
-        ("different-start", [0, 2], "along dp"),
+        ("different-start", ALL, "along dp"),
     ),
-    "HSDP in FSDP1": ("train(hybrid(net(rank)), batches(rank))", ("different-start", [0, 2], "along dp")),
+    "HSDP in FSDP1": ("train(hybrid(net(rank)), batches(rank))", ("different-start", ALL, "along dp")),
 }
 CORRECT = {
     "seeded by dp": "train(both(net()), batches(dp))",
