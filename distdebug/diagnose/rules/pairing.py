@@ -148,7 +148,7 @@ def different_layouts(job: Analysis) -> Explanation | None:
 
     for slot in job.differing_slots:
         first = next(iter(slot.values()))
-        if not first.call.is_direct or first.call.op == "all_to_all" or first.channel.any_source:
+        if not first.call.is_direct or first.call.op == "all_to_all" or first.channel.any_source or slot.underfilled:
             continue
         one_kind = len({op.call.dtype for op in slot.values()}) == len(set(first.call.sizes)) == 1
         if one_kind and len({layout(op) for op in slot.values() if len(layout(op)) > 1}) > 1:
