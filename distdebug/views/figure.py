@@ -13,13 +13,15 @@ from matplotlib.patches import Patch
 
 from distdebug.recording.phase_totals import SUMMED
 from distdebug.text.words import shorten
-from distdebug.views.timeline_data import PHASES, Window
+from distdebug.views.timeline_data import PHASES, Segment, Window
 from distdebug.views.tracks import Track
 
 # Okabe and Ito's colour-blind-safe palette. widgets/static/style.css has the same colours.
 RANK_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#c9bb1c", "#888888")
 PHASE_COLOURS = {"data": "#56b4e9", "forward": "#0072b2", "backward": "#e69f00", "optimizer": "#009e73"}
 PHASE_COLOURS |= {"wait": "#c4c4c4", "other": "#dccf8f", "span": "#cc79a7"}
+_LABELLED = 0.013
+"""The share of the window that a microbatch needs for its name to fit."""
 _ALARM = "#d32f2f"
 _ABOVE, _BETWEEN, _TRACK = 0.55, 0.3, 0.5  # inches
 
@@ -71,6 +73,8 @@ def _draw_lanes(axes: Any, window: Window) -> None:
         for each in lane:
             top, bottom = (-0.45, -0.32) if each.kind == "span" else (-0.28, 0.42)
             add(each.kind, each.start, each.end, rank + top, rank + bottom)
+            if each.kind in ("forward", "backward") and each.labels and len(window.lanes) <= 16:
+                _label_microbatch(axes, window, each, rank)
         for index, shares in enumerate(window.shares[rank] if window.sampled else (), int(window.start // window.slot)):
             left = index * window.slot
             filled = min(window.slot, window.total - left)  # the last slot is not over yet
@@ -90,6 +94,14 @@ def _draw_lanes(axes: Any, window: Window) -> None:
     for rank, label in zip(ticks, axes.get_yticklabels(), strict=True):
         label.set_fontweight("bold" if rank in window.blamed else "normal")
     axes.set(xlim=(window.start, window.end), ylim=(len(window.lanes) - 0.5, -0.5))
+
+
+def _label_microbatch(axes: Any, window: Window, segment: Segment, rank: int) -> None:
+    left, right = max(segment.start, window.start), min(segment.end, window.end)
+    if right - left >= _LABELLED * (window.end - window.start):
+        axes.vlines(left, rank - 0.28, rank + 0.42, color="white", lw=0.8)
+        colour = "white" if segment.kind == "forward" else "black"
+        axes.text((left + right) / 2, rank + 0.1, segment.labels[-1], color=colour, size=7, ha="center", va="center")
 
 
 def _draw_track(axes: Any, track: Track) -> None:

@@ -10,13 +10,12 @@ from distdebug.diagnose.findings import Finding
 from distdebug.diagnose.registry import Stage, declaration
 from distdebug.recording import wait_times
 from distdebug.recording.events import Event, Stack
-from distdebug.recording.issuers import purpose
 from distdebug.recording.model import Recording
 from distdebug.recording.phase_totals import LOOK_BACK, SUMMED, exclusive, near, sums, training
 from distdebug.recording.phases import Range
 from distdebug.recording.ranks import Rank
 from distdebug.text.words import paragraphs, size
-from distdebug.views import tracks
+from distdebug.views import microbatches, tracks
 from distdebug.views.display import Panel, Table
 from distdebug.views.timeline_data import PHASES, Segment, Window
 
@@ -55,6 +54,7 @@ def window(recording: Recording, findings: list[Finding], bounds: Sequence[float
         f"Downsampled: only a rank's {most} longest spans are shown." * thinned,
         f"Before {recording.trimmed - zero:.0f} s only those shares are kept; distdebug.load(job.path) has every range."
         * forgotten,
+        *microbatches.bubble_notes(recording, start, end),
         *tracks.gpu_notes(recording),
         *tracks.busy_only_waiting(recording),
     ]
@@ -106,13 +106,15 @@ def _segments(rank: Rank, start: float, end: float, now: float) -> Iterator[Segm
             labels = (*(text for it in lines[:1] for text in (_where(it, ""), describe.place(it))), PHASES[kind])
             yield Segment(kind, since, until, PHASES[kind] + "".join(map(_where, lines)), labels)
     yield from (_segment(each, now) for each in training(rank, start, end, now))
+    yield from microbatches.segments(rank, start, end)
     for since, until, op in wait_times.waits(rank.ops, near(rank.ops, start, end, LOOK_BACK), now):
         if until >= start and until > since:
             bits = "".join(filter(str.isdigit, op.call.dtype.partition("_")[0])) or "8"
             nbytes = sum(map(math.prod, op.call.shapes)) * int(bits) // 8
-            details = ", ".join(filter(None, (purpose(op.call), size(nbytes) if nbytes else "")))
+            details = ", ".join(filter(None, (describe.cause(op.call), size(nbytes) if nbytes else "")))
             text = f"{describe.op_text(op)}{f' ({details})' * bool(details)}{_where(op.stack)}"
-            yield Segment("wait", since, until, text, (op.call.op + _where(op.stack, "  "), op.call.op))
+            labels = ("bubble",) if op.call.microbatch else (op.call.op + _where(op.stack, "  "), op.call.op)
+            yield Segment("wait", since, until, text, labels)
 
 
 def _segment(each: Range, now: float) -> Segment:
