@@ -14,6 +14,17 @@ LEGAL = {
             if rank == 1: dist.recv(torch.ones(1), 0)
             dist.barrier()
     """,
+    "a pipeline whose last stage shares its loss": """
+        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+        part = nn.Linear(2, 2)
+        schedule = ScheduleGPipe(PipelineStage(part, rank, world, "cpu"), 2, loss_fn=nn.MSELoss())
+        optimizer = torch.optim.SGD(part.parameters(), lr=0.1)
+        for batch in torch.rand(3, 4, 2):
+            losses = []
+            optimizer.zero_grad(); schedule.step(*[batch][rank:], target=batch, losses=losses); optimizer.step()
+            if losses: dist.broadcast(sum(losses).detach(), world - 1)
+            else: dist.broadcast(torch.zeros(()), world - 1)
+    """,
     "roles on different lines": """
         for step in range(3):
             if rank == step: dist.broadcast(torch.ones(2), step)

@@ -99,7 +99,10 @@ def _explain(job: Analysis, rank: Rank, failed: ev.CheckpointFailed) -> Explanat
     ranks = sorted(number for some, _ in failed.errors for number in some)
     paths = _by_rank(job).get(_key(began), {})
     own = paths.get(had_it[0], began)
-    errors = [f"On {who(some)}:\n{describe.exception(each)}" for some, each in failed.errors]
+    errors = [
+        f"On rank {first}{f', and likewise on {who(rest)}' * bool(rest)}:\n{describe.exception(each)}"
+        for (first, *rest), each in failed.errors
+    ]
     hint = next((hint for pattern, hint in _HINTS.items() if re.search(pattern, error.message)), "")
     why, lines = "", [describe.innermost(_stack(rank, began))]
     scattered = next((it for it in _scattered_saves(job) if own.resolved in {s.resolved for s in it.values()}), None)
