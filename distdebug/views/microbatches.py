@@ -7,7 +7,7 @@ from operator import attrgetter
 from distdebug.recording import events as ev
 from distdebug.recording import wait_times
 from distdebug.recording.model import Recording
-from distdebug.recording.phase_totals import near
+from distdebug.recording.phase_totals import LOOK_BACK, near
 from distdebug.recording.ranks import Rank
 from distdebug.text.words import listing, spans
 from distdebug.views.timeline_data import Segment
@@ -45,7 +45,7 @@ def _within(rank: Rank, start: float, end: float) -> list[ev.StageRan]:
 
 def _bubble(rank: Rank, ranges: list[ev.StageRan], start: float, end: float) -> float:
     start = ranges[0].since if len(ranges) == _MOST_SUMMED else start
-    waits = wait_times.waits(rank.ops, near(rank.ops, start, end), end)
+    waits = wait_times.waits(rank.ops, near(rank.ops, start, end, LOOK_BACK), end)
     # A wait that never ended is a hang, and no part of the schedule.
     idle = wait_times.union((max(a, start), min(b, end)) for a, b, op in waits if op.call.microbatch and op.end)
     waited = sum(until - since for since, until in idle)
