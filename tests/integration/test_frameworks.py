@@ -144,6 +144,14 @@ def test_a_frameworks_own_command_is_watched(program, launcher, args):
         assert len(ok(report)) == 2 and report.notes == [] and list(job.collectives())
 
 
+def test_a_metric_that_lightning_syncs_after_the_epoch_is_traced_to_its_log_call():
+    program = LIGHTNING.replace("sync_dist=True", "on_step=False, on_epoch=True, sync_dist=True")
+    Path("train.py").write_text(COMMON + program + ENDING)
+    report = launched("--bug")
+    check_the_bug(report)
+    assert "`self.log`" in report.findings[0].summary and "the metric 'loss'" in report.findings[0].evidence
+
+
 def check_the_bug(report):
     assert report.status in ("hung", "failed"), report
     finding, (line,) = report.findings[0], marked_lines()

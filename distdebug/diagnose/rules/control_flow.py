@@ -201,7 +201,9 @@ def _explain_condition(
     needs = f"`{call}` issues {side.call.op}, which needs every rank of its group. " * bool(call)
     # Of two equal sides, one that came through a test of its rank is at fault, unless the other did too.
     is_tie = len(divergence.sides) == 2 and len(side.ranks) == len(other.ranks)
-    breaks_tie = is_tie and by_rank and not (other.op and branches.guard(source, other, side))
+    body = getattr(syntax.statement_at(source.text(guard), guard.line), "body", [None])
+    is_exit = isinstance(body[-1], (ast.Continue, ast.Return))  # then the ranks that left are as likely to be wrong
+    breaks_tie = is_tie and by_rank and not is_exit and not (other.op and branches.guard(source, other, side))
     return divergence.explain(
         f"{who(side.ranks)} {reached}, and {who(other.ranks)} did not.",
         f"{needs}{branches.depends_on(guard).strip()} {capital(who(other.ranks))} {divergence.doing(other)}.",
