@@ -188,7 +188,7 @@ class Monitor:
         """Notice when no rank waits for an op, and none gets anywhere either."""
         limit = self._hang_timeout
         window = max(limit, _SHORTEST_STANDSTILL) if limit else _STILL_FOR
-        idleness, before = Idleness(window), None
+        idleness, before, sampled = Idleness(window), None, 0.0
         while not self._stopped.wait(_LOOK_AFTER):
             with self._session.changed:
                 run, still = self._recording.run.run, self._standstill()
@@ -199,6 +199,9 @@ class Monitor:
             idle = idleness.measure({rank: processes[rank] for rank in still.ranks if rank in processes}, now)
             if not (now - still.since >= window if limit else idle.issuperset(still.ranks)):
                 continue
+            if now - sampled < window and not idle.issuperset(still.ranks):  # taking a stack slows a rank that works
+                continue
+            sampled = now
             self._record_stacks(set(still.ranks), run, thorough=False)
             if limit and self._is_stuck(still, idle):
                 self._record_stacks(set(still.ranks), run, thorough=True)

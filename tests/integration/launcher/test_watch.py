@@ -170,7 +170,7 @@ def test_the_command_dies_with_a_killed_kernel():
 )
 def test_each_way_to_start_ranks(start):
     job = watch_program(SKIPS, start)
-    check(job.wait(), "hung", "conditional-collective", [0])
+    check(job.wait(), "hung", "conditional-collective", [0, 1])
     assert printed(job, 1) == "hello from 1\n" and job.eval("rank", 0)[0] == 0
 
 

@@ -42,7 +42,7 @@ def test_the_other_probes_go_on_and_every_later_cell_is_told(cells):
     job = cells()
     job.run("import distdebug.probes.process.imports as i; i.sys = None")
     report = job.run("if rank: dist.barrier()")
-    check(report, "hung", "conditional-collective", [1])
+    check(report, "hung", "conditional-collective", [0, 1])
     assert any("The imports probe failed" in note for note in report.notes), report
     assert any("The imports probe failed" in note for note in job.run("1").notes)
 
