@@ -199,7 +199,8 @@ class Probe:
         """Make a function of this probe safe to give to torch as a hook. It is skipped outside the job's own code."""
 
         def hook(*args: Any) -> None:
-            if not (is_compiling() or self.off) and self.recorder.active:
+            recorder = self.recorder  # its `active` is spelled out, because this runs twice for every module
+            if not (is_compiling() or self.off) and recorder.in_rank and not recorder.thread.inspecting:
                 try:
                     function(*args)
                 except Exception as error:

@@ -26,7 +26,8 @@ class Models:
         self._files = files
         self._roots: Any = WeakIdKeyDictionary()
         self._paths: Any = WeakIdKeyDictionary()
-        self._full_names: Any = WeakIdKeyDictionary()
+        self._full_names: dict[int, tuple[weakref.ref[Any], str]] = {}
+        """By the modules' ids, which is quicker than a weak dictionary. It is read for every op of DTensor's."""
         self.wrapped: Any = WeakIdKeyDictionary()
         """The modules that DDP has wrapped, called or not, each with the device that it was wrapped on."""
 
@@ -54,12 +55,14 @@ class Models:
 
     def full_name(self, module: Any) -> str:
         """Return a module's model and its path without the wrappers, as `model.layers.0`, or else its class."""
-        if name := self._full_names.get(module):
-            return name
+        if (known := self._full_names.get(id(module))) and known[0]() is module:
+            return known[1]
+        names = {key: known for key, known in self._full_names.items() if known[0]() is not None}
         for root, model in sorted(self.called(), key=lambda pair: -sum(1 for _ in pair[0].modules())):
             for path, part in (("", root), *unwrapped(root).named_modules()):
-                self._full_names.setdefault(part, f"{model.name}.{plain_path(path)}".rstrip("."))
-        return self._full_names.setdefault(module, type(module).__name__)
+                names.setdefault(id(part), (weakref.ref(part), f"{model.name}.{plain_path(path)}".rstrip(".")))
+        self._full_names = names
+        return names.setdefault(id(module), (weakref.ref(module), type(module).__name__))[1]
 
     def name_of(self, module: Any, frames: list[FrameType]) -> str:
         """Return the user's innermost variable that holds a module, or else the name of its class."""

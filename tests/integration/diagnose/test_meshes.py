@@ -1,9 +1,22 @@
-"""Findings, `compare` and `mesh` on a 2x2 mesh. All the cells share one job."""
+"""Findings, `compare` and `mesh` on a 2x2 mesh."""
 
 import re
 
+import pytest
 from helpers import check, ok
 from mesh_programs import BUGS, CORRECT, SETUP
+from watched import watch_program
+
+import distdebug
+
+ON_TWO_RANKS = """
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+mesh = dist.init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Linear(4, 2))
+parallelize_module(model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+model(torch.ones(3, 2) * rank).sum().backward()  # here
+dist.destroy_process_group()
+"""
 
 
 def test_a_2x2_mesh(cells):
@@ -47,3 +60,19 @@ def test_a_2x2_mesh(cells):
         check(report, "hung", "different-shape", [0, 1], "in the tp group of ranks 0-1", "[5, 8]", "`model.3`")
         job.interrupt()
     assert "The tp group of ranks 2-3" in str(job.collectives())
+
+
+@pytest.mark.slow
+def test_a_mesh_under_watch():
+    job = watch_program(f"init(rank)\n{ON_TWO_RANKS}")
+    check(job.wait(), "ok", "different-batches", [0, 1], "the default group (tp)")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_a_mesh_under_record(cluster):
+    for rank in cluster(ON_TWO_RANKS):
+        rank.communicate()
+    job = distdebug.load("out")
+    check(job.report(), "ok", "different-batches", [0, 1], "the default group (tp)")
+    assert "rank 1  [2:4, 0:2]" in str(job.mesh("0.weight"))
