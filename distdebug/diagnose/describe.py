@@ -46,9 +46,9 @@ def signature(op: Op, *, with_group: bool = True) -> str:
     return " ".join(filter(None, parts))
 
 
-def op_text(op: Op) -> str:
+def op_text(op: Op, *, with_group: bool = True) -> str:
     number = "" if op.call.op in CREATIONS else f"#{op.seq}"
-    return " ".join(filter(None, (op.call.op, number, signature(op))))
+    return " ".join(filter(None, (op.call.op, number, signature(op, with_group=with_group))))
 
 
 def innermost(stack: ev.Stack) -> ev.Frame | None:
@@ -94,7 +94,10 @@ def cause(call: ev.Call) -> str:
 
 
 def op_row(ranks: list[int], op: Op, *remarks: str) -> list[str]:
-    return row(ranks, op.stack, op_text(op), cause(op.call), op.key, *remarks)
+    # Ranks that made one mistake in several groups along a dimension share a row.
+    several = bool(op.group.dimension) and not set(ranks) <= set(op.group.members)
+    doing = op_text(op, with_group=not several) + f" in their {op.group.dimension} groups" * several
+    return row(ranks, op.stack, doing, cause(op.call), op.key, *remarks)
 
 
 def traceback(stack: ev.Stack, indent: str = "  ") -> str:

@@ -218,7 +218,7 @@ class Probe:
 
         @functools.wraps(original)
         def observed(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or self.off or not self.recorder.active:
+            if is_compiling() or self.off or not self.recorder.in_rank or self.recorder.thread.inspecting:
                 return original(*args, **kwargs)
             steps = None
             try:

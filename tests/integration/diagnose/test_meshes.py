@@ -59,7 +59,9 @@ def test_a_2x2_mesh(cells):
         report = job.run("train(split(net()), batches(dp, 4 + (rank == 1), 8))")
         check(report, "hung", "different-shape", [0, 1], "in the tp group of ranks 0-1", "[5, 8]", "`model.3`")
         job.interrupt()
-    assert "The tp group of ranks 2-3" in str(job.collectives())
+    report = job.run("if dp == 0: dist.all_reduce(data, group=mesh.get_group('dp'))")
+    assert "ranks 0-1 reached all_reduce" in str(report) and "in their dp groups" in str(report), report
+    assert "The dp group of ranks 1, 3" in str(job.collectives())
 
 
 @pytest.mark.slow
