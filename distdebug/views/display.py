@@ -101,7 +101,7 @@ class TableView(View):
 
 def wrapped(text: str) -> str:
     """Return text as HTML that wraps between words. JupyterLab wraps plain text inside them."""
-    style = "white-space:pre-wrap;word-break:normal;overflow-wrap:break-word"
+    style = "margin:0;white-space:pre-wrap;word-break:normal;overflow-wrap:break-word"
     return f'<pre class="tex2jax_ignore mathjax_ignore" style="{style}">{escape(text)}</pre>'
 
 

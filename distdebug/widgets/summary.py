@@ -41,6 +41,8 @@ def summary(session: Session, _query: Data) -> Data:
             "preface": preface(recording, report.status),
             "notes": list(map(code_spans, [*report.notes, *_still_waiting(session)])),
             "actions": [label for label in actions(session) if label != "Until"],
+            # Hiding it would put Restart under the pointer that has just pressed it.
+            "disabled": ["Interrupt"] if freed or report.status == "ok" else [],
             "destructive": () if recording.closed else DESTRUCTIVE,
         }
 
@@ -77,9 +79,8 @@ def actions(session: Session) -> list[str]:
         return []
     if session.recording.closed:
         return ["Restart"]
-    status = session.verdict.status
-    steps = ["Step", "Until", "Next line", "Step into", "Resume"] if status == "paused" else []
-    return [*steps, *(() if status == "ok" or _freed(session) else ["Interrupt"]), *DESTRUCTIVE]
+    steps = ["Step", "Until", "Next line", "Step into", "Resume"] if session.verdict.status == "paused" else []
+    return [*steps, "Interrupt", *DESTRUCTIVE]
 
 
 def _freed(session: Session) -> bool:

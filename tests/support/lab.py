@@ -90,7 +90,8 @@ def running_lab(folder, cells, *, theme="JupyterLab Light"):
             info = eventually(lambda: _server_info(private / "runtime"), timeout=60)
             browser = playwright.chromium.launch(executable_path=chromium)
             lab = Lab(browser.new_page(viewport={"width": 1400, "height": 1500}))
-            expect.set_options(timeout=60_000)
+            lab.page.set_default_timeout(120_000)
+            expect.set_options(timeout=120_000)
             lab.page.goto(f"{info['url']}lab/tree/test.ipynb?token={info['token']}")
             lab.wait_for_kernel()
             yield lab

@@ -13,10 +13,9 @@ async function importModule(entry, sources) {
 }
 
 export default {
-  // This runs even if the dashboard's cell is never scrolled into view.
-  async initialize({ model }) {
-    const { keepCopySaved } = await importModule("saving.js", model.get("modules"));
-    keepCopySaved(model);
+  // This runs even if the dashboard's cell is never scrolled into view. It must not wait, since anywidget gives up on it.
+  initialize({ model }) {
+    importModule("saving.js", model.get("modules")).then(({ keepCopySaved }) => keepCopySaved(model));
   },
   async render({ model, el }) {
     const { dashboard } = await importModule("dashboard.js", model.get("modules"));

@@ -48,7 +48,7 @@ export function summaryPanel(model, tabs, press) {
   parts.title.setAttribute("role", "status");
   const draw = (name, data, children) => redraw(parts[name], data, children);
   const update = ({ offline } = {}) => {
-    const { title, status, ranks, groups, preface, findings, load } = model.get("summary");
+    const { title, status, ranks, groups, preface, findings, load, disabled } = model.get("summary");
     const gone = offline ? ["The kernel is gone, so this is how the job last stood. To read its recording, run ", load, "."] : [];
     const word = offline && ["running", "paused", "hung"].includes(status) ? `was ${status}` : status;
     const notes = [...model.get("summary").notes, model.get("problem"), gone].filter((pieces) => pieces.length);
@@ -58,7 +58,8 @@ export function summaryPanel(model, tabs, press) {
     draw("preface", preface, () => (preface ? [element("pre", "", preface)] : []));
     draw("findings", findings, () => findingCards(findings, tabs));
     draw("notes", notes, () => notes.map((note) => element("p", "", ...spans(note))));
-    draw("actions", actions, () => actions.map((action) => button(action, () => press(action))));
+    const control = (action) => Object.assign(button(action, () => press(action)), { disabled: disabled.includes(action) });
+    draw("actions", [actions, disabled], () => actions.map(control));
   };
   model.on("change:summary", () => update());
   model.on("change:problem", () => update());

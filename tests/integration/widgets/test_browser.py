@@ -307,7 +307,7 @@ def test_a_busy_kernel_and_a_reloaded_page_mislead_nobody(workspace):
         expect(widget.locator(".dd-request")).to_contain_text("Interrupt is waiting for the kernel")
         Path("free").touch()
         expect(widget.locator(".dd-headline")).to_contain_text("Before the interrupt: rank 1 raised")
-        expect(widget.locator(".dd-actions button")).to_have_text(["Restart", "Close"])
+        expect(widget.locator(".dd-actions button:enabled")).to_have_text(["Restart", "Close"])
         expect(widget.locator(".dd-blamed")).to_have_css("box-shadow", re.compile(r"rgb\(2\d\d, 1\d\d, 0\)"))
         assert lab.errors == []
 
