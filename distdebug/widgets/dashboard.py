@@ -128,7 +128,6 @@ class Dashboard(anywidget.AnyWidget):
                 return
             (self._busy.add if running and not closed else self._busy.discard)(self)
             if self.comm is not None:
-                # The copy goes first, so that a notebook that is saved on seeing a verdict has it.
                 with self._reporting("saved copy"):
                     self._fallback.follow(running=running, closed=closed)
                 urgent = self._parts if closed else ("summary", self.tab) if asked or not running else ()
@@ -161,6 +160,10 @@ class Dashboard(anywidget.AnyWidget):
             asks = query if name not in _TAKEN_FROM_RANKS or query != part.query else {}
             with self._reporting(name):
                 data = tabs.TABS.get(name, summary)(self._session, asks)
+                if name == "summary" and self._updating and data["status"] != "running":
+                    # The copy goes first, so that a notebook that is saved on seeing a verdict has it.
+                    with self._reporting("saved copy"):
+                        self._fallback.follow(running=False, closed=False)
                 if not self._is_superseded():
                     setattr(self, name, data)
             self.answered = {**self.answered, name: query}

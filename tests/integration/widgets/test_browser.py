@@ -297,6 +297,7 @@ def test_a_busy_kernel_and_a_reloaded_page_mislead_nobody(workspace):
         expect(static).to_contain_text(re.compile(rf"As of \d.*distdebug.load\('{recording}'\).*no verdict yet", re.S))
         Path("fail").touch()
         expect(widget.locator(".dd-status")).to_have_text("failed")
+        expect(static).to_contain_text("rank 1 raised")
         lab.save()
         copy = nbformat.read("test.ipynb", 4).cells[0].outputs[-1].data
         assert all("rank 1 raised AssertionError: bad shard" in copy[kind] for kind in ("text/plain", "text/html"))
