@@ -113,7 +113,7 @@ def _segments(rank: Rank, start: float, end: float, now: float) -> Iterator[Segm
             nbytes = sum(map(math.prod, op.call.shapes)) * int(bits) // 8
             details = ", ".join(filter(None, (describe.cause(op.call), size(nbytes) if nbytes else "")))
             text = f"{describe.op_text(op)}{f' ({details})' * bool(details)}{_where(op.stack)}"
-            labels = ("bubble",) if op.call.microbatch else (op.call.op + _where(op.stack, "  "), op.call.op)
+            labels = ("bubble",) if op.call.microbatch and op.end else (op.call.op + _where(op.stack, "  "), op.call.op)
             yield Segment("wait", since, until, text, labels)
 
 

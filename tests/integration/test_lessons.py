@@ -183,6 +183,11 @@ def next_batch(device): return torch.rand(4, 8, device=device)
         },
         (("manual_seed(rank)", 'manual_seed(mesh["dp"].get_local_rank())'),),
     ),
+    "14": Lesson(
+        [("microbatch-shape", [0])] * 2,
+        ["in the forward of microbatch 0", "drop_last=True", "Pipeline bubble", "<Figure>"],
+        {"def batches(samples): return samples.split(BATCH)[:-1]": "only 32 of the 44"},
+    ),
 }
 
 

@@ -93,10 +93,10 @@ function drawLane(pen, data, rank, at, colour) {
     const [y, height] = kind === "span" ? [top - (at.spanRows - depth) * at.spanRow, at.spanRow - 1] : [top, at.bar];
     pen.fillStyle = colour(`--dd-phase-${kind}`);
     pen.fillRect(left, y, Math.max(right - left, 0.5), height);
-    if (height < 12 || right - left < 18) continue;
-    const label = data.texts[text].labels.find((each) => pen.measureText(each).width < right - left - 6);
+    if (height < 12 || right - left < 14) continue;
+    const label = data.texts[text].labels.find((each) => pen.measureText(each).width < right - left - 1);
     pen.fillStyle = kind === "forward" ? "#fff" : kind === "wait" ? colour("color") : "#111";
-    if (label) pen.fillText(label, left + 4, y + height / 2 + 4);
+    if (label) pen.fillText(label, left + Math.min(4, (right - left - pen.measureText(label).width) / 2), y + height / 2 + 4);
   }
 }
 
