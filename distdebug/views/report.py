@@ -262,7 +262,7 @@ def _live_standstill(recording: Recording, now: float) -> list[str]:
         for ranks, wait in group_ranks(stores, lambda wait: (wait.keys, wait.stack))[:4]
         if now - wait.since >= _WORTH_MENTIONING
     ]
-    still = waits.standstill(recording)
+    still = None if recording.interrupted else waits.standstill(recording)  # an interrupt has its own table
     seen = {rank: it for rank in still.ranks if (it := recording.ranks[rank].run.current_sample)} if still else {}
     if sentences or not still or [rank for rank, it in seen.items() if it.state == "idle"] != still.ranks:
         return sentences
