@@ -16,10 +16,7 @@ from distdebug.recording import events as ev
 from distdebug.text.words import group_ranks, minority, ordinal, who
 
 _WHY = "ZeRO-3 gathers a module's parameters from all ranks, so all must call the same modules in the same order."
-_HINT = (
-    "call the module on every rank, and multiply its output by 0 where it is not wanted; or have DeepSpeed "
-    "gather the module around the branch as one, with deepspeed.utils.set_z3_leaf_modules."
-)
+_HINT = "call the module on every rank, and multiply its output by 0 where it is not wanted."
 
 
 @dataclass(frozen=True)
