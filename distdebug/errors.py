@@ -1,5 +1,10 @@
 """The exceptions that users see. In a notebook they show as a message, without distdebug's frames."""
 
+import textwrap
+from functools import partial
+
+_WIDTH = 110
+
 
 class UsageError(ValueError):
     """The request cannot be carried out. The message says why in one sentence."""
@@ -21,6 +26,8 @@ def shown_as(error: BaseException, text: str) -> None:
 
 
 def _as_traceback(text: str) -> list[str]:
-    headline, *rest = text.splitlines()
+    # JupyterLab would break a long line inside a word. Indented lines are tables, and stay as they are.
+    wrap = partial(textwrap.fill, width=_WIDTH, break_long_words=False, break_on_hyphens=False)
+    headline, *rest = (line if line.startswith(" ") else wrap(line) for line in text.splitlines())
     # Bold and not red, because JupyterLab's dark theme would draw that dark red on dark red.
     return [f"\x1b[1m{headline}\x1b[0m", *rest]
