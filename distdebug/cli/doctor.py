@@ -45,7 +45,7 @@ def doctor() -> None:
 
 
 def _packages() -> Iterator[Check]:
-    for name in ("torch", "jupyterlab", "ipykernel", "ipywidgets", "anywidget", "matplotlib", "nbclient"):
+    for name in ("torch", "jupyterlab", "ipykernel", "ipywidgets", "anywidget", "matplotlib"):
         try:
             version = metadata.version(name)
         except metadata.PackageNotFoundError:

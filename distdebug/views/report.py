@@ -108,7 +108,7 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
     found += _of_running_command(recording, now) if status == "running" and recording.run.is_command else []
     found += map(_annotation, recording.annotations)
     if status == "interrupted" and recording.stopped_at:
-        return found + [f"Last seen before the stop: {sentence}" for sentence in live_waits(recording, recording.stopped_at)]
+        return found + [f"Last seen before the stop: {it}" for it in live_waits(recording, recording.stopped_at)]
     return found + (live_waits(recording, now) if status == "running" else [])
 
 

@@ -33,10 +33,13 @@ class Stacks(View):
         for thread in self.threads:
             if thread.name == MAIN or user_frames(thread.stack) or "worker" in thread.name:
                 places = tuple(frame if frame.user else (frame.file, frame.function) for frame in thread.stack)
-                groups.setdefault((thread.name, places, thread.remark, thread.rank in self._blamed), []).append(thread)
+                groups.setdefault((thread.name, places, thread.remark, self._is_blamed(thread)), []).append(thread)
         # After the blamed ranks, the odd one out is usually the one to look at.
-        order = sorted(groups.values(), key=lambda it: (it[0].rank not in self._blamed, it[0].name != MAIN, len(it)))
-        return paragraphs(*(_text(threads, threads[0].rank in self._blamed) for threads in order), *self.notes)
+        order = sorted(groups.values(), key=lambda it: (not self._is_blamed(it[0]), it[0].name != MAIN, len(it)))
+        return paragraphs(*(_text(threads, self._is_blamed(threads[0])) for threads in order), *self.notes)
+
+    def _is_blamed(self, thread: Thread) -> bool:
+        return thread.name == MAIN and thread.rank in self._blamed
 
 
 def _text(threads: list[Thread], is_blamed: bool) -> str:
