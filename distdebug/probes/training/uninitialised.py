@@ -1,11 +1,11 @@
 """Finds the tensors that nothing has written between `to_empty` and their model's first forward.
 
-A tensor's version misses a write through `.data`, and its contents miss zeros that are written over fresh pages. So the
-first few elements, whose values are arbitrary, get a mark in their lowest byte. A mark that is still there at the
-forward shows that nothing was written, and is taken off again before the model reads the tensor.
+A tensor's version misses a write through `.data`, and its contents miss zeros that are written over fresh pages. So its
+storage is flagged as copy-on-write, with no other owner. The first write takes the flag off, and copies nothing.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,15 +16,6 @@ from distdebug.probes.base import Context, Forward, Observation, Probe
 from distdebug.probes.tensors import is_capturing, plain, unobserved
 from distdebug.probes.wrappers import plain_path, unwrapped
 from distdebug.recording import events as ev
-
-_MARK = 0x55
-_MARKED_ELEMENTS = 8
-
-
-class _Marked(NamedTuple):
-    site: int
-    original: list[int]
-    marked: list[int]
 
 
 class _Unwritten(NamedTuple):
@@ -41,8 +32,8 @@ class Uninitialised(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._marks: Any = WeakIdKeyDictionary()
-        """By module, then by the name of its parameter or buffer."""
+        self._flagged: Any = WeakIdKeyDictionary()
+        """The site of each module's `to_empty`."""
         self._running: tuple[ev.Step, list[_Unwritten]] | None = None
         self._checked: Any = WeakIdKeyDictionary()
 
@@ -57,26 +48,23 @@ class Uninitialised(Probe):
         self._checked.clear()
         with unobserved():
             for module in model.modules() if recurse else [model]:
-                marks = self._marks[module] = {}
-                for name, head in _heads(module):
-                    original = head.flatten().tolist()
-                    head[:, 0] = _MARK
-                    marks[name] = _Marked(site, original, head.flatten().tolist())
+                self._flagged[module] = site
+                for _, tensor in _own_tensors(module):
+                    with suppress(RuntimeError):  # memory that torch did not allocate cannot be flagged
+                        torch._lazy_clone(tensor)
 
     def on_forward(self, forward: Forward) -> None:
-        if not self._marks or forward.module in self._checked or is_capturing():
+        if not self._flagged or forward.module in self._checked or is_capturing():
             return
         self._checked[forward.module] = True
         found = []
         with unobserved():
             for path, module in unwrapped(forward.module).named_modules():
-                marks = self._marks.pop(module, {})
-                for name, head in _heads(module) if marks else ():
-                    if (mark := marks.get(name)) and head.flatten().tolist() == mark.marked:
-                        head.copy_(torch.tensor(mark.original, dtype=torch.uint8).view_as(head))
-                        found.append(
-                            _Unwritten(plain_path(f"{path}.{name}"), mark.site, module, name, _state(module, name))
-                        )
+                site = self._flagged.pop(module, None)
+                for name, tensor in _own_tensors(module) if site is not None else ():
+                    if torch._C._is_cow_tensor(tensor):
+                        tensor.untyped_storage().data_ptr()  # counts as a write, so the model runs without the flag
+                        found.append(_Unwritten(plain_path(f"{path}.{name}"), site, module, name, _state(module, name)))
         self._running = (forward.step, found) if found else None
 
     def on_output(self, module: Any, output: Any, outermost: bool) -> None:
@@ -91,14 +79,10 @@ class Uninitialised(Probe):
             self.recorder.write(ev.Uninitialised(unwritten[0].site, step.site, step.name, *names))
 
 
-def _heads(module: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the bytes of the first elements of a module's own tensors, one row for each element."""
+def _own_tensors(module: Any) -> Iterator[tuple[str, Any]]:
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        local = plain(tensor)
-        if local is not None and local.is_contiguous() and local.dtype != torch.bool:
-            # Through `.data`, so that autograd's count of the tensor's versions stays as it is.
-            head = local.data.view(-1)[:_MARKED_ELEMENTS]
-            yield name, head.view(torch.uint8).view(len(head), -1)
+        if (local := plain(tensor)) is not None:
+            yield name, local.detach()
 
 
 def _state(module: Any, name: str) -> tuple[int, int]:

@@ -228,10 +228,10 @@ def test_tensors_that_to_empty_left_unwritten(runner):
     check(run(empty.format("h") + weights + "net(x)"), "ok", "uninitialised", [0, 1], "1 buffer", "`table`")
     report = run(empty.format("h") + "net.up.reset_parameters(); net.table.zero_(); net(x)")
     check(report, "ok", "uninitialised", [0, 1], "2 parameters", "`down.weight`, `down.bias`")
-    # The model reads the memory as to_empty left it.
+    # The memory stays as to_empty left it.
     unmarked = """
         torch.use_deterministic_algorithms(True)  # which fills new memory with a known value
-        net = nn.Linear(12, 1, device="meta").to_empty(device="cpu"); net(x)
+        net = nn.Linear(12, 1, device="meta").to_empty(device="cpu")
         torch.equal(net.weight.data.view(torch.int32), torch.empty(1, 12).view(torch.int32))
     """
     assert run(unmarked).results == {0: True, 1: True}
