@@ -69,7 +69,7 @@ class LiveSession(Session):
         options = self.options
         self._epoch += 1
         self._closed = False
-        self._definitions: dict[int, Any] = {}
+        self._definitions: dict[int, definitions.Sent] = {}
         """The notebook's functions and classes that these ranks have been sent, by token."""
         configured = environment.configured({name: getattr(options, name) for name in RECORDED}, dict(options.env))
         self.append(repro.with_variables(configured))
@@ -139,10 +139,10 @@ class LiveSession(Session):
         self, target: p.Target, ranks: tuple[int, ...], pauses: frozenset[str] = frozenset(), *, fresh: bool = False
     ) -> None:
         last = fresh and self.target is not None
-        redefined = definitions.redefined(self._definitions)
+        redefined = definitions.changed(self._definitions)
         sent = self._note_sent(target.call) if isinstance(target, p.Function) else {}
-        for definition in sent.values():
-            redefined.pop(definition.__qualname__, None)
+        renewed = {each.definition.__qualname__ for each in sent.values()}
+        redefined = {token: name for token, name in redefined.items() if name not in renewed}
         if isinstance(target, p.Cell):
             self._cells[f"<{target.label}>"] = (target.label, target.source)
         with self.changed:
@@ -159,15 +159,15 @@ class LiveSession(Session):
             self._warn_of_old_code(sent)
         self.workers.activity.set()
 
-    def _note_sent(self, shipment: p.Shipment) -> dict[int, Any]:
+    def _note_sent(self, shipment: p.Shipment) -> dict[int, definitions.Sent]:
         self._cells.update(shipment.cells)
         self._lent += shipment.handles.owners
-        sent = shipping.definitions_in(shipment)
+        sent = definitions.as_sent(shipping.definitions_in(shipment))
         self._definitions.update(sent)
         return sent
 
-    def _warn_of_old_code(self, sent: dict[int, Any]) -> None:
-        for name in definitions.redefined(sent):
+    def _warn_of_old_code(self, sent: dict[int, definitions.Sent]) -> None:
+        for name in definitions.changed(sent).values():
             why = "something that they were sent was made from it earlier, and has to be made again"
             self.append(ev.Notice(f"The notebook has redefined `{name}`, but the ranks run the old code: {why}."))
 

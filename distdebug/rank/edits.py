@@ -5,7 +5,7 @@ import linecache
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from importlib.util import cache_from_source, decode_source
@@ -15,8 +15,9 @@ from distdebug.probes.recorder import Recorder
 from distdebug.rank import shipping
 from distdebug.rank.autoreload import autoreloads
 from distdebug.recording.events import Notice
+from distdebug.text.words import listing
 
-_RELOAD = "`%autoreload 2` would reload it, and job.restart() gives fresh ranks"
+_RELOAD = "run `%load_ext autoreload` and `%autoreload 2` to reload it, or job.restart() for fresh ranks"
 
 
 @dataclass
@@ -56,19 +57,29 @@ class Edits:
         if files.is_users(path) or files.is_editable(path):
             self._imports[path] = _Import(name, modified, loader.get_data(path))
 
-    def check(self, redefined: Mapping[str, int], *, autoreload: bool) -> None:
-        """Run before each cell. `redefined` names the definitions that the notebook has replaced, with their tokens."""
+    @contextmanager
+    def checked(self, redefined: Mapping[int, str], *, autoreload: bool) -> Iterator[None]:
+        """Wraps each cell. `redefined` names the definitions that the notebook has changed, by their tokens.
+
+        The warnings come first, because the cell may hang. Those that the cell then deals with are taken back.
+        """
+        files, write = self._recorder.files, self._recorder.write
+        modules = {}
         for path, module in list(self._edited()):
-            advice = self._reload(path, module) if autoreload or autoreloads() else _RELOAD
-            if advice:
-                label = self._recorder.files.label(path)
-                self._recorder.write(Notice(f"{label} has changed, but the ranks still run the old code: {advice}."))
-        for name, token in redefined.items():
-            if shipping.holds(name, token):
-                advice = f"job.push({name}={name}) sends the new one"
-                self._recorder.write(
-                    Notice(f"The notebook has redefined `{name}`, but the ranks have the old code: {advice}.")
-                )
+            if advice := self._reload(path, module) if autoreload or autoreloads() else _RELOAD:
+                modules[path] = f"{files.label(path)} has changed, but the ranks still run the old code: {advice}."
+        definitions = _old_definitions(redefined)
+        for text in (*modules.values(), *definitions.values()):
+            write(Notice(text))
+        yield
+        for path in modules.keys() - dict(self._edited() if modules else ()).keys():
+            caveat = "What was made or imported from it earlier may still have the old code."
+            write(Notice(f"This cell has reloaded {files.label(path)}. {caveat}", replaces=modules[path]))
+        remaining = _old_definitions(redefined) if definitions else {}
+        for name, before in definitions.items():
+            now = remaining.get(name, f"This cell has replaced what the ranks had of the old `{name}`.")
+            if now != before:
+                write(Notice(now, replaces=before))
 
     def _reload(self, path: str, module: Any) -> str:
         """Reload a module as `%autoreload` does, which also updates its objects. Returns what went wrong."""
@@ -94,3 +105,19 @@ class Edits:
                 if is_edited:
                     shipping.register_source(path, decode_source(imported.source))  # findings quote what runs
                     yield path, module
+
+
+def _old_definitions(redefined: Mapping[int, str]) -> dict[str, str]:
+    """Return a warning for each changed definition whose old code the rank's variables still lead to."""
+    holders: dict[str, set[str]] = {}
+    for variable, token in shipping.holders() if redefined else ():
+        if token in redefined:
+            holders.setdefault(redefined[token], set()).add(variable)
+    return {name: _warning(name, variables) for name, variables in holders.items()}
+
+
+def _warning(name: str, variables: set[str]) -> str:
+    others = [f"`{variable}`" for variable in sorted(variables - {name})]
+    steps = [f"job.push({name}={name}) sends the new one"] * (name in variables)
+    steps += [f"make or push {listing(others)} again"] * bool(others)
+    return f"The notebook has redefined `{name}`, but the ranks have the old code: {'; then '.join(steps)}."

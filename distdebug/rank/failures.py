@@ -72,6 +72,27 @@ def summarise(value: Any, depth: int = 0) -> str:
     return kind.__name__
 
 
+class LostLocals:
+    """Explains the NameError of a cell that looks for a local variable of a function that failed or hung."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._functions: dict[str, str] = {}
+        """The function that had each variable. The values are not kept, so that their tensors are freed."""
+
+    def note(self, error: BaseException) -> None:
+        """Take in the exception that ended a run."""
+        codes = [it.tb_frame.f_code for it in entries(error) if self._recorder.files.is_users_frame(it.tb_frame)]
+        if functions := [code for code in codes if code.co_name != "<module>"]:
+            self._functions = {name: it.co_name for it in functions for name in (*it.co_varnames, *it.co_cellvars)}
+        elif isinstance(error, NameError) and (name := error.name) in self._functions:
+            text = (
+                f"`{name}` was a local variable of {self._functions[name]}(). A cell sees only globals, and frees the "
+                f'locals of the run before it. Run that code again, and then use job.eval("{name}") before any cell.'
+            )
+            self._recorder.write(ev.Notice(text))
+
+
 def print_uncaught(error: BaseException) -> None:
     """Leave in the log what Python would have printed."""
     if isinstance(error, SystemExit):

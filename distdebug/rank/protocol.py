@@ -129,8 +129,8 @@ class Run:
     pause_on: frozenset[str]
     autoreload: bool = False
     """Whether the notebook is under `%autoreload 2`."""
-    redefined: dict[str, int] = field(default_factory=dict)
-    """The tokens of the definitions that were sent earlier and that the notebook has replaced since, by name."""
+    redefined: dict[int, str] = field(default_factory=dict)
+    """The names of the definitions that were sent earlier and that the notebook has changed since, by token."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class Runner:
         self.store_port = port
         self._send = send
         self.edits = Edits(self._recorder)
+        self._lost_locals = failures.LostLocals(self._recorder)
         self._interruptible = False
         self.failure: BaseException | None = None
         """The exception that ended the latest run, kept with its frames for `job.eval`."""
@@ -61,6 +62,7 @@ class Runner:
         except BaseException as error:
             if not self._recorder.in_rank:  # a child from os.fork must not go on as a second rank
                 raise
+            self._lost_locals.note(error)
             if self._recorder.interrupted.is_set():
                 return Outcome(has_group=False)
             self.failure = error
@@ -122,13 +124,13 @@ class Runner:
                     targets.run_script(target, files, self._recorder)
             else:
                 shipping.ship_definitions_to_workers()
-                self.edits.check(command.redefined, autoreload=command.autoreload)
-                if not is_spawned(target):
-                    self._rendezvous.provide_group()
-                if isinstance(target, Function):
-                    value = targets.run_function(target, files, self._recorder.rank)
-                else:
-                    value = targets.run_cell(target, files, self._send)
+                with self.edits.checked(command.redefined, autoreload=command.autoreload):
+                    if not is_spawned(target):
+                        self._rendezvous.provide_group()
+                    if isinstance(target, Function):
+                        value = targets.run_function(target, files, self._recorder.rank)
+                    else:
+                        value = targets.run_cell(target, files, self._send)
         except SystemExit as exit:
             if exit.code not in (None, 0):
                 raise

@@ -7,7 +7,8 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from tokenize import TokenError
 from typing import Any
 
 from IPython.core.compilerop import CachingCompiler
@@ -49,9 +50,14 @@ class _LastExpression(DisplayHook):
     """Displays a cell's value. IPython's own hook would also store it, and so keep its tensors alive."""
 
     def __call__(self, value: Any = None) -> None:
-        if value is not None and not self.shell.compile.source.rstrip().endswith(";"):
+        if value is not None and not self.quiet():
             self.fill_exec_result(value)
             display(value)
+
+    def quiet(self) -> bool:
+        with suppress(SyntaxError, TokenError):  # the body of a cell magic need not be Python
+            return bool(self.semicolon_at_end_of_expression(self.shell.compile.source))
+        return False
 
 
 class _Compiler(CachingCompiler):

@@ -6,6 +6,7 @@ shared memory, whereas multiprocessing's own pickler would move every tensor the
 """
 
 import ctypes
+import functools
 import inspect
 import io
 import linecache
@@ -18,7 +19,7 @@ import types
 import weakref
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
@@ -144,10 +145,28 @@ def definitions_in(shipment: Shipment) -> dict[int, Any]:
     return {token: _sent[token] for token in shipment.tokens if token in _sent}
 
 
-def holds(name: str, token: int) -> bool:
-    """On a rank: whether a name still stands for the definition that came under this token."""
-    value: Any = namespace().get(name)
-    return is_definition(value) and token in (_tokens.get(value), _tokens.get(inspect.unwrap(value)))
+def holders() -> Iterator[tuple[str, int]]:
+    """On a rank: yield each variable with the token of each definition that it stands for or was made from."""
+    for name, value in list(namespace().items()):
+        with suppress(Exception):  # the user's objects may do anything
+            tokens = {_tokens.get(each) for each in _origins(value) if is_definition(each)}
+            yield from ((name, token) for token in tokens if token is not None)
+
+
+def _origins(value: Any) -> Iterator[Any]:
+    kind = type(value)
+    if kind is types.FunctionType:
+        yield from (value, inspect.unwrap(value))
+    elif kind is functools.partial:
+        yield from _origins(value.func)
+    elif kind is types.MethodType:
+        yield from _origins(value.__self__)
+    elif issubclass(kind, type):
+        yield from value.__mro__
+    elif issubclass(kind, sys.modules["torch"].nn.Module):  # DDP and other wrappers hold the user's model
+        yield from {base for module in value.modules() for base in type(module).__mro__}
+    else:
+        yield from kind.__mro__
 
 
 def define(values: dict[str, Any]) -> None:

@@ -891,6 +891,8 @@ class Failed(Event):
 
 class Notice(Event):
     text: str
+    replaces: str = ""
+    """The text of an earlier notice from the same writer, which no longer holds."""
 
 
 class Imported(Event):

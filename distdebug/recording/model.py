@@ -107,6 +107,8 @@ class Recording:
             if type(event) is ev.Completed:
                 return self._complete(self.ranks[writer], event)
         if isinstance(event, ev.Notice):
+            if (writer, event.replaces) in self.notices:
+                self.notices.remove((writer, event.replaces))
             self.notices.append((writer, event.text))
         elif writer is None:
             self._apply_launcher(event)

@@ -115,7 +115,10 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
 def earlier_faults(recording: Recording) -> list[str]:
     """Keep a finding in sight while the user looks at the ranks with more cells."""
     faults = [*recording.faults[:1], *recording.faults[1:][-_MOST_EARLIER:]]
-    return [f"Earlier, in {it.name}: {it.summary} The job's `report(run={it.run})` has more." for it in faults]
+    return [
+        f"Earlier, in {it.name}: {it.summary.removesuffix('.')}. The job's `report(run={it.run})` has more."
+        for it in faults
+    ]
 
 
 def _of_running_command(recording: Recording, now: float) -> Iterator[str]:

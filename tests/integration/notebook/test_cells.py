@@ -71,3 +71,8 @@ def test_progress_bars(kernel):
     for file in ("sys.stderr", "sys.stdout"):
         text = kernel.text(f"%%ranks 0\nimport sys, tqdm\nfor i in tqdm.tqdm(range(2), file={file}): print('step', i)")
         assert re.fullmatch(r"\[0\] step 0\n\[0\] step 1\n\[0\] 100%.*", text), text
+
+
+def test_a_comment_does_not_decide_whether_the_value_is_shown(kernel):
+    assert kernel.text("%%ranks 0\nrank;  # hidden") == ""
+    assert kernel.text("%%ranks 0\nrank  # shown;") == "rank 0: 0"

@@ -81,3 +81,36 @@ def test_an_edited_module_is_reloaded_or_announced(kernel):
     kernel.run("%%ranks\n%load_ext autoreload\n%autoreload 2")
     write(kernel, "edited.py", "def value(): return 5")
     assert kernel.text("%%ranks\nvalue()") == "ranks 0-2: 5"
+
+
+def test_what_was_made_from_old_code_is_announced_until_it_is_made_again(kernel):
+    define = (
+        "import torch\nclass Block(torch.nn.Module):\n    def forward(self): return {0}\ndef act(): return {0}".format
+    )
+    kernel.text(define(1) + "\ndistdebug.current().push(Block=Block, step=act)")
+    kernel.text("%%ranks\nmodel = torch.nn.Sequential(Block())")
+    kernel.text(define(2))
+    assert "sends the new one; then make or push `model` again" in kernel.text("%%ranks\nmodel[0]()")
+    kernel.text("distdebug.current().push(Block=Block, act=act)")
+    text = kernel.text("%%ranks\nmodel[0](), step()")
+    assert text.startswith("ranks 0-2: (1, 1)")
+    assert "old code: make or push `model` again" in text and "old code: make or push `step` again" in text
+    text = kernel.text("%%ranks\nmodel, step = torch.nn.Sequential(Block()), act")
+    assert "has replaced what the ranks had of the old `Block`" in text and "have the old code" not in text
+    assert kernel.text("%%ranks\nmodel[0](), step()") == "ranks 0-2: (2, 2)"
+
+    write(kernel, "reloaded.py", "VALUE = 1")
+    kernel.text("%%ranks\nimport importlib, reloaded")
+    write(kernel, "reloaded.py", "VALUE = 2")
+    text = kernel.text("%%ranks\nimportlib.reload(reloaded).VALUE")
+    assert text.startswith("ranks 0-2: 2") and "has reloaded reloaded.py" in text and "still run" not in text
+
+
+def test_a_cell_that_looks_for_a_local_variable_is_sent_to_eval(kernel):
+    for ending in ("1 / 0", "rank or dist.barrier()"):
+        name = f"loss{len(ending)}"
+        assert kernel.run(f"%%ranks\ndef train():\n    {name} = 1\n    {ending}\ntrain()")[0] == "error"
+        text = kernel.run(f"%%ranks\n{name}")[1]
+        assert f"`{name}` was a local variable of train()" in text and f'job.eval("{name}")' in text
+    assert "local variable" not in kernel.run("%%ranks\nmistyped")[1]
+    assert "division by zero. The job's" in kernel.text("distdebug.current().report()")
