@@ -85,8 +85,9 @@ class Divergence:
     job: Analysis
     sides: list[Side]
     """Smallest first."""
-    kind: Literal["", "mismatch", "abandoned", "cycle"] = ""
-    """How the hang was proved: the ops conflict, a rank has finished without its op, or ranks wait for each other."""
+    kind: Literal["", "mismatch", "abandoned", "cycle", "ahead"] = ""
+    """How the hang was proved: the ops conflict, a rank has finished without its op, or ranks wait for each other.
+    "ahead" is a cycle across groups that arose because some ranks called their model more often than the others."""
     cycle: str = ""
     elsewhere: Sequence[ev.Group] = ()
     """Other groups whose ranks have parted in the same way. Those ranks are on the `sides` too."""
@@ -126,7 +127,7 @@ class Divergence:
     def peers(self) -> list[tuple[Side, Side]]:
         """The `pairs`, if their counts and lines should agree. Ranks in a transfer or in two groups have roles."""
         roles = len({op.channel for op in self.ops}) > 1 or any(op.call.op in TRANSFERS for op in self.ops)
-        return [] if roles else self.pairs
+        return [] if roles and self.kind != "ahead" else self.pairs
 
     def peers_now_and_earlier(self) -> Iterator[tuple[Side, Side, int | None]]:
         """Yield the `peers`, and then the sides of the earlier divergence, each with the order that an answer gets."""
@@ -282,6 +283,9 @@ def _cycle(job: Analysis) -> Divergence | None:
     core = min((reachable[op] for rank, op in sorted(job.hung.items()) if rank in reachable[op]), key=len, default=None)
     if core is None:
         return None
+    ops = {rank: job.hung[rank] for rank in core}
+    if ahead := _ahead(job, ops):
+        return ahead
     path = [min(core)]
     while (following := min(edges[path[-1]])) not in path:
         path.append(following)
@@ -292,5 +296,18 @@ def _cycle(job: Analysis) -> Divergence | None:
     text = f"Each waits for the next: {' → '.join(arrows)}."
     for ranks, others in group_ranks({rank: frozenset(edges[rank]) for rank in core - set(cycle)})[:3]:
         text += f" In another cycle, {who(ranks, 'waits', 'wait')} for {who(others)}."
-    sides = Divergence.of(job, {rank: job.hung[rank] for rank in core}, lambda op: (id(op.slot), lines(op)))
+    sides = Divergence.of(job, ops, lambda op: (id(op.slot), lines(op)))
     return replace(sides, kind="cycle", cycle=text)
+
+
+def _ahead(job: Analysis, ops: Mapping[int, Op]) -> Divergence | None:
+    """On a mesh, ranks that take an extra step wait in a dimension's group, and the others in some other group."""
+    found = replace(Divergence.of(job, ops, lambda op: (op.call.op, lines(op))), kind="ahead")
+    # Pipeline stages do not keep in step, so their counts say nothing.
+    if len(found.sides) != 2 or any(op.call.op in TRANSFERS or job.topology.stages(n) for n, op in ops.items()):
+        return None
+    for longer, shorter in found.pairs:
+        is_sharded = longer.in_wrapper or longer.call.issuer is Issuer.DTENSOR
+        if is_sharded and not shorter.in_model and len(longer.forwards) > len(shorter.forwards):
+            return found
+    return None

@@ -1,5 +1,6 @@
 """Ranks that raised the same exception at the same line. The rules of `Stage.EXCEPTION` explain one of these."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from distdebug.recording.ranks import Rank
 from distdebug.text.words import group_ranks, paragraphs, who
 
 _MOST_VARIANTS = 3
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+"""An object's address, which differs between processes whose messages say the same."""
 
 
 @dataclass(frozen=True)
@@ -46,5 +49,6 @@ def find_failures(job: Analysis) -> Iterator[Failure]:
     own = {rank: error for rank, error in errors.items() if error.type != "SystemExit" and not lost_peer(error)}
     victims = job.victims(own) if own else ""
     for ranks, error in group_ranks(own, lambda error: (error.type, describe.innermost(error.stack))):
-        others = group_ranks({rank: describe.headline(own[rank]) for rank in ranks})[1:][:_MOST_VARIANTS]
+        headlines = {rank: describe.headline(own[rank]) for rank in ranks}
+        others = group_ranks(headlines, lambda text: _ADDRESS.sub("", text))[1:][:_MOST_VARIANTS]
         yield Failure(job, ranks, error, "\n".join(f"On {who(some)}: {text}" for some, text in others), victims)

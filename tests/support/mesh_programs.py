@@ -6,6 +6,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, ShardingStrategy, fully_shard
 from torch.distributed.nn.functional import all_reduce
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import *
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -33,6 +34,15 @@ def train(model, batches, reduce_in=None):
         model(x).square().mean().backward()
         for p in model.parameters() if reduce_in else ():
             dist.all_reduce(p.grad.to_local() if isinstance(p, DTensor) else p.grad, group=reduce_in)
+        optimizer.step()
+def staged(model, batches, reduce_in=None):  # a pipeline along the mesh's second dimension
+    stage = PipelineStage(model, tp, 2, "cpu", group=mesh["tp"].get_group())
+    schedule, optimizer = ScheduleGPipe(stage, 2, loss_fn=nn.MSELoss()), torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in batches:
+        optimizer.zero_grad()
+        schedule.step(*[x][tp:], target=x)
+        for p in model.parameters() if reduce_in else ():
+            dist.all_reduce(p.grad, group=reduce_in)
         optimizer.step()
 class ByHand(nn.Sequential):
     def forward(self, x): return all_reduce(super().forward(x), group=tp_group)
@@ -84,6 +94,10 @@ BUGS = {
         ("different-start", ALL, "`3.bias` differs along tp", "Replicate()"),
     ),
     "nothing along dp": ("train(split(net()), batches(dp))", ("outside-ddp", ALL, 'mesh=mesh["dp"]')),
+    "stages with nothing along dp": (
+        "staged(net(tp), batches(dp))",
+        ("outside-ddp", ALL, "differs along dp", "before you make the stage", 'mesh=mesh["dp"]'),
+    ),
     "HSDP in FSDP2": (
         "train(fully_shard(net(rank), mesh=mesh), batches(rank))",
         ("different-start", ALL, "along dp"),
@@ -94,6 +108,8 @@ CORRECT = {
     "seeded by dp": "train(both(net()), batches(dp))",
     "sampled by dp": "train(both(net()), loader(2, dp))",
     "reduced by hand along dp": "train(split(net()), batches(dp), mesh['dp'].get_group())",
+    "stages sharded along dp": "staged(fully_shard(net(tp), mesh=mesh['dp']), batches(dp))",
+    "stages reduced by hand": "staged(net(tp), batches(dp), dp_group)",
     "parts of a sequence": """plan = {"0": SequenceParallel(), "1": ColwiseParallel(input_layouts=Shard(1))}
 train(fully_shard(split(net(first=nn.LayerNorm(8)), **plan), mesh=mesh["dp"]), batches(rank, 2, 4, 8))""",
     "row-parallel first": """model = parallelize_module(net()[:1], mesh["tp"], {"0": RowwiseParallel()})

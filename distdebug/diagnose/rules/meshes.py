@@ -124,11 +124,11 @@ def replicated_apart(drift: Drift) -> Explanation | None:
 def unaveraged_dimension(drift: Drift) -> Explanation | None:
     if drift.replica.sync != "outside" or not (drift.group and drift.group.dimension):
         return None
+    when = "before you make the stage" if drift.job.topology.stages(drift.first.number) else "after parallelize_module"
     return drift.explain(
         f"The model is split along another dimension of the mesh, but nothing averages its gradients along "
         f"{drift.group.dimension}, so each of these ranks trains a model of its own.",
-        f'after parallelize_module, call `fully_shard(model, mesh=mesh["{drift.group.dimension}"])`. Make the '
-        "optimizer after that.",
+        f'{when}, call `fully_shard(model, mesh=mesh["{drift.group.dimension}"])`. Make the optimizer after that.',
         [drift.line(drift.optimizer.site)],
     )
 

@@ -135,7 +135,8 @@ def rank_outside_group(failure: Failure) -> Explanation | None:
     if not isinstance(wrong, ev.RankOutsideGroup):
         return None
     given, members = wrong.given, wrong.members
-    group = f"the group of ranks {spans(members)}"
+    named = (it for it in failure.first.groups.values() if it.members == members and it.dimension)
+    group = next(map(describe.group_name, named), f"the group of ranks {spans(members)}")
     if wrong.as_global:
         what, why = (
             f"is not a global rank of {group}",

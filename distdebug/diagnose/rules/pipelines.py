@@ -20,6 +20,7 @@ from distdebug.text import syntax
 from distdebug.text.words import columns, count, group_ranks, listing, minority, ordinal, paragraphs, who
 
 _TOO_FEW_ROWS = re.compile(r"Expecting \d+ arg_mbs|is smaller than num_chunks")
+_WRAPPERS = {"DistributedDataParallel", "replicate", "FullyShardedDataParallel", "fully_shard"}
 _SAME_BATCHES = (
     "drop the short batch with `drop_last=True` in every stage's DataLoader, or pad it to the size of the others."
 )
@@ -284,6 +285,38 @@ def stage_only_collective(divergence: Divergence) -> Explanation | None:
                 [(side.ranks, guard)],
             )
             return replace(found, ranks=side.ranks)
+    return None
+
+
+@rule(
+    "stage-only-collective",
+    "desync",
+    Stage.DIVERGENCE,
+    "Or DDP or FSDP wraps a stage in such a group.",
+    order=17,
+)
+def stages_as_replicas(divergence: Divergence) -> Explanation | None:
+    job, stages_of = divergence.job, divergence.job.topology.stages
+    for op in (side.op for side in divergence.sides if side.op and stages.is_in_step(side.stack)):
+        held = {stages_of(rank) for rank in op.group.members} - {()}
+        if op.call.issuer not in (ev.Issuer.DDP, ev.Issuer.FSDP) or len(held) < 2:
+            continue
+        library = op.call.issuer.value
+        peers = [rank.number for rank in job.ranks if stages_of(rank.number) == stages_of(op.rank)]
+        wrapped = job.source.search(op.stack, lambda it: _WRAPPERS & it.calls)[:1]
+        found = divergence.explain(
+            f"{library} wraps {stages.named(job, [op.rank])} in {describe.group_name(op.group)}, which holds other "
+            "stages too.",
+            f"{library} takes the ranks of its group to hold the same layers, and to run them at the same time. "
+            "Stages hold different layers, and take turns."
+            + "".join(f" The model is wrapped at {at.place}." for at in wrapped),
+            f"give {library} only the ranks that run the same stage ({who(peers)} for this one), as its "
+            "`process_group` or `mesh`."
+            if len(peers) > 1
+            else f"remove {library}, since no other rank runs that stage.",
+            [(list(op.group.members), at) for at in wrapped],
+        )
+        return replace(found, ranks=sorted(op.group.members))
     return None
 
 

@@ -2,7 +2,7 @@
 
 import time
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from msgspec.structs import replace
 from torch.distributed.device_mesh import DeviceMesh
@@ -24,6 +24,7 @@ class Meshes(Probe):
         self._groups = context.get(Groups)
         self._names: WeakKeyDictionary[LiveGroup, str] = WeakKeyDictionary()
         self._recorded: set[object] = set()
+        self._dimensions: list[WeakSet[LiveGroup]] = []
 
     def install(self) -> None:
         # A mesh is read once it is made, so it does not matter whether new_group or split_group made its groups.
@@ -34,6 +35,12 @@ class Meshes(Probe):
     @property
     def has_meshes(self) -> bool:
         return bool(self._recorded)
+
+    def beside(self, handle: Any) -> list[ev.Group]:
+        """Return the groups along the other dimensions of the latest mesh that has this group as one of several."""
+        own = self._groups.find(handle)
+        mesh = next((groups for groups in reversed(self._dimensions) if own in groups and len(groups) > 1), ())
+        return [group.event for group in mesh if group is not own and len(group.event.members) > 1]
 
     def _make(self, /, *args: Any, **_kwargs: Any) -> Observation:
         result, error = yield None
@@ -47,6 +54,7 @@ class Meshes(Probe):
         if len(groups) != mesh.ndim or key in self._recorded:
             return
         self._recorded.add(key)
+        self._dimensions.append(WeakSet(groups))
         given = [printable(shorten(str(name), 40)) for name in mesh.mesh_dim_names or ()]
         names = given or [f"dim_{index}" for index in range(mesh.ndim)]
         for group, name in zip(groups, names, strict=True):

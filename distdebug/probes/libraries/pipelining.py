@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 
 from distdebug.probes import inventory
-from distdebug.probes.base import Context, Observation, Probe
+from distdebug.probes.base import Context, Observation, Probe, Replication
+from distdebug.probes.libraries.mesh import Meshes
 from distdebug.probes.microbatch import CurrentMicrobatch
+from distdebug.probes.sharding import axes_in
 from distdebug.recording import events as ev
 
 _TRANSFERS = {
@@ -65,6 +67,16 @@ class Pipelining(Probe):
     def microbatch_in(self, tensors: Any) -> ev.Microbatch | None:
         return self._carried.pop(id(tensors[0]), None) if isinstance(tensors, list) else None
 
+    def replication(self) -> dict[int, Replication | None]:
+        """A stage that nothing wraps or splits is a copy along the other dimension of the pipeline's mesh."""
+        found: dict[int, Replication | None] = {}
+        stepped = (schedule for schedule, known in self._schedules.items() if known.sized_for)
+        for stage in (stage for schedule in stepped for stage in _stages(schedule) if stage.group):
+            others, axes = self.context.get(Meshes).beside(stage.group), axes_in(stage.submod)
+            if len(others) == 1 and not any(axes.values()):
+                found |= dict.fromkeys(axes, Replication("outside", others[0].id))
+        return found
+
     def _new_schedule(self, schedule: Any, *_args: Any, **_kwargs: Any) -> Observation:
         self._schedules[schedule] = _Schedule(self.recorder.here())
         yield None
@@ -75,7 +87,7 @@ class Pipelining(Probe):
         batch = tuple(tuple(tensor.shape) for _, tensor in inventory.leaves(args, "", (torch.Tensor,), most=8))
         if known.sized_for is None or known.sized_for[0] != backward:
             known.sized_for = backward, batch
-        stages = getattr(schedule, "_stages", None) or [schedule._stage]
+        stages = _stages(schedule)
         group = tuple(dist.get_process_group_ranks(stages[0].group or dist.group.WORLD))
         self._steps[group] += 1
         self._carried.clear()
@@ -124,6 +136,10 @@ class Pipelining(Probe):
         """A zero-bubble schedule's backward goes through autograd.grad, which the steps probe does not see."""
         self.context.call(Probe.on_backward, outputs, self.recorder.here())
         yield None
+
+
+def _stages(schedule: Any) -> list[Any]:
+    return getattr(schedule, "_stages", None) or [schedule._stage]
 
 
 def _index(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:

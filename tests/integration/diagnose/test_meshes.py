@@ -4,7 +4,7 @@ import re
 
 import pytest
 from helpers import check, ok
-from mesh_programs import BUGS, CORRECT, SETUP
+from mesh_programs import ALL, BUGS, CORRECT, SETUP
 from watched import watch_program
 
 import distdebug
@@ -62,6 +62,14 @@ def test_a_2x2_mesh(cells):
     report = job.run("if dp == 0: dist.all_reduce(data, group=mesh.get_group('dp'))")
     assert "ranks 0-1 reached all_reduce" in str(report) and "in their dp groups" in str(report), report
     assert "The dp group of ranks 1, 3" in str(job.collectives())
+    job.interrupt()
+
+    report = job.run("train(both(net()), batches(dp)[: 2 + dp])\ndist.barrier()")
+    check(report, "hung", "uneven-loop", ALL, "ranks 0-1 came to", "less often than ranks 2-3")
+    job.interrupt()
+    report = job.run("dist.broadcast(data, 0, mesh.get_group('tp'))")
+    check(report, "failed", "rank-outside-group", [2, 3], "the tp group of ranks 2-3")
+    assert "On rank 3" not in str(report)
 
 
 @pytest.mark.slow

@@ -97,6 +97,17 @@ def test_stages_that_do_not_fit_together(runner):
         "`if rank == 2:`",
     )
     first(
+        """
+        part = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+        schedule = pp.ScheduleGPipe(pp.PipelineStage(part, rank, world, "cpu"), 4, loss_fn=nn.MSELoss())
+        train()
+        """,
+        "stage-only-collective",
+        [0, 1, 2],
+        "DDP wraps stage 2 (rank 2) in the default group",
+        "remove DDP",
+    )
+    first(
         "build(); train()\nif rank == 1: parts[0][0].after = lambda x: 1 / 0\ntrain()",
         "exception",
         [1],
