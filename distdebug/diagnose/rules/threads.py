@@ -59,6 +59,16 @@ def threads_shared_group(job: Analysis) -> Explanation | None:
         where = locate([([op.rank], op.stack) for op in crossed], _starts(job, *crossed))
         ranks = sorted(crossed[0].slot)
         return Explanation(ranks, _summary(job, *crossed), paragraphs(table, why), _hint(*crossed), where)
+    return _overlap(job, "This time the orders happened to agree; another run can hang.")
+
+
+@rule("threads-share-group", "silent", Stage.DATA, "The latter is also reported while the job runs.")
+def save_overlaps_training(job: Analysis) -> Explanation | None:
+    """Two threads can reach the backend in another order than they were recorded in, and then no hang is proved."""
+    return None if job.settled else _overlap(job, "If the job stands still, this is the likely cause.")
+
+
+def _overlap(job: Analysis, outlook: str) -> Explanation | None:
     overlaps = {rank.number: event for rank in job.ranks if (event := rank.run.last(ev.SaveOverlapped))}
     if not overlaps:
         return None
@@ -70,7 +80,7 @@ def threads_shared_group(job: Analysis) -> Explanation | None:
         sorted(overlaps),
         f"{who(overlaps)} called {call.op}{doing and f' ({doing})'} in {describe.group_name(rank.groups[call.group])} "
         "while the thread of async_save was still using that group.",
-        f"{_BY_CHANCE} This time the orders happened to agree; another run can hang.",
+        f"{_BY_CHANCE} {outlook}",
         _OWN_GROUP_FOR_SAVES,
         [describe.innermost(rank.sites[site]) for site in (overlap.site, call.site)],
     )
