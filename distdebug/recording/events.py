@@ -161,6 +161,15 @@ class SplitOutput(Struct, frozen=True, tag=True):
     planned_at: Stack
 
 
+class WholeInput(Struct, frozen=True, tag=True):
+    """A layer under RowwiseParallel, which takes a rank's share of the features, was given them all."""
+
+    layer: str
+    full_width: int
+    parts: int
+    planned_at: Stack
+
+
 class UncastTensor(Struct, frozen=True, tag=True):
     """A tensor that FSDP's mixed precision left in float32. It has no name if it is not one of the model's."""
 
@@ -202,7 +211,7 @@ class Error(Struct, omit_defaults=True):
     unpicklable: Unpicklable | None = None
     misplacement: Misplacement | None = None
     sharded_use: ShardedUse | None = None
-    parallelism: SplitOutput | UncastTensor | MixedTensors | RankOutsideGroup | None = None
+    parallelism: SplitOutput | WholeInput | UncastTensor | MixedTensors | RankOutsideGroup | None = None
     allocations: tuple[Allocation, ...] | None = None
     """After running out of memory: what held it, largest first."""
 

@@ -49,6 +49,29 @@ def split_output(failure: Failure) -> Explanation | None:
 
 
 @rule(
+    "whole-input",
+    "crash",
+    Stage.EXCEPTION,
+    "A layer under RowwiseParallel was given all the features, where it takes each rank's share.",
+    order=40,
+)
+def whole_input(failure: Failure) -> Explanation | None:
+    whole = failure.error.parallelism
+    if not isinstance(whole, ev.WholeInput):
+        return None
+    plan = describe.innermost(whole.planned_at)
+    return failure.explain(
+        f"RowwiseParallel makes `{whole.layer}` take {whole.full_width // whole.parts} features from each rank, but it "
+        f"was given all {whole.full_width}{_at(failure)}.",
+        f"The plan{describe.at(whole.planned_at)} splits that layer over {whole.parts} ranks. It takes its input to be "
+        f"split already, so PyTorch counts {whole.full_width * whole.parts} features.",
+        "give the Linear before it ColwiseParallel(), and check that key's spelling in the plan. Or, to have the input "
+        "split here, use RowwiseParallel(input_layouts=Replicate()).",
+        causes=[plan] if plan else [],
+    )
+
+
+@rule(
     "uncast-tensor",
     "crash",
     Stage.EXCEPTION,

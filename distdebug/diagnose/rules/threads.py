@@ -59,7 +59,8 @@ def threads_shared_group(job: Analysis) -> Explanation | None:
         where = locate([([op.rank], op.stack) for op in crossed], _starts(job, *crossed))
         ranks = sorted(crossed[0].slot)
         return Explanation(ranks, _summary(job, *crossed), paragraphs(table, why), _hint(*crossed), where)
-    return _overlap(job, "This time the orders happened to agree; another run can hang.")
+    agreed = "This time the orders happened to agree; another run can hang."
+    return _overlap(job, "If the job stood still, this is the likely cause." if job.recording.interrupted else agreed)
 
 
 @rule("threads-share-group", "silent", Stage.DATA, "The latter is also reported while the job runs.")

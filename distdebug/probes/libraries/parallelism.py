@@ -108,6 +108,37 @@ def _misuse(message: str, width: int, parts: int) -> tuple[bool, bool] | None:
     return (False, False) if _WIDTHS.search(message) and width // parts in numbers and width in numbers else None
 
 
+class RowSplits(Probe):
+    name = "row parallelism"
+    module = "torch.distributed.tensor.parallel"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._layers: Any = WeakIdKeyDictionary()
+        """The layers that take only their own features, each with the number of ranks and the plan's stack."""
+
+    def install(self) -> None:
+        from torch.distributed.tensor.parallel import RowwiseParallel
+
+        self.observe(RowwiseParallel, "_apply", self._apply)
+
+    def _apply(self, style: Any, module: Any, device_mesh: Any) -> Observation:
+        if isinstance(module, nn.Linear) and style.input_layouts[0].is_shard() and device_mesh.size() > 1:
+            self._layers[module] = device_mesh.size(), origins.here("made", self.recorder.files).positions
+        yield None
+
+    def on_error(self, exception: BaseException, error: ev.Error) -> None:
+        # DTensor raises from an error of its own, whose frames do not reach the layer.
+        passed = [*entries(exception), *entries(exception.__cause__ or exception)] if self._layers else []
+        for names in (variables(entry.tb_frame) for entry in passed):
+            layer, given = names.get("self"), names.get("input")
+            if isinstance(layer, nn.Linear) and layer in self._layers and isinstance(given, torch.Tensor):
+                parts, positions = self._layers[layer]
+                if given.shape[-1:] == (layer.in_features * parts,):
+                    path = self.context.models.place_of(layer)[1]
+                    error.parallelism = ev.WholeInput(path, layer.in_features, parts, self.recorder.stack(positions))
+
+
 class MixedPrecision(Probe):
     name = "mixed precision"
     module = "torch.distributed.fsdp"

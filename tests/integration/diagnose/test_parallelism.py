@@ -173,7 +173,7 @@ def test_threads_that_share_a_group(runner):
 
 SHARDED = """
     from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
-    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
     mesh, x = dist.init_device_mesh("cpu", (world,)), torch.ones(2, 12)
 
     class Net(nn.Module):
@@ -188,6 +188,8 @@ SHARDED = """
         return h + module.table
     def split(run, **options):
         return parallelize_module(Net(run), mesh, {"up": ColwiseParallel(**options)})
+    def rowwise(run, **options):
+        return parallelize_module(Net(run), mesh, {"down": RowwiseParallel(**options)})
     def halved(run):
         return fully_shard(Net(run), mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
 """
@@ -200,6 +202,8 @@ def test_errors_are_traced_to_the_parallelism_that_caused_them(runner):
         ("split(lambda m, h: h.view(2, -1, 8))(x)", "split-output", "heads a multiple of 2"),
         ("split(lambda m, h: m.down(h))(x)", "split-output", "RowwiseParallel"),
         ("split(lambda m, h: h.view(7, 5))(x)", "exception"),
+        ("rowwise(lambda m, h: m.down(h))(x)", "whole-input", "`down` take 12 features", "given all 24"),
+        ("rowwise(lambda m, h: m.down(h[:, :5]))(x)", "exception"),
         ("halved(lambda m, h: m.down(add(m, h)))(x)", "uncast-tensor", "possible source is the buffer `table`"),
         ("halved(lambda m, h: h @ m.table)(x)", "uncast-tensor", "the buffer `table` stayed in float32"),
         ("halved(lambda m, h: h @ torch.ones(24))(x)", "uncast-tensor", "`dtype=x.dtype`"),
@@ -226,6 +230,7 @@ def test_errors_are_traced_to_the_parallelism_that_caused_them(runner):
         ),
     ]:
         check(run(cell), "failed", rule, [0, 1], *mentions)
+    ok(run("rowwise(lambda m, h: m.down(h), input_layouts=torch.distributed.tensor.Replicate())(x)"))
 
 
 def test_tensors_that_to_empty_left_unwritten(runner):

@@ -98,3 +98,11 @@ def test_two_ranks_with_wrong_splits_are_both_blamed():
     for rank, expects in enumerate([(1, 2, 2, 2), (1, 1, 1, 1), (1, 1, 1, 1), (1, 2, 2, 1)]):
         job.issue(rank, "all_to_all", sizes=(1, 1, 1, 1), expects=expects, wait="held")
     assert job.verdict() == ("hung", [("different-shape", [0, 3])])
+
+
+def test_a_save_that_shares_its_group_is_reported_even_if_no_hang_can_be_proved():
+    job = MadeUpJob(2)
+    for rank in job.ranks:
+        job.issue(rank, "all_reduce")
+    job.add(0, ev.SaveOverlapped(job.site(0, 2), min(job.recording.ranks[0].calls)))
+    assert job.verdict(60) == ("running", [("threads-share-group", [0])])
