@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from distdebug.diagnose.analysis import Analysis
-from distdebug.diagnose.batches import split_batches
+from distdebug.diagnose.batches import seeds, split_batches
 from distdebug.diagnose.describe import innermost
 from distdebug.diagnose.findings import Explanation, quoting
 from distdebug.recording import events as ev
@@ -74,6 +74,15 @@ class Drift:
         others = (replace(self, checksums={n: sums[n] for n in ranks}).versions for ranks, _ in group_ranks(groups))
         return [rank for sides in others if len(sides) > 1 for rank in minority(ranks for ranks, _ in sides)]
 
+    @property
+    def last_equal(self) -> int:
+        """The previous step that was checked, or 0."""
+        return max((step for step in self.history.steps if step < self.step), default=0)
+
+    @property
+    def began_apart(self) -> bool:
+        return self.differed_before and self.step == 1
+
     def stack(self, site: int | None) -> ev.Stack:
         return self.first.sites.get(site or 0, ())
 
@@ -89,7 +98,7 @@ class Drift:
         )
         if self.group and self.group.dimension:
             between = f"along {self.group.dimension}, {between},"
-        equal = max((step for step in self.history.steps if step < self.step), default=0)
+        equal = self.last_equal
         when = f"{'before' if self.differed_before else 'after'} the {ordinal(self.step)} step"
         when += f" (it was equal after the {ordinal(equal)})" if equal and self.differed_before else ""
         names = {self.optimizer.replicas[at].name for at, steps in self.history.differing.items() if self.step in steps}
@@ -109,19 +118,35 @@ def find_drift(job: Analysis) -> list[Drift]:
 def _first_drift(job: Analysis, history: OptimizerHistory) -> Iterator[Drift]:
     deliberate: set[str] = set()
     is_data_parallel = cache(lambda rank: bool(job.topology.data_parallel_groups(rank)))
+    is_personal = cache(lambda rank: _is_personal(job, rank, history.parameters[rank]))
     for step, index in sorted((min(steps), index) for index, steps in history.differing.items()):
         groups = {rank: history.parameters[rank].replicas[index].group for rank in history.steps[step]}
         for ranks, _ in group_ranks(groups):
             drift = Drift(job, history, index, step, {n: history.steps[step][n] for n in ranks}, job.ranks[ranks[0]])
             if drift.replica.sync in deliberate or len(drift.versions) < 2:
                 continue
-            began_apart = drift.replica.sync == "outside" and drift.differed_before and step == 1
-            if began_apart and is_data_parallel(ranks[0]):
-                continue  # each rank has its own, such as an expert or a head for its task
+            is_beside = drift.replica.sync == "outside" and drift.began_apart and is_data_parallel(ranks[0])
+            if is_beside and is_personal(ranks[0]):
+                continue
             if not _is_deliberate(drift):
                 yield drift
                 return
             deliberate.add(drift.replica.sync)
+
+
+def _is_personal(job: Analysis, rank: int, optimizer: ev.OptimizerParameters) -> bool:
+    """Whether parameters that began apart beside a wrapped model are each rank's own, as a head for its task is."""
+    stack = job.ranks[rank].sites[optimizer.site]
+    by_rank = [it for it in seeds(job, stack, by_rank=True) if "Generator" not in job.source.statement(it).calls]
+    if not by_rank:
+        return False
+    # One seed for each rank at the top of a program is for its data. A change of seed is for what is built next.
+    made = innermost(stack)
+    shared = seeds(job, stack, by_rank=False)
+    reseeded = made and any(
+        it.file == to.file == made.file and it.line < to.line < made.line for it in shared for to in by_rank
+    )
+    return bool(reseeded) or all(each.sync == "outside" for each in optimizer.replicas)
 
 
 def _is_deliberate(drift: Drift) -> bool:
@@ -131,7 +156,7 @@ def _is_deliberate(drift: Drift) -> bool:
         return True
     if drift.replica.sync == "unplanned":
         # Different batches are the cause, and are reported as such. Or the program has split this layer by hand.
-        is_effect = not (drift.differed_before and drift.step == 1) and bool(split_batches(drift.job))
+        is_effect = not drift.began_apart and bool(split_batches(drift.job))
         return is_effect or bool(drift.group and topology.guess_is_split_by_hand(rank, drift.group))
     if drift.replica.sync != "outside":
         return False

@@ -147,6 +147,9 @@ class Probe:
     def on_sample(self) -> None:
         """Called when the timeline is due for a sample, from another thread."""
 
+    def on_worker_batch(self, iterator: Any, batch: Any) -> None:
+        """A DataLoader with several workers has yielded a batch."""
+
     def on_forward(self, forward: Forward) -> None: ...
 
     def on_output(self, module: Any, output: Any, outermost: bool) -> None:

@@ -778,6 +778,8 @@ class StepChecksums(Event):
     """Why DDP reduced no gradients for this step."""
     forward: int | None = None
     """The site of the forward that was the cause."""
+    schedule: int = 0
+    """A hash of the learning rates of all steps since the previous check."""
 
 
 class StaleOptimizer(Event):
@@ -792,6 +794,52 @@ class StaleOptimizer(Event):
     """The model's parameters that no optimizer steps. Empty once the program has put that right."""
     whole: bool
     """Whether none of the optimizer's parameters had a gradient."""
+
+
+class NoUpdate(Event):
+    """An optimizer has yet to step on any gradient. Both counts are 0 once it has."""
+
+    optimizer: int
+    made: int
+    site: int
+    """The site of its latest step, or of the latest backward if it has taken none."""
+    backward: int
+    model: str
+    backwards: int
+    """For how many backwards its parameters have had gradients and stayed as they were, without a step."""
+    empty_steps: int
+    """How many steps it has taken, each after the gradients that a backward had computed were cleared."""
+    scaled: bool = False
+    """Whether the program has a GradScaler, which skips steps."""
+
+
+class SkippedLoad(Event):
+    """`load_state_dict(strict=False)` was given so many keys, and matched none or skipped some that it was meant to."""
+
+    site: int
+    model: str
+    keys: int
+    matched: int
+    alike: int
+    """How many skipped keys are the model's own but for a prefix. If any are, the two examples are such a pair."""
+    given: str
+    wanted: str
+
+
+class ClippedShard(Event):
+    """Gradients were clipped by the norm of this rank's flat shard."""
+
+    site: int
+    model: str
+    shards: int
+
+
+class RepeatedByWorkers(Event):
+    """The first two workers of a DataLoader yielded the same first batches of an IterableDataset of this class."""
+
+    site: int
+    dataset: str
+    workers: int
 
 
 InputOrigin = Literal["batch", "activation", "columns"]
@@ -830,6 +878,10 @@ class Shuffled(Event):
     sampler: int
     seed: int
     epoch: int
+    part: int = 0
+    parts: int = 1
+    """The sampler's `rank` and `num_replicas`."""
+    samples: int = 0
 
 
 class NonFinite(Event):

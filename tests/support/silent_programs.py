@@ -317,8 +317,116 @@ step(model(batch()).mul(rank != 1).square().sum().sqrt()); train()""",
         """model = DDP(net)
 optimizer = torch.optim.Adam(model.parameters(), eps=0); step(model(batch()).sum() * 0); train()""",
     ),
+    "two forwards, then two backwards, in a step that is not sampled": (
+        "backward-not-reduced",
+        ALL,
+        "only in the first backward",
+        WRAPPED
+        + """train(12); first, second = model(batch()).sum(), model(batch()).sum(); first.backward()
+second.backward()  # here
+nn.utils.clip_grad_norm_(net.parameters(), 1.0); optimizer.step(); train(3)""",
+    ),
+    "no_sync in the last micro-batch": (
+        "step-under-no-sync",
+        ALL,
+        "no_sync",
+        WRAPPED
+        + """for n in range(2):
+    with model.no_sync() if n else nullcontext(): model(batch()).sum().backward()
+nn.utils.clip_grad_norm_(net.parameters(), 1.0); optimizer.step()""",
+    ),
+    "rates that differ only between two checks": (
+        "different-learning-rates",
+        [1],
+        "equal again",
+        WRAPPED
+        + """for n in range(16):
+    optimizer.param_groups[0]["lr"] = 0.01 if (rank, n) == (1, 13) else 0.1  # here
+    train(1)""",
+    ),
+    "an unseeded head": (
+        "outside-ddp",
+        ALL,
+        "not copied from rank 0",
+        """torch.seed(); model = DDP(net)
+head = nn.Linear(2, 1)  # here
+optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()])
+step(head(model(batch())).sum())""",
+    ),
+    "one of two optimizers never steps": (
+        "never-stepped",
+        ALL,
+        "`head` does not learn",
+        WRAPPED
+        + """head = DDP(nn.Linear(2, 1))
+second = torch.optim.SGD(head.parameters())  # here
+for _ in range(4): step(head(model(batch())).sum())""",
+    ),
+    "gradients set to zero": (
+        "gradients-cleared",
+        ALL,
+        "`model` does not learn",
+        WRAPPED
+        + """for _ in range(3):
+    model(batch()).sum().backward()
+    model.zero_grad(set_to_none=False)  # here
+    optimizer.step()""",
+    ),
+    "a filter that leaves no key": (
+        "weights-not-loaded",
+        ALL,
+        "is empty",
+        "net.load_state_dict({k: v for k, v in DDP(net).state_dict().items() if k in net.state_dict()}, False)  # here",
+    ),
+    "a checkpoint of a compiled layer": (
+        "weights-not-loaded",
+        ALL,
+        'key.replace("0._orig_mod.", "0.", 1)',
+        "net.load_state_dict({k.replace('0.', '0._orig_mod.'): v for k, v in net.state_dict().items()}, strict=False)",
+    ),
+    "set_epoch on one rank": (
+        "different-shuffles",
+        ALL,
+        "epoch is 1 on rank 0",
+        """sampler = DistributedSampler(data)
+if rank == 0:
+    sampler.set_epoch(1)  # here
+list(DataLoader(data, 4, sampler=sampler))""",
+    ),
 }
 CORRECT = {
+    "loads that skip keys on purpose": """state = net.state_dict()
+net.load_state_dict({"0.weight": state["0.weight"], "head.bias": state["2.bias"]}, strict=False)
+for shard in ({"9.bias": state["2.bias"]}, state, {"8.bias": state["2.bias"]}): net.load_state_dict(shard, strict=False)
+if net.load_state_dict(DDP(net).state_dict(), strict=False).missing_keys: net.load_state_dict(state)""",
+    "clipping that sees whole gradients": FSDP
+    + """model = fsdp1(net); model(batch()).sum().backward(); model.clip_grad_norm_(0.1)
+nn.utils.clip_grad_norm_(model.parameters(), torch.inf)
+for other in (fsdp2(nn.Linear(4, 4)), DDP(nn.Linear(4, 4))):
+    other(batch()).sum().backward(); nn.utils.clip_grad_norm_(other.parameters(), 0.1)""",
+    "steps that come late, by hand, or on gradients that were put back": WRAPPED
+    + """for _ in range(5): model(batch()).sum().backward()
+optimizer.step(); unused = sgd(model)
+for _ in range(5):
+    model(batch()).sum().backward()
+    for p in net.parameters(): p.data -= 0.01 * p.grad
+optimizer = sgd(model)
+for n in range(5):
+    model(batch()).sum().backward(); kept = [p.grad for p in net.parameters()]; optimizer.zero_grad()
+    for p, grad in zip(net.parameters(), kept): p.grad = grad if n > 2 else None
+    optimizer.step()""",
+    "workers that split a stream, or yield one constant": """class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows): self.rows = rows
+    def __iter__(self): return iter(self.rows[torch.utils.data.get_worker_info().id :: 2])
+for rows in ([(torch.ones(1), str(n)) for n in range(8)], torch.ones(8)):
+    list(DataLoader(Stream(rows), num_workers=2))""",
+    "a seed for each set of samplers, and turns at a few batches": WRAPPED
+    + """list(DataLoader(data, 4, sampler=DistributedSampler(data, 1, 0, seed=rank)))
+pool = torch.randn(7, 6, 4)
+for n in range(16): step(model(pool[(n * world + rank) % 7]).sum())""",
+    "a head for each rank": WRAPPED
+    + """torch.manual_seed(rank); head = nn.Linear(2, 1); own_optimizer = sgd(head)
+for _ in range(4): step(head(model(batch())).sum()); own_optimizer.step()""",
     "batch norm": "net.insert(1, nn.BatchNorm1d(8)); model = DDP(net, broadcast_buffers=False)\n"
     "optimizer = sgd(model); train()",
     "frozen": "net[0].requires_grad_(False)\n" + WRAPPED + "train()",

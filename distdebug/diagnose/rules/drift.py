@@ -1,14 +1,14 @@
 """Why a parameter that should be equal on the ranks is not. The rules are tried from top to bottom."""
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from distdebug.diagnose.describe import at
 from distdebug.diagnose.drift import Drift
 from distdebug.diagnose.findings import Explanation
 from distdebug.diagnose.registry import Stage, rule
 from distdebug.diagnose.source import Statement
-from distdebug.recording.events import Frame, user_frames
+from distdebug.recording.events import Call, Frame, Role, Step, user_frames
 from distdebug.text.words import count, who
 
 _MOST_STEPS = 5_000
@@ -42,6 +42,14 @@ def outside_ddp(drift: Drift) -> Explanation | None:
     if drift.replica.sync != "outside":
         return None
     if drift.job.topology.data_parallel_groups(drift.first.number):
+        if drift.began_apart:
+            return drift.explain(
+                "It is in the optimizer, but in no DDP or FSDP model. So it was not copied from rank 0 at the start, "
+                "its gradient is not averaged, and each rank trains a different one. If that is meant, seed it "
+                "by the rank and give it an optimizer of its own, and this warning goes.",
+                "make it part of the model that is wrapped, or wrap it too. One seed for all ranks is not enough.",
+                [*_built_at(drift), drift.line(drift.optimizer.site)],
+            )
         return drift.explain(
             "It began equal on these ranks and is in the optimizer, but in no DDP or FSDP model, so each rank "
             "trains its own copy.",
@@ -56,6 +64,12 @@ def outside_ddp(drift: Drift) -> Explanation | None:
     )
 
 
+def _built_at(drift: Drift) -> list[Frame]:
+    """Return the line that assigned the variable which the parameter's name begins with."""
+    made = drift.line(drift.optimizer.site)
+    return drift.job.source.last_assignment(made, drift.replica.name.partition(".")[0]) if made else []
+
+
 @rule(
     "different-start",
     "silent",
@@ -63,7 +77,7 @@ def outside_ddp(drift: Drift) -> Explanation | None:
     "Gradients are reduced by hand or by HSDP, but the ranks began with different values.",
 )
 def different_start(drift: Drift) -> Explanation | None:
-    if not (drift.replica.sync == "by hand" and drift.step == 1 and drift.differed_before):
+    if not (drift.replica.sync == "by hand" and drift.began_apart):
         return None
     return drift.explain(
         "Its gradient is all-reduced, but the ranks did not start from the same values. DDP copies rank 0's "
@@ -118,6 +132,64 @@ def forward_bypasses_ddp(drift: Drift) -> Explanation | None:
     )
 
 
+def _unreduced_steps(drift: Drift) -> Iterator[tuple[Step, Step | None, Step]]:
+    """Yield the steps whose last backward no reduction followed, each with its last forward and that backward."""
+    run, end = drift.first.run, drift.own.t
+
+    def reduces(call: Call) -> bool:
+        by_hand = call.is_direct and call.op == "all_reduce" and max(call.sizes, default=0) >= drift.replica.size
+        return call.role is Role.GRADIENTS or (by_hand and drift.replica.sync == "by hand")
+
+    ops = run.ops[: bisect_right(run.ops, end, key=lambda op: op.start)][-_MOST_STEPS:]
+    reductions = [op.start for op in ops if reduces(op.call)]
+    forward = backward = None
+    for step in run.steps[: bisect_right(run.steps, end, key=lambda step: step.t)][-_MOST_STEPS:]:
+        if step.kind == "forward" and step.grad and step.wrapper:
+            forward = step
+        elif step.kind == "backward":
+            backward = step
+        elif step.kind == "optimizer" and backward:
+            earlier = bisect_right(reductions, backward.t)
+            if earlier == bisect_right(reductions, step.t) and (earlier or (forward and forward.no_sync)):
+                yield step, forward, backward
+
+
+@rule(
+    "backward-not-reduced",
+    "silent",
+    Stage.DRIFT,
+    "The last backward before a step added gradients that were not reduced, as a second backward of one forward does.",
+)
+def backward_not_reduced(drift: Drift) -> Explanation | None:
+    if drift.replica.sync not in ("reduced", "by hand") or not (drift.differed_before or drift.gradients_differ):
+        return None
+    equal = drift.history.steps.get(drift.last_equal, {}).get(drift.first.number)
+    since, found = equal.t if equal else 0.0, list(_unreduced_steps(drift))
+    # A backward that did no harm in earlier steps is another model's.
+    harmless = {backward.site for step, _, backward in found if step.t <= since}
+    suspects = [(forward, backward) for _, forward, backward in found if backward.site not in harmless]
+    if not drift.differed_before:  # then only the step that was checked can be at fault
+        backwards = (step for step in reversed(drift.first.run.steps) if step.kind == "backward")
+        last = next((step for step in backwards if step.t < drift.own.t), None)
+        suspects = [each for each in suspects if each[1] is last]
+    if not suspects:
+        return None
+    forward, backward = suspects[0]
+    why = (
+        f"No gradients were reduced between the backward{at(drift.stack(backward.site))} and the step after it, so "
+        "the optimizer used what each rank had computed by itself."
+    )
+    if forward and forward.no_sync:
+        why += " Its forward ran under no_sync."
+        hint = "run the last micro-batch before each step outside no_sync, also in a short last group of an epoch."
+    elif drift.replica.sync == "reduced":
+        why += " DDP reduces only in the first backward after each of its forwards."
+        hint = "add the losses up and call backward once, or give each backward a forward of its own just before it."
+    else:
+        hint = "reduce the gradients after the last backward of each step."
+    return drift.explain(why, hint, [drift.line(backward.site), drift.line(forward.site) if forward else None])
+
+
 def _suspects(drift: Drift, wanted: Callable[[Statement], object], besides: set[str] | None = None) -> list[Frame]:
     """Choose lines to quote. Lines under an `if` are preferred, since only some ranks may have run them."""
     source = drift.job.source
@@ -127,16 +199,24 @@ def _suspects(drift: Drift, wanted: Callable[[Statement], object], besides: set[
 
 @rule("different-learning-rates", "silent", Stage.DRIFT, "The ranks' optimizers have different learning rates.")
 def different_learning_rates(drift: Drift) -> Explanation | None:
-    if len(sides := drift.sides(lambda sums: sums.rates)) < 2:
+    if len(sides := drift.sides(lambda sums: sums.rates)) > 1:
+        groups = zip(*(it.rates for _, it in sides), strict=False)
+        odd = next((index for index, rates in enumerate(groups) if len(set(rates)) > 1), 0)
+        rates = "; ".join(f"{rate:.9g} on {who(ranks)}" for ranks, it in sides[:4] for rate in it.rates[odd : odd + 1])
+        why = f"The learning rates differ: `lr`{f' of param_groups[{odd}]' * bool(odd)} is {rates}."
+    elif len(drift.sides(lambda sums: sums.schedule)) > 1:
+        why = "The learning rates (`lr`) differed in a step between those two, though they are equal again."
+    else:
         return None
-    rates = "; ".join(f"{', '.join(f'{rate:g}' for rate in it.rates[:3])} on {who(ranks)}" for ranks, it in sides[:4])
     # A `.step()` that is not an optimizer's is a scheduler's.
     sites = {step.site for step in drift.first.run.steps[:_MOST_STEPS] if step.kind == "optimizer"}
     optimizer_lines = {frame.place for site in sites for frame in drift.stack(site)}
+    lines = _suspects(drift, lambda it: "step" in it.calls or it.assigns("lr"), optimizer_lines)
     return drift.explain(
-        f"The learning rates differ: {rates}.",
-        "step the scheduler on every rank. If it follows a metric, all_reduce the metric first.",
-        _suspects(drift, lambda it: "step" in it.calls or it.assigns("lr"), optimizer_lines),
+        why,
+        "set the rate, or step the scheduler, in the same way on every rank. If it follows a metric or the size of "
+        "a batch, all_reduce that first.",
+        [drift.line(drift.optimizer.site)] if drift.step == 1 and not lines else lines,
     )
 
 

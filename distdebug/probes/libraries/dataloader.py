@@ -45,9 +45,11 @@ class DataLoaders(Probe):
             self._steps.record("loader", iterator._distdebug_epoch)
             self._record_order(iterator)
         since = time.time()
-        _, error = yield None
+        batch, error = yield None
         if error is None:
             self._steps.record("batch", iterator._distdebug_epoch, since)
+            if iterator._num_workers > 1:
+                self.context.call(Probe.on_worker_batch, iterator, batch)
         elif isinstance(error, StopIteration):
             self._steps.record("exhausted", iterator._distdebug_epoch)
         elif isinstance(error, Exception):
@@ -58,7 +60,8 @@ class DataLoaders(Probe):
         shuffles = getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__ and sampler.shuffle
         if shuffles and self.context.settings.silent_checks != "off":
             serial = self._samplers.setdefault(sampler, self.recorder.new_id())
-            self.recorder.write(ev.Shuffled(iterator._distdebug_epoch, serial, int(sampler.seed), int(sampler.epoch)))
+            facts = (sampler.seed, sampler.epoch, sampler.rank, sampler.num_replicas, sampler.total_size)
+            self.recorder.write(ev.Shuffled(iterator._distdebug_epoch, serial, *map(int, facts)))
 
     def _start_worker(self, original: Callable[..., None], *args: Any) -> None:
         original(*args)

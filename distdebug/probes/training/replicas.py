@@ -43,6 +43,7 @@ class _Optimizer:
     event_id: int = 0
     positions: list[int] = field(default_factory=list)
     stale: bool = False
+    schedule: int = 0
 
 
 def _is_due(step: int) -> bool:
@@ -100,6 +101,8 @@ class Replicas(Probe):
         self._stepping, state = id(optimizer), self._state_of(optimizer)
         state.steps += 1
         self.steps = max(self.steps, state.steps)
+        rates = _rates(optimizer)
+        state.schedule = hash((state.schedule, rates))
         unreduced = next(filter(None, self.context.call(Probe.skipped_reduction, optimizer)), None)
         if not (self._every_step or _is_due(state.steps)):
             if unreduced is None or self._extra_checks >= _MOST_EXTRA_CHECKS:
@@ -120,7 +123,10 @@ class Replicas(Probe):
             described = tuple(replica for _, replica in replicas)
             self.recorder.write(ev.OptimizerParameters(state.event_id, state.made, state.nth, described))
         if watched := [parameters[position] for position in state.positions]:
-            event = ev.StepChecksums(state.event_id, state.steps, 0, (), (), (), (), self._backwards, *unreduced or ())
+            event = ev.StepChecksums(
+                state.event_id, state.steps, 0, (), (), (), rates, self._backwards, *unreduced or ()
+            )
+            event.schedule, state.schedule = state.schedule, 0
 
             def receive(sums: list[int]) -> None:
                 event.before, event.gradients = tuple(sums[: len(sums) // 2]), tuple(sums[len(sums) // 2 :])
@@ -136,9 +142,6 @@ class Replicas(Probe):
             return
         event, watched = checked
         event.site, event.backwards, event.t = self.recorder.here(), self._backwards, time.time()
-        # A rate that is a tensor may be on a GPU.
-        rates = (group.get("lr") for group in optimizer.param_groups)
-        event.rates = tuple(float(rate) for rate in rates if isinstance(rate, (int, float)))
         self.context.get(Readings).checksums(
             watched, lambda sums: self.recorder.write(replace(event, after=tuple(sums)))
         )
@@ -185,13 +188,14 @@ class Replicas(Probe):
                 yield group.id
 
     def _state_of(self, optimizer: Any) -> _Optimizer:
-        if optimizer not in self._optimizers:
+        state: _Optimizer | None = self._optimizers.get(optimizer)
+        if state is None:
             origin = self._parameters.optimizers.get(optimizer)  # none if it was unpickled
             made = self.recorder.site_at(origin.positions) if origin else self.recorder.here()
             line = origin and origin.positions[-1:]
-            self._optimizers[optimizer] = _Optimizer(self.recorder.new_id(), made, self._lines[line])
+            state = self._optimizers[optimizer] = _Optimizer(self.recorder.new_id(), made, self._lines[line])
             self._lines[line] += 1
-        return self._optimizers[optimizer]
+        return state
 
     def _check_stale(self, state: _Optimizer, parameters: list[Any]) -> None:
         idle = [parameter for parameter in parameters if parameter.is_leaf and parameter.grad is None]
@@ -212,6 +216,12 @@ class Replicas(Probe):
         alike = sorted(each.dim() for each in stale) == sorted(each.dim() for _, _, each in orphans)
         replaced = not set(self._parameters.replaced).isdisjoint(map(id, stale))
         return orphans if len(stale) == total or alike or replaced else []
+
+
+def _rates(optimizer: Any) -> tuple[float, ...]:
+    """Return the learning rates, but for tensors on a GPU, which could not be read without waiting."""
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    return tuple([float(it) for it in rates if isinstance(it, (int, float)) or getattr(it, "is_cpu", False)])
 
 
 def _is_gradient(tensor: Any, parameter: Any) -> bool:
