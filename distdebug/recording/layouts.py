@@ -11,7 +11,8 @@ def problems(layout: Layout) -> dict[Entry, str]:
     """Return each misplaced tensor, with what is wrong in a few words. The tensors of one module share theirs."""
     found = {} if layout.managed else _away_from_home(layout) | _apart_from_the_model(layout)
     for entry in layout.blamed:
-        name = f"`{entry.path}`" if entry.path else "a tensor"
+        owner = f"{layout.name}." if layout.name and entry.role != "input" else ""
+        name = f"`{owner}{entry.path}`" if entry.path else "a tensor"
         found.setdefault(
             entry, f"{name} is on {entry.device}, and the op that failed had another tensor on {layout.met}"
         )
@@ -53,7 +54,8 @@ def _away_from_home(layout: Layout) -> dict[Entry, str]:
         if entry.role != "input" and entry.device != layout.home and not (_is_number(entry) and entry.role != "value"):
             module = next((path for path in _paths_to(entry) if devices.get(path) == {entry.device}), None)
             if module == "" and entry.device == "cpu" and arrived:
-                found[entry] = f"the input `{arrived.path}` is on {layout.home} and the model is on cpu: move the model"
+                model = f"`{layout.name}`" if layout.name else "the model"
+                found[entry] = f"the input `{arrived.path}` is on {layout.home} and {model} is on cpu: move {model}"
             elif module is not None:
                 name = ".".join(filter(None, (layout.name, module)))
                 found[entry] = f"`{name}` is on {entry.device} and belongs on {layout.home}, {where}"

@@ -111,6 +111,9 @@ def _signal_of(rank: Rank) -> _End | None:
         return None
     known = SIGNALS.get(exited.signal)
     why, hint = (known.meaning, known.hint) if known else ("", "find out what sends that signal.")
+    if exited.signal == "SIGSEGV" and rank.fsdp.changes:
+        why += " FSDP frees a unit's full parameters after it has run, and reading them later can crash like this."
+        hint = f"if that line reads a weight kept from a forward, keep its .detach().clone() instead. If not, {hint}"
     if exited.memory:
         verdict, likely = _oom_evidence(exited.memory)
         why = f"{why}\n{verdict}"

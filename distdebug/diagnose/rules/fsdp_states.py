@@ -18,6 +18,12 @@ _SHOWN_TRANSITIONS = 6
 _SUMMONED = "SUMMON_FULL_PARAMS"
 _ABOUT_STATE = re.compile(r"state|manually unshard", re.IGNORECASE)
 _NOT_THE_ROOT = re.compile(r"already been lazily initialized for (\S+)|`_is_root` should not have been set")
+_FREED = "storage of size 0"
+_KEEP_THE_HOOK = (
+    "return every tensor that the loss depends on from forward, in a tuple, list or dict, and not through an attribute "
+    "or an object of your own. Leave a unit's output as it is: write `x = x + y`, not `x += y`. Use the parameters "
+    "only inside their unit's forward."
+)
 
 
 class _Cause(NamedTuple):
@@ -36,7 +42,8 @@ class _Cause(NamedTuple):
     panel="fsdp",
 )
 def wrong_state(failure: Failure) -> Explanation | None:
-    return _refused(failure) or _inner_unit_first(failure) or _forward_while_summoned(failure) or _reused_graph(failure)
+    checks = (_refused, _inner_unit_first, _forward_while_summoned, _reused_graph, _not_gathered_for_backward)
+    return next(filter(None, (check(failure) for check in checks)), None)
 
 
 def _refused(failure: Failure) -> Explanation | None:
@@ -145,8 +152,7 @@ def _missing_transition(
         return _Cause(
             f"{never} It is made by a hook on the tensors that the unit's forward returns, but gradients reached its "
             "parameters by another way.",
-            "return every tensor that the loss depends on from forward, in a tuple, list or dict, and not through an "
-            "attribute or an object of your own. Use the parameters only inside their unit's forward.",
+            _KEEP_THE_HOOK,
         )
     if "BACKWARD_POST" not in refused.expected:
         return _Cause(
@@ -206,7 +212,7 @@ def _reused_graph(failure: Failure) -> Explanation | None:
     if not sharded or len(steps) - len(sharded) <= len(sharded) or len(steps) - sharded[-1] < 3:
         return None
     refused = error.type == "AssertionError" and _is_from_fsdp(error)
-    if not (_in_autograd(error.stack) and (refused or "storage of size 0" in error.message)):
+    if not (_in_autograd(error.stack) and (refused or _FREED in error.message)):
         return None
     first = describe.innermost(rank.sites[steps[-2].site])
     return failure.explain(
@@ -215,6 +221,27 @@ def _reused_graph(failure: Failure) -> Explanation | None:
         "parameters are freed, also with retain_graph=True.",
         "add up the losses and call backward() once, or run the forward again for each backward.",
         causes=[first] if first else [],
+    )
+
+
+def _not_gathered_for_backward(failure: Failure) -> Explanation | None:
+    """No assertion guards the start of a unit's backward, so autograd finds its parameters freed."""
+    if _FREED not in failure.error.message or not _in_autograd(failure.error.stack):
+        return None
+    changes = failure.first.fsdp.changes[failure.first.run.first_change :]
+    latest = {change.unit.id: change for change in changes}
+    actions = (action for change in changes for action in change.actions if action.what in ("gather", "free"))
+    sharded = {action.unit: action.what == "free" for action in actions}
+    due = [it for it in latest.values() if (it.before, it.after) == ("FORWARD", "IDLE") and sharded.get(it.unit.id)]
+    if not due:
+        return None
+    unit = unit_name(max(due, key=lambda change: change.t).unit.path)  # backward takes the units in reverse
+    return failure.explain(
+        f"on {who(failure.ranks)}, backward needed parameters that FSDP had freed.",
+        "FSDP frees a unit's parameters after its forward. A hook on the tensors that the forward returns gathers them "
+        f"again for backward. That hook has not run for {unit}, which is next in line and still IDLE.",
+        _KEEP_THE_HOOK,
+        traceback=describe.brief_exception(failure.error),
     )
 
 

@@ -98,16 +98,21 @@ def mapped_tensor(failure: Failure) -> Explanation | None:
 def moved_after_wrapping(failure: Failure) -> Explanation | None:
     if (odd := _odd(failure)) and odd.role == "parameter" and odd.wrapped_on not in ("", odd.device):
         why = f"The model was moved after DDP had wrapped it on {odd.wrapped_on}. Module.to() works in place."
-        hint = "leave the model where it is, and give that code this rank's device or a copy of the model."
-        return _explain(failure, why, hint)
+        # A copy would end this error on a GPU too, but it would take memory on another rank's.
+        instead = "a copy.deepcopy of it. Saving needs no move" if odd.device == "cpu" else "this rank's device"
+        return _explain(failure, why, f"leave the model where it is, and give that code {instead}.")
     return None
 
 
 @_misplaced("not-a-buffer", "`.to()` missed a tensor that is a plain attribute of the model.")
 def not_a_buffer(failure: Failure) -> Explanation | None:
     if (odd := _odd(failure)) and odd.role == "attribute":
-        attribute = odd.name.rpartition(".")[2].partition("[")[0]
+        path, in_container, _ = odd.name.partition("[")
+        attribute = path.rpartition(".")[2]
         why = "It is a plain attribute, and Module.to() moves only parameters and buffers."
+        if in_container:
+            hint = f"a list or dict cannot be a buffer, so give each tensor of `{attribute}` a name of its own with "
+            return _explain(failure, why, hint + "self.register_buffer(name, tensor, persistent=False).")
         hint = f'where __init__ sets it, even to None, use self.register_buffer("{attribute}", ..., persistent=False). '
         return _explain(failure, why, hint + "If it gets its value after the model has moved, give it `device=` too.")
     return None
@@ -126,7 +131,7 @@ def unregistered_layer(failure: Failure) -> Explanation | None:
 def model_on_wrong_device(failure: Failure) -> Explanation | None:
     if (odd := _odd(failure)) and odd.role in ("parameter", "buffer"):
         if odd.how == "moved":
-            return _explain(failure, "It was put there by the line above. Module.to() works in place.", _move_it(odd))
+            return _explain(failure, "Module.to() works in place, so that move has lasted.", _move_it(odd))
         if odd.how == "loaded":
             why = "The model uses the loaded tensors themselves, which are on the CPU."
             return _explain(failure, why, f"move the model after loading it, or load with map_location={_OWN_DEVICE}.")

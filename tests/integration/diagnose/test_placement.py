@@ -40,7 +40,17 @@ FAULTS = {
     "moved-after-wrapping": (
         net() + "model = DDP(Net().to(device))\nmodel.module.to('cuda:0')  # here\nmodel(x)",
         [1],
-        ["`layer.weight` is on cuda:0", "own device is cuda:1"],
+        ["`layer.weight` is on cuda:0", "own device is cuda:1", "give that code this rank's device."],
+    ),
+    "moved-after-wrapping to the CPU": (
+        net() + "model = DDP(Net().to(device))\nmodel.cpu()  # here\nmodel(x)",
+        [0, 1],
+        ["copy.deepcopy"],
+    ),
+    "not-a-buffer in a dict": (
+        net("self.scales = {'a.b': torch.ones(2)}  # here", "return x * self.scales['a.b']") + RUN,
+        [0, 1],
+        ["each tensor of `scales` a name of its own"],
     ),
     "not-a-buffer": (
         net("self.scale = torch.ones(2)  # here", "return x * self.scale") + RUN,
@@ -166,9 +176,16 @@ def test_pausing_at_each_move_and_before_a_forward_that_would_fail(script):
     report = job.step()
     assert (report.status, report.findings) == ("paused", [])
     assert "was on cuda:1" in str(report)
-    assert "is about to run, but the input `x` is on cuda:0 and the model is on cpu" in str(job.step())
+    assert "is about to run, but the input `x` is on cuda:0 and `model` is on cpu" in str(job.step())
     assert job.eval("x.device.index") == {0: 0, 1: 1}
     assert job.step().status == "failed"
+
+
+def test_the_map_says_whose_tensor_an_op_failed_on(script):
+    body = net() + "model, ema = Net().to(device), Net()\nmodel(x)\nema.layer.bias + model.layer.bias"
+    job = script(body, prelude=CUDA, simulate_gpus=2)
+    assert job.wait().status == "failed"
+    assert "`ema.layer.bias` is on cpu" in job.placement().problems[0]
 
 
 def test_check_placement_in_this_process():

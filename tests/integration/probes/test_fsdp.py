@@ -237,3 +237,38 @@ def test_state_assertions_are_explained(sharded, library, misuse):
     report = sharded(summon + body).wait()
     check(report, "failed", "fsdp-state", [0, 1], *words)
     assert report.notes == []
+
+
+@pytest.mark.parametrize(
+    "library", ["FSDP2", *(pytest.param(it, marks=pytest.mark.slow) for it in ("FSDP1", "fairscale"))]
+)
+def test_a_unit_whose_output_hides_its_tensors_is_named(sharded):
+    body = """
+import types
+class Boxed(nn.Linear):
+    def forward(self, x):
+        return types.SimpleNamespace(y=super().forward(x))
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = shard(Boxed(8, 8).to(device))
+    def forward(self, x):
+        return self.inner(x).y
+def layer(): return shard(nn.Linear(8, 8).to(device))
+model = shard(nn.Sequential(layer(), Head(), nn.Linear(8, 8).to(device)))
+model(x).sum().backward()  # here"""
+    check(sharded(body).wait(), "failed", "fsdp-state", [0, 1], "has not run for 1.inner,", "an object of your own")
+
+
+@pytest.mark.slow
+def test_fsdp2s_sharded_state_assertion_is_traced_to_a_gather_that_failed(script):
+    body = """
+from unittest import mock
+model = shard(nn.Sequential(shard(nn.Linear(4, 4), reshard_after_forward=2)))
+try:
+    with mock.patch.object(dist, "all_gather_single", side_effect=MemoryError):
+        model(torch.ones(4))
+except MemoryError:
+    model[0].reshard()  # here"""
+    report = script(body, prelude=LIBRARIES["FSDP2"][0], nproc=4).wait()
+    check(report, "failed", "fsdp-state", [0, 1, 2, 3], "is in SHARDED, where", "An earlier forward never finished")

@@ -62,3 +62,10 @@ def test_the_slider_and_the_report_agree_after_a_cell_that_left_the_ranks_uneven
     assert [[cell.state for cell in row] for row in before[2:]] == [["IDLE", "IDLE"], ["IDLE", "IDLE"]]
     assert [[cell.state for cell in row] for row in at[2:]] == [["FORWARD", "IDLE"], ["IDLE", "FORWARD"]]
     assert (before[2][1].skipped, at[2][1].skipped) == (False, True)
+
+
+@pytest.mark.parametrize("history", ["", "(abc)"])
+def test_a_segfault_points_to_freed_parameters_only_if_fsdp_has_run(history):
+    job = job_with(history)
+    job.add(LAUNCHER, ev.Exited(0, -11, "SIGSEGV"))
+    assert (".detach().clone()" in job.assess().findings[0].hint) == bool(history)
