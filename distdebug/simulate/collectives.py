@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
+from distdebug.probes.c10d.groups import device_types
 from distdebug.probes.frames import outwards, variables
 from distdebug.probes.patches import Patches
 from distdebug.probes.tensors import unobserved
@@ -25,6 +26,7 @@ _Op = dist.ReduceOp.RedOpType
 # Taken before the probes watch these methods, which they report as ops that they cannot see.
 _ALL_REDUCE = torch._C._distributed_c10d.Backend.allreduce
 _ALL_TO_ALL = torch._C._distributed_c10d.Backend.alltoall_base
+_CUDA_KERNEL = torch.DispatchKeySet(torch.DispatchKey.CUDA)
 Arguments = dict[str, Any]
 
 
@@ -45,15 +47,20 @@ def install(patches: Patches) -> None:
             library.impl(name, partial(_run, op, torch.library.get_kernel(op, "CPU"), kernel), "CPU", with_keyset=True)
 
 
-def _run(op: Any, gloo: Any, kernel: Callable[..., Any], keyset: Any, *args: Any) -> Any:
+def _run(op: Any, cpu_kernel: Any, kernel: Callable[..., Any], keyset: Any, *args: Any) -> Any:
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
     on_gpu = GPUS.thread.in_gpu_operator or any(device_of(tensor) != CPU for tensor in tensors_in(*args))
-    if not on_gpu or _group(given).group_name not in NCCL_GROUPS:
-        return gloo.call_boxed(keyset, *args)
+    group = _group(given)
+    # call_boxed holds the GIL while it waits for gloo's queue, which gloo's threads lock while they wait for the GIL.
+    # redispatch releases it, and the op's CUDA kernel only passes the tensors to the group's backend for CUDA.
+    serves_cuda = any(device.type == "cuda" for device in device_types(group))
+    gloo = partial(op.redispatch, _CUDA_KERNEL) if serves_cuda else partial(cpu_kernel.call_boxed, keyset)
+    if not on_gpu or group.group_name not in NCCL_GROUPS:
+        return gloo(*args)
     with unobserved():
         if "reduce_op" not in given:
             given = tree_map_only(torch.Tensor, _as_bytes_if_unknown, given)
-        work = kernel(given, lambda **changes: gloo.call_boxed(keyset, *(given | changes).values()))
+        work = kernel(given, lambda **changes: gloo(*(given | changes).values()))
     if isinstance(work, dist.Work):
         return (args[0], work.boxed()) if len(op._schema.returns) == 2 else work.boxed()
     return work

@@ -58,6 +58,17 @@ def test_what_cuda_and_nccl_can_do(job, expression):
     assert not report.notes
 
 
+def test_collectives_enter_gloo_without_the_gil(job):
+    code = """
+from unittest import mock
+with mock.patch.object(torch._C._SafeKernelFunction, "call_boxed") as holding_the_gil:
+    dist.all_reduce(on_gpu := gpu([1]))
+    dist.all_reduce(on_cpu := torch.tensor([2]), group=dist.new_group(backend="gloo"))
+dist.all_reduce(on_cpu, group=dist.new_group(backend="cpu:gloo"))
+holding_the_gil.call_count, on_gpu.item(), on_cpu.item()"""
+    assert ok(job.run(code))[1] == (0, 2, 8)
+
+
 def test_loading_from_rank_0_into_a_meta_model(job):
     code = """
         from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
