@@ -220,8 +220,11 @@ class Replicas(Probe):
 
 def _rates(optimizer: Any) -> tuple[float, ...]:
     """Return the learning rates, but for tensors on a GPU, which could not be read without waiting."""
-    rates = [group.get("lr") for group in optimizer.param_groups]
-    return tuple([float(it) for it in rates if isinstance(it, (int, float)) or getattr(it, "is_cpu", False)])
+    rates = []
+    for group in optimizer.param_groups:
+        if isinstance(rate := group.get("lr"), (int, float)) or getattr(rate, "is_cpu", False):
+            rates.append(float(rate))
+    return tuple(rates)
 
 
 def _is_gradient(tensor: Any, parameter: Any) -> bool:
