@@ -119,6 +119,11 @@ class RankShell(InteractiveShell):
             del self.user_ns[name]
         self.user_ns.update(before)
 
+    def init_builtins(self) -> None:
+        super().init_builtins()
+        for name in ("exit", "quit"):  # IPython would hide Python's own
+            del self.builtin_trap.auto_builtins[name]
+
     def init_prompts(self) -> None:
         """Lightning refuses to use DDP if `sys.ps1` is set."""
 

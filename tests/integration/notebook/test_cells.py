@@ -22,6 +22,7 @@ def test_findings_in_cells_with_magics_have_the_editors_lines(kernel):
 
 
 def test_the_shell_keeps_nothing_and_leaves_no_trace(kernel):
+    assert kernel.text("%%ranks\nexit()\nprint('not reached')") == ""
     kernel.text("%%ranks 0\nimport sys, weakref\nt = torch.ones(1)\nalive = weakref.ref(t)\nt")
     checks = "alive() is None, hasattr(sys, 'ps1'), sorted({'In', 'Out', 'open'} & set(globals()))"
     assert kernel.text(f"%%ranks 0\ndel t\n{checks}") == "rank 0: (True, False, [])"
