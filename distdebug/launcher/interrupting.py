@@ -1,6 +1,7 @@
 """The launcher's side of an interrupt: free every rank, then agree on which groups to rebuild."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from distdebug.launcher.stacks import StackTaker
 from distdebug.launcher.workers import WorkerGroup, gather
@@ -42,7 +43,7 @@ def recover(session: Session, workers: WorkerGroup, epoch: int, stack_taker: Cal
     if messages:
         workers.ask(p.Signal(), alive, 0.3)  # so that no code goes on with the empty message
         gather({i: workers.ranks[sender].ask(message) for i, (sender, message) in enumerate(messages)}, 0.3)
-    replies = workers.ask(p.Unwind(_UNWIND_SECONDS), alive, _UNWIND_SECONDS + 0.3 + _ABORT_SECONDS * on_nccl)
+    replies = _unwind(workers, alive, _UNWIND_SECONDS + 0.3 + _ABORT_SECONDS * on_nccl)
     free = {rank: reply for rank, reply in replies.items() if isinstance(reply, p.Holdings)}
     if len(free) < len(everyone):
         give_up_on([rank for rank in alive if rank not in free and workers.ranks[rank].poll(0.05) is None])
@@ -59,6 +60,14 @@ def recover(session: Session, workers: WorkerGroup, epoch: int, stack_taker: Cal
     for note in notes or dict.fromkeys(note for each in results.values() for note in each):
         session.append(ev.Notice(note))
     return not refusals
+
+
+def _unwind(workers: WorkerGroup, ranks: list[int], seconds: float) -> dict[int, Any]:
+    """Stop the ranks' code. On a busy machine a rank can miss the time limit, so those that did get a second try."""
+    asked = {rank: workers.ranks[rank].ask(p.Unwind(_UNWIND_SECONDS)) for rank in ranks}
+    late = [rank for rank, reply in gather(asked, seconds).items() if reply is None]
+    asked |= {rank: workers.ranks[rank].ask(p.Unwind(_UNWIND_SECONDS)) for rank in late}
+    return gather(asked, _UNWIND_SECONDS + 0.3)
 
 
 def _open_receives(recording: Recording) -> list[tuple[int, p.SendNothing]]:
