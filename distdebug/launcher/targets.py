@@ -1,6 +1,5 @@
 """Checks the script, function or code that the user wants to run, and packs it for the ranks."""
 
-import ast
 import inspect
 import os
 import queue
@@ -14,6 +13,7 @@ from distdebug.errors import UsageError
 from distdebug.launcher import repro
 from distdebug.rank import protocol as p
 from distdebug.rank import sharing, shipping
+from distdebug.text.syntax import parse_python
 
 
 def target_of(target: Any, args: Any, kwargs: Any) -> tuple[p.Target, str]:
@@ -123,7 +123,7 @@ def checked_code(source: Any, mode: str, to_python: Callable[[str], str] = str) 
         raise UsageError(f"Give the code as a string, not as {type(source).__name__!r}.")
     source = source.strip() if mode == "eval" else textwrap.dedent(source) if _is_indented(source) else source
     try:
-        ast.parse(to_python(source), mode=mode)
+        parse_python(to_python(source), mode=mode)
     except (SyntaxError, ValueError) as error:
         what = "an expression" if mode == "eval" else "valid Python"
         line = f" on line {error.lineno}: {(error.text or '').strip()}" if isinstance(error, SyntaxError) else ""

@@ -15,6 +15,7 @@ from distdebug.probes.recorder import Recorder
 from distdebug.rank import shipping
 from distdebug.rank.comparing import digests
 from distdebug.rank.protocol import THREAD_PREFIX, Digest, Evaluate, Parcel, ThreadStack
+from distdebug.text.syntax import parse_python
 
 
 def thread_stacks(recorder: Recorder) -> list[ThreadStack]:
@@ -53,7 +54,7 @@ class _Scope:
 
     def origins(self, expression: str, besides: FrameType | None) -> tuple[tuple[str, str], ...]:
         """Return each variable that an expression reads from a frame other than `besides`, with that frame's name."""
-        nodes = [node for node in ast.walk(ast.parse(expression, mode="eval")) if isinstance(node, ast.Name)]
+        nodes = [node for node in ast.walk(parse_python(expression, mode="eval")) if isinstance(node, ast.Name)]
         bound = {node.id for node in nodes if isinstance(node.ctx, ast.Store)}
         frames = {node.id: self.holders.get(node.id, besides) for node in nodes if node.id not in bound}
         return tuple((name, it.f_code.co_name) for name, it in frames.items() if it and it is not besides)

@@ -23,6 +23,7 @@ from distdebug.probes.recorder import Recorder
 from distdebug.rank import shipping
 from distdebug.rank.protocol import Cell, Function, News, Script, Shipment
 from distdebug.recording.sources import SourceFiles
+from distdebug.text.syntax import parse_python
 
 
 def new_main_module() -> None:
@@ -86,7 +87,7 @@ def run_cell(cell: Cell, files: SourceFiles, send: Callable[[News], None]) -> An
         from distdebug.rank.shell import rank_shell  # here, because other ranks need no IPython
 
         return rank_shell(send).run(cell.source, filename)
-    tree = ast.parse(cell.source, filename)
+    tree = parse_python(cell.source, filename)
     last = tree.body[-1] if tree.body else None
     if not isinstance(last, ast.Expr) or cell.source.rstrip().endswith(";"):
         exec(compile(tree, filename, "exec", dont_inherit=True), shipping.namespace())

@@ -1,6 +1,7 @@
 """Questions about the shape of the user's source. The text is parsed, never run."""
 
 import ast
+import gc
 import re
 import symtable
 import warnings
@@ -35,11 +36,22 @@ def keeping_lines(cell: str, transform: Callable[[str], str]) -> str:
     return "\n" * leading_blank_lines(cell) + transform(cell)
 
 
+def parse_python(source: str, filename: str = "<unknown>", mode: str = "exec") -> Any:
+    """Call `ast.parse`. On Python 3.11 that raises SystemError if a collection lets another thread parse meanwhile."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return ast.parse(source, filename, mode)
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _parsed(source: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return ast.parse(source)
+            return parse_python(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 

@@ -17,6 +17,7 @@ from typing import Any
 from distdebug.recording.events import Excerpt
 from distdebug.recording.sources import SourceFiles
 from distdebug.text import syntax
+from distdebug.text.syntax import parse_python
 from distdebug.text.words import printable
 
 _WRAPPER = re.compile(r"[ \t]*%%(time|capture|prun)\b.*")
@@ -221,7 +222,7 @@ def _parameters(cell: Cell, function: ast.FunctionDef, frame: FrameType) -> Iter
     names = [node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)]
     for name in (*names, *frame.f_code.co_freevars):
         if frame.f_locals.get(name) is not frame.f_globals.get(name, frame):
-            node = ast.parse(f"{name} = None").body[0]
+            node = parse_python(f"{name} = None").body[0]
             yield Statement(cell, ast.increment_lineno(node, function.lineno - 1), finished=False)
 
 
