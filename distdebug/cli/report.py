@@ -1,4 +1,4 @@
-"""`distdebug report`, and the output and exit code that it shares with `run` and `attach`."""
+"""`distdebug report`, and the output and exit code that it shares with the other commands."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from distdebug.api import load
 from distdebug.cli.flags import option_flags
 from distdebug.errors import UsageError
 from distdebug.job import RecordedJob
+from distdebug.views.report import Report
 
 
 def _writable(_context: click.Context, _parameter: click.Parameter, path: Path | None) -> Path | None:
@@ -29,10 +30,10 @@ json_option = click.option(
 strict_option = click.option("--strict", is_flag=True, help="Exit with 1 for warnings too.")
 
 
-def conclude(job: RecordedJob, json_path: Path | None, strict: bool) -> int:
+def conclude(subject: RecordedJob | Report, json_path: Path | None, strict: bool) -> int:
     """Print the report, write its JSON if that was asked for, and return the exit code."""
-    click.echo(repr(job))
-    result = job.report()
+    click.echo(repr(subject))
+    result = subject if isinstance(subject, Report) else subject.report()
     if json_path:
         try:
             json_path.write_text(json.dumps(result.to_dict(), indent=2) + "\n")

@@ -38,6 +38,8 @@ class Finding:
     locations: list[Location]
     _title: str = field(default="", compare=False, repr=False)
     """Overrides the rule's title."""
+    differs: str | None = field(default=None, kw_only=True)
+    """Only from `diff`: the first thing in which the two runs part."""
 
     def __str__(self) -> str:
         return paragraphs(f"{title(self)}: {self.summary}", self.evidence, self.hint and f"Try: {self.hint}")

@@ -10,7 +10,7 @@ Severity = Literal["error", "warning", "info"]
 Check = TypeVar("Check", bound=Callable[[Any], Any])
 
 _SEVERITIES: dict[Family, Severity] = {"silent": "warning", "slow": "info"}
-_TITLES: dict[Family, str] = {"crash": "Failed", "device": "Failed", "stuck": "Stuck"}
+_TITLES: dict[Family, str] = {"crash": "Failed", "device": "Failed", "stuck": "Stuck", "silent": "Differs"}
 
 
 class Stage(Enum):

@@ -17,11 +17,16 @@ def whole(contents: Contents) -> dict[str, str]:
 
 def near_findings(contents: Contents) -> dict[str, str]:
     """Return the lines around those that the findings cite."""
+    return near(contents.code, [(at.file, at.line) for it in contents.report.findings for at in it.locations])
+
+
+def near(code: dict[str, dict[int, str]], places: list[tuple[str, int]]) -> dict[str, str]:
+    """Return the lines of `code` around some places, each a file's name and a line's number."""
     listings = {}
-    for name, lines in contents.code.items():
-        cited = _cited(contents, name)
-        if near := {n: line for n, line in lines.items() if any(abs(n - each) <= _AROUND for each in cited)}:
-            listings[name] = _numbered(near, cited)
+    for name, lines in code.items():
+        cited = {line for file, line in places if file == name}
+        if shown := {n: line for n, line in lines.items() if any(abs(n - each) <= _AROUND for each in cited)}:
+            listings[name] = _numbered(shown, cited)
     return listings
 
 

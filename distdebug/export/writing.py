@@ -57,7 +57,7 @@ def write(path: Path, session: Session, run: int | str | None, check: bool | Non
         # Beside the target, so that the finished file can take its place in one step.
         with tempfile.TemporaryDirectory(dir=path.absolute().parent, prefix=".distdebug-") as temporary:
             copy, finished = Folder(Path(temporary, "recording")), Path(temporary, "export")
-            contents, remarks = _copy(session, run, copy, whole_logs=suffix == ".zip")
+            contents, remarks = scrubbed_copy(session, run, copy, whole_logs=suffix == ".zip")
             missing, reproduced = [], None
             if suffix == ".ipynb":
                 packed, missing = archives.pack(copy.path), gaps.missing(contents)
@@ -78,7 +78,9 @@ def write(path: Path, session: Session, run: int | str | None, check: bool | Non
     return Exported(path, contents.removed, missing, contents.recording.run.run, reproduced, len(data), remarks)
 
 
-def _copy(session: Session, wanted: int | str | None, copy: Folder, *, whole_logs: bool) -> tuple[Contents, list[str]]:
+def scrubbed_copy(
+    session: Session, wanted: int | str | None, copy: Folder, *, whole_logs: bool
+) -> tuple[Contents, list[str]]:
     """Make the scrubbed copy. Returns it, and what to tell the user of the run that it shows."""
     copy.path.mkdir()
     with session.read() as recording:

@@ -47,7 +47,8 @@ class Report(View):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as `--json` writes it."""
-        findings = [{k: v for k, v in asdict(it).items() if not k.startswith("_")} for it in self.findings]
+        fields = (asdict(finding).items() for finding in self.findings)
+        findings = [{k: v for k, v in each if not k.startswith("_") and v is not None} for each in fields]
         basics = {"format": JSON_FORMAT, "status": self.status, "simulated_gpus": self.simulated_gpus}
         return {**basics, "findings": findings, "notes": self.notes}
 
