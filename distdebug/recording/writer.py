@@ -17,6 +17,8 @@ class EventWriter:
     """Makes one `write` call for each event, so threads need no lock."""
 
     def __init__(self, path: Path) -> None:
+        self.error: OSError | None = None
+        """Why a write last failed. The file lacks events from then on, even if later writes succeed."""
         self._fd = open_for_append(path)
         size = os.fstat(self._fd).st_size
         if size and os.pread(self._fd, 1, size - 1) != b"\n":  # an earlier process was killed mid-line
@@ -24,10 +26,12 @@ class EventWriter:
                 os.write(self._fd, b"\n")
 
     def write(self, event: Event) -> None:
-        try:  # noqa: SIM105, since `suppress` would cost three calls for each event
+        try:
             os.write(self._fd, msgspec.json.encode(event) + b"\n")
-        except (OSError, UnicodeEncodeError):
-            pass  # a full disk, or text that JSON cannot hold, must not stop the job
+        except OSError as error:  # a full disk must not stop the job
+            self.error = OSError(*error.args)  # a copy, since its traceback would keep the job's tensors alive
+        except UnicodeEncodeError:
+            pass  # nor must text that JSON cannot hold
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1
