@@ -138,6 +138,7 @@ class Split(nn.Module):
     def forward(self, ids, lengths):
         hidden = self.first(self.table(ids).to(self.first.weight.device)) * self.scale
         return self.second(hidden[:, self.order].to(self.second.weight.device))
+torch.manual_seed(rank)  # each rank trains a model of its own
 model = Split(*devices)
 optimizer = torch.optim.Adam(model.parameters())
 model(torch.tensor([1]), torch.tensor([1])).sum().backward()
