@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from distdebug.diagnose.divergence import Divergence, Side
 from distdebug.diagnose.findings import Place
 from distdebug.diagnose.source import Source
-from distdebug.diagnose.stacks import fork, forwards, lines
+from distdebug.diagnose.stacks import fork, forwards, visits
 from distdebug.recording.events import Frame, Stack, user_frames
 from distdebug.text import syntax
 from distdebug.text.words import capital, shorten, who
@@ -152,7 +152,7 @@ def skips_around(source: Source, stack: Stack) -> list[Frame]:
 
 def loops_left(source: Source, side: Side, other: Side) -> list[tuple[Frame, ast.AST]]:
     """Return the loops that `side` is still in, and that `other` has run and left, innermost first."""
-    if side.op is None or not any(lines(op) == lines(side.op) for op in other.first.run.ops):
+    if side.op is None or not visits(other.first, side.op):
         return []
     # A loop over layers is part of one step, and nobody has left it early.
     around = ((frame, node) for frame, node in blocks_around(source, side, other) if frame not in forwards(side.stack))

@@ -58,8 +58,11 @@ class Side:
 
     @cached_property
     def steps(self) -> list[ev.Step]:
-        """The steps before the op. Steps under `join()` are left out, since their counts may differ."""
-        steps = (step for step in self.first.run.steps if not step.join)
+        """The steps before the op. Steps under `join()` are left out, since their counts may differ.
+
+        In the middle of a long run, one step stands for many. So count them by their `times`.
+        """
+        steps = (step for step in self.first.run.all_steps if not step.join)
         return [step for step in steps if self.op is None or step.t <= self.op.start]
 
     @cached_property
@@ -70,7 +73,11 @@ class Side:
         return wrapped if wrapped or self.first.run.last(ev.Model) is not None else steps
 
     def count(self, kind: ev.StepKind) -> int:
-        return sum(step.kind == kind for step in self.steps)
+        return sum(step.times for step in self.steps if step.kind == kind)
+
+    @cached_property
+    def forward_count(self) -> int:
+        return sum(step.times for step in self.forwards)
 
     def stack_of(self, step: ev.Step) -> ev.Stack:
         return self.first.sites[step.site]
@@ -194,9 +201,9 @@ class Divergence:
 
     def _row(self, side: Side) -> list[str]:
         counted = ""
-        if len({len(each.forwards) for each in self.sides}) > 1 and side.forwards:
+        if len({each.forward_count for each in self.sides}) > 1 and side.forwards:
             name = side.forwards[-1].name
-            number = sum(step.name == name for step in side.forwards)
+            number = sum(step.times for step in side.forwards if step.name == name)
             counted = f"{f'{ordinal(number)} forward' if side.in_wrapper else count(number, 'forward')} of `{name}`"
         if side.op is None:
             return describe.row(side.ranks, (), self.doing(side), counted)
@@ -308,6 +315,6 @@ def _ahead(job: Analysis, ops: Mapping[int, Op]) -> Divergence | None:
         return None
     for longer, shorter in found.pairs:
         is_sharded = longer.in_wrapper or longer.call.issuer is Issuer.DTENSOR
-        if is_sharded and not shorter.in_model and len(longer.forwards) > len(shorter.forwards):
+        if is_sharded and not shorter.in_model and longer.forward_count > shorter.forward_count:
             return found
     return None

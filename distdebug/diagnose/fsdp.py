@@ -54,11 +54,17 @@ class Parting:
     branches: list[Branch]
     """Smallest first."""
     skip: Skip | None
+    dropped: int
+    """How many earlier transitions a long run has dropped, which the slider does not count."""
+
+    @property
+    def difference(self) -> str:
+        kept = f" (number {self.number} of those that are kept)" * bool(self.dropped)
+        return f"FSDP's units first differ at transition {self.dropped + self.number}{kept}"
 
     @property
     def headline(self) -> str:
-        differ = f"FSDP's units first differ at transition {self.number}"
-        return f"{capital(str(self.skip))}. {differ}" if self.skip else differ
+        return f"{capital(str(self.skip))}. {self.difference}" if self.skip else self.difference
 
     def table(self) -> str:
         rows = [[who(branch.ranks), _text(branch.after[0] if branch.after else None), ""] for branch in self.branches]
@@ -78,6 +84,8 @@ def parting(ranks: list[Rank], *, stopped: bool) -> Parting | None:
 
     Unless the ranks have `stopped` for good, one that has made fewer transitions is only behind.
     """
+    if len(dropped := {rank.run.dropped_transitions for rank in ranks}) > 1:
+        return None  # what is left of their histories does not begin at the same transition
     histories = {rank.number: rank.fsdp.changes[rank.run.first_change :] for rank in ranks}
     rows = zip_longest(*histories.values()) if stopped else zip(*histories.values(), strict=False)
     for index, row in enumerate(rows):
@@ -89,7 +97,8 @@ def parting(ranks: list[Rank], *, stopped: bool) -> Parting | None:
                 for it in sorted(sides, key=len)
             ]
             odd, rest = branches[0], branches[-1]
-            return Parting(earlier_transitions(ranks) + index + 1, branches, _skip(odd, rest) or _skip(rest, odd))
+            number = earlier_transitions(ranks) + index + 1
+            return Parting(number, branches, _skip(odd, rest) or _skip(rest, odd), dropped.pop())
     return None
 
 
@@ -101,7 +110,7 @@ def earlier_transitions(ranks: list[Rank]) -> int:
 def first_difference(ranks: list[Rank]) -> str:
     """Show where the FSDP histories of ranks that have stopped for good part. Empty if they never do."""
     found = parting(ranks, stopped=True)
-    return f"FSDP's units first differ at transition {found.number}:\n{found.table()}" if found else ""
+    return f"{found.difference}:\n{found.table()}" if found else ""
 
 
 def _text(change: StateChange | None) -> str:

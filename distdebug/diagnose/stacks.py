@@ -6,6 +6,7 @@ from itertools import pairwise
 from distdebug.diagnose.analysis import Analysis
 from distdebug.recording.events import Frame, Issuer, Stack, user_frames
 from distdebug.recording.ops import Op, Slot
+from distdebug.recording.ranks import Rank
 from distdebug.recording.signatures import CREATIONS, TRANSFERS
 
 Lines = tuple[tuple[str, int], ...]
@@ -13,7 +14,17 @@ Lines = tuple[tuple[str, int], ...]
 
 def lines(op: Op) -> Lines:
     """Return the user's lines that led to an op."""
-    return tuple((frame.file, frame.line) for frame in op.stack if frame.user)
+    return _lines(op.stack)
+
+
+def visits(rank: Rank, op: Op) -> int:
+    """Count a rank's ops in this run that came from the same lines as `op`."""
+    wanted = lines(op)
+    return sum(n for stack, n in rank.run.stacks.items() if _lines(stack) == wanted)
+
+
+def _lines(stack: Stack) -> Lines:
+    return tuple((frame.file, frame.line) for frame in stack if frame.user)
 
 
 def is_collective(slot: Slot) -> bool:

@@ -62,7 +62,7 @@ def _missing(op: Op, recording: Recording) -> set[int]:
         return set() if call.op == "send" and _takes_any(recording, peer, call) else {peer}
     if call.op in ("gather", "scatter") and call.root != op.rank:
         members &= {call.root}
-    return members - (op.slot.keys() - queued)
+    return members - (op.channel.issued(op.seq) - queued)
 
 
 def _is_queued(rank: Rank, op: Op) -> bool:

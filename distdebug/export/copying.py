@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from distdebug.recording import segments
 from distdebug.recording.folder import COMMAND, Folder, Manifest
 from distdebug.recording.logs import STAMP, Log
 from distdebug.views.scrubbing import Scrubber
@@ -40,10 +41,9 @@ def copy(source: Folder, manifest: Manifest, target: Folder, scrubber: Scrubber,
 def _copy_events(source: Path, target: Path, scrubber: Scrubber) -> None:
     if not source.is_file():
         return
-    with source.open("rb") as lines, target.open("wb") as copied:
-        for line in lines:
-            if line.endswith(b"\n"):  # otherwise it is still being written
-                copied.write(line if line.startswith(_WORDLESS) or line.isspace() else _event(line, scrubber))
+    with target.open("wb") as copied:
+        for line in segments.whole_lines(source):
+            copied.write(line if line.startswith(_WORDLESS) or line.isspace() else _event(line, scrubber))
 
 
 def _event(line: bytes, scrubber: Scrubber) -> bytes:

@@ -14,7 +14,7 @@ import psutil
 
 from distdebug._version import __version__
 from distdebug.errors import UsageError
-from distdebug.recording import clocks
+from distdebug.recording import clocks, segments
 from distdebug.recording.folder import FORMAT, Folder, Manifest, is_running, node_id
 from distdebug.text.words import listing
 
@@ -58,7 +58,7 @@ def _is_over(attempt: Path) -> bool:
         started = clocks.started(file)
         if started and started.node == node_id():
             return started.t < born and not is_running(started.pid, started.t)
-        return file.stat().st_mtime - ahead < born - _SURELY_GONE
+        return segments.current(file).stat().st_mtime - ahead < born - _SURELY_GONE
 
     return bool(files) and all(map(is_gone, files))
 

@@ -108,7 +108,7 @@ class Checks:
             case ev.Step(kind="loader"):
                 self._loaders[rank] = sites[event.site]
             case ev.Step(kind="backward") if epochs and not epochs[-1].exhausted:
-                epochs[-1].backwards += 1
+                epochs[-1].backwards += event.times
             case ev.Step(kind="exhausted"):
                 for each in epochs:
                     each.exhausted |= each.order.loader == event.name

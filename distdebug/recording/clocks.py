@@ -45,7 +45,7 @@ def offsets(sample: Recording) -> tuple[list[float], bool]:
 def shift(events: Iterable[ev.Event], seconds: float) -> None:
     for event in events:
         event.t += seconds
-        if isinstance(event, (ev.Completed, ev.Waiting, ev.Step)) and event.since:
+        if isinstance(event, (ev.Completed, ev.Waiting, ev.Step, ev.TimeSpent)) and event.since:
             event.since += seconds
         if isinstance(event, ev.Completed) and event.reached:
             event.reached += seconds

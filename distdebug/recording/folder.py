@@ -23,7 +23,8 @@ COMMAND = -1
 """Stands in for a rank's number to name the log of a watched command, which has the output of all but its ranks."""
 _LARGEST_MANIFEST = 2**20
 FILE_NAME = re.compile(
-    r"distdebug\.json|(launcher|notes)\.jsonl|command\.(log|times)|rank\d{1,5}\.(jsonl|log|times|fault|worker-fault)"
+    r"distdebug\.json|notes\.jsonl|(launcher|rank\d{1,5})\.jsonl(\.(1-)?\d{1,12})?|command\.(log|times)|"
+    r"rank\d{1,5}\.(log|times|fault|worker-fault)"
 )
 
 

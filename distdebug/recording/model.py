@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 from msgspec.structs import replace
 
 from distdebug.recording import events as ev
-from distdebug.recording import signatures
+from distdebug.recording import phase_totals, signatures
 from distdebug.recording.checks import CHECK_EVENTS, Checks
 from distdebug.recording.folder import Manifest
 from distdebug.recording.ops import Channel, Op
@@ -38,8 +38,10 @@ class Recording:
         self._memberships: dict[tuple[int, ...], tuple[int, ...]] = {}
         self._gpu_numbers: dict[tuple[str, int], int] = {}
         self.call_keys: dict[Hashable, int] = {}
-        self.trimmed = 0.0
-        """The time before which details have been forgotten."""
+        self.kept_until = self.trimmed = 0.0
+        """The times between which details have been forgotten."""
+        self.dropped = 0
+        """How many stretches the ranks' files have dropped. A live job has forgotten those by itself."""
         self.trim_at = 0
         self.sample_spacing = SAMPLE_PERIOD if manifest.observed else 0.0
         self.version = 0
@@ -56,6 +58,13 @@ class Recording:
         """When the run was interrupted or closed."""
         self.interrupted = False
         self.closed = False
+
+    def clear(self) -> None:
+        """Go back to before the first event, for a reader that has to start again."""
+        version, clocks = self.version, [rank.clock for rank in self.ranks]
+        vars(self).update(vars(Recording(self.manifest)), version=version + 1)
+        for rank, clock in zip(self.ranks, clocks, strict=False):
+            rank.clock = clock
 
     @property
     def unrecorded(self) -> set[int]:
@@ -161,7 +170,7 @@ class Recording:
         if run.fresh:
             self.ranks = [Rank(number) for number in range(len(run.ranks if run.is_command else self.ranks))]
             self.manifest.nproc = max(self.manifest.nproc, len(self.ranks))
-            self.channels, self.samples, self.trimmed = {}, [], 0.0
+            self.channels, self.samples, self.kept_until, self.trimmed = {}, [], 0.0, 0.0
         for rank in self.ranks:
             rank.run = RunState(first_change=len(rank.fsdp.changes), last_progress=run.t)
             if rank.started and rank.number in run.ranks:
@@ -215,6 +224,13 @@ class Recording:
                 rank.fsdp.add_action(event)
             case ev.Placed():
                 rank.placed = event
+            case ev.Dropped():
+                self._count_dropped(rank, event)
+            case ev.TimeSpent():
+                phase_totals.archive_dropped(rank.phases, event)
+                self.dropped += 1
+            case ev.RunBegan():
+                pass
             case _:
                 return False
         return True
@@ -228,7 +244,7 @@ class Recording:
         match event:
             case ev.Step():
                 rank.phases.add(event, rank.sites[event.site])
-                run.steps.append(event)
+                (run.folded_steps if event.folded else run.steps).append(event)
                 run.last_progress = event.t
                 self.checks.add(rank.number, rank.sites, event)
             case ev.Waiting():
@@ -280,6 +296,17 @@ class Recording:
                 self.checks.add(rank.number, rank.sites, event)
             case _:
                 run.others.setdefault(type(event), []).append(event)
+
+    def _count_dropped(self, rank: Rank, event: ev.Dropped) -> None:
+        for name, n in event.channels.items():
+            channel = self._channel(name)
+            channel.counts[rank.number] += n - channel.dropped.get(rank.number, 0)
+            channel.dropped[rank.number] = n
+        rank.forget_transitions(len(rank.fsdp.changes))
+        rank.run.dropped_transitions += event.transitions
+        rank.run.last_progress = max(rank.run.last_progress, event.t)
+        for sites, n in event.ops:
+            rank.run.dropped_ops[tuple(frame for site in sites for frame in rank.sites[site])] += n
 
     def _channel(self, name: str) -> Channel:
         return self.channels.get(name) or self.channels.setdefault(name, Channel())

@@ -38,6 +38,14 @@ class Op:
         return self.channel.slots[self.seq]
 
 
+def count_stacks(ops: list[Op]) -> Counter[ev.Stack]:
+    """Count ops by their stacks, without hashing a stack for each."""
+    stacks, counts = {op.call_key: op.stack for op in ops}, Counter[ev.Stack]()
+    for key, n in Counter(op.call_key for op in ops).items():
+        counts[stacks[key]] += n
+    return counts
+
+
 class Slot(dict[int, Op]):
     """Ops that pair up, by rank. What the rules ask of every slot is kept here, so that they need not visit each op."""
 
@@ -81,6 +89,12 @@ class Channel:
     counts: Counter[int] = field(default_factory=Counter)
     any_source: bool = False
     """Whether a recv from any source took part, so the order of pairing is not known."""
+    dropped: dict[int, int] = field(default_factory=dict)
+    """How many of each rank's `counts` are of ops that its files have dropped."""
+
+    def issued(self, seq: int) -> set[int]:
+        """Return the ranks that have issued the op with this number, whether or not their record of it is kept."""
+        return {*self.slots[seq], *(rank for rank in self.dropped if self.counts[rank] >= seq)}
 
     def add(self, op: Op) -> None:
         slot = self.slots.get(op.seq)

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
 from distdebug.recording import wait_times
+from distdebug.recording.events import PHASES, TimeSpent
 from distdebug.recording.ops import Op
-from distdebug.recording.phases import Range
+from distdebug.recording.phases import Phases, Range
 from distdebug.recording.ranks import Rank
 
-SUMMED = ("data", "forward", "backward", "optimizer", "wait", "other")
-"""The phases that exclude each other: a wait inside a backward counts as waiting only."""
+SUMMED = PHASES
 NAMES = {"data": "data loading", "forward": "forward", "backward": "backward", "optimizer": "optimizer"}
 NAMES |= {"wait": "waiting in a collective", "other": "other code"}
 LOOK_BACK = 64
@@ -68,15 +68,29 @@ def _pieces(start: float, end: float, slot: float) -> Iterator[tuple[int, float]
         start = edge
 
 
-def archive(rank: Rank, cut: float) -> None:
-    """Keep the sums up to `cut`, for ranges and ops that are about to be forgotten."""
+def archive(rank: Rank, start: float, end: float) -> None:
+    """Keep the sums from `start` to `end`, for ranges and ops that are about to be forgotten."""
     phases = rank.phases
-    since = phases.archived_until or (rank.started.t if rank.started else cut)
-    for kind, start, end in exclusive(rank, since, cut, cut):
-        for index, seconds in _pieces(max(start, since), min(end, cut), phases.archive_slot):
-            phases.archive.setdefault(index, [0.0] * len(SUMMED))[SUMMED.index(kind)] += seconds
-    phases.archived_until = max(cut, since)
-    while len(phases.archive) > _MOST_ARCHIVED:
+    new = [(start, phases.archived_since), (phases.archived_until, end)] if phases.archived_until else [(start, end)]
+    _widen_archive(phases, start, end)
+    for first, last in new:
+        for kind, since, until in exclusive(rank, first, last, last):
+            for index, seconds in _pieces(max(since, first), min(until, last), phases.archive_slot):
+                phases.archive.setdefault(index, [0.0] * len(SUMMED))[SUMMED.index(kind)] += seconds
+
+
+def archive_dropped(phases: Phases, spent: TimeSpent) -> None:
+    """Take in the sums of a stretch that a rank's files have dropped."""
+    _widen_archive(phases, spent.since, spent.t)
+    for index, seconds in _pieces(spent.since, spent.t, phases.archive_slot):
+        shares = (each * seconds / (spent.t - spent.since) for each in spent.seconds)
+        phases.archive[index] = _added(shares, phases.archive.get(index, [0.0] * len(SUMMED)))
+
+
+def _widen_archive(phases: Phases, start: float, end: float) -> None:
+    phases.archived_since = min(phases.archived_since or start, start)
+    phases.archived_until = max(phases.archived_until, end)
+    while phases.archived_until - phases.archived_since > _MOST_ARCHIVED * phases.archive_slot:
         finer, phases.archive, phases.archive_slot = phases.archive, {}, phases.archive_slot * 2
         for index, each in finer.items():
             phases.archive[index // 2] = _added(each, phases.archive.get(index // 2, [0.0] * len(SUMMED)))
@@ -96,13 +110,14 @@ def sums(rank: Rank, zero: float, slot: float, slots: range, now: float) -> list
     new = {index: [0.0] * len(SUMMED) for index in slots if (slot, index) not in kept}
     if new:
         first, last = min(new) * slot, (max(new) + 1) * slot
-        detailed = max(first, phases.archived_until - zero)
-        for kind, start, end in exclusive(rank, zero + detailed, zero + last, now):
-            for index, seconds in _pieces(max(start - zero, detailed), min(end - zero, last), slot):
-                if index in new:
-                    new[index][SUMMED.index(kind)] += seconds
-        for old, archived in phases.archive.items() if first < detailed else ():
-            start = max(old * phases.archive_slot - zero, 0)
+        before, after = min(last, phases.archived_since - zero), max(first, phases.archived_until - zero)
+        for low, high in (each for each in ((first, before), (after, last)) if each[0] < each[1]):
+            for kind, start, end in exclusive(rank, zero + low, zero + high, now):
+                for index, seconds in _pieces(max(start - zero, low), min(end - zero, high), slot):
+                    if index in new:
+                        new[index][SUMMED.index(kind)] += seconds
+        for old, archived in phases.archive.items() if first < after else ():
+            start = max(old * phases.archive_slot, phases.archived_since, zero) - zero
             end = min((old + 1) * phases.archive_slot, phases.archived_until) - zero
             for index, seconds in _pieces(max(start, first), min(end, last), slot):
                 if index in new:

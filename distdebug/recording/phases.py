@@ -43,13 +43,16 @@ class Phases:
     sums: dict[tuple[float, int], list[float]] = field(default_factory=dict)
     """The timeline's sums over stretches that can no longer change, by their length and index."""
     archive: dict[int, list[float]] = field(default_factory=dict)
-    """The same sums for the time before `archived_until`, whose ranges are forgotten."""
+    """The same sums for the time from `archived_since` to `archived_until`, whose ranges are forgotten."""
     archive_slot: float = 0.125
+    archived_since: float = 0.0
     archived_until: float = 0.0
     _open: list[Range] = field(default_factory=list)
 
     def add(self, step: ev.Step, stack: ev.Stack) -> None:
-        if step.kind in ("forward", "backward", "span"):
+        if step.folded:
+            self.optimizer_steps += step.folded * (step.kind == "optimizer")
+        elif step.kind in ("forward", "backward", "span"):
             around = (each for each in reversed(self._open) if each.kind == step.kind == "span")
             self._open.append(Range(step.kind, step.name, step.t, None, stack, next(around, None)))
             (self.spans if step.kind == "span" else self.training).append(self._open[-1])

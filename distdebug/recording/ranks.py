@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import heapq
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from distdebug.recording import events as ev
 from distdebug.recording.fsdp import FsdpHistory
-from distdebug.recording.ops import Channel, Op
+from distdebug.recording.ops import Channel, Op, count_stacks
 from distdebug.recording.phases import Phases
 
 Kind = TypeVar("Kind", bound=ev.Event)
@@ -29,6 +31,10 @@ class RunState:
 
     ops: list[Op] = field(default_factory=list)
     steps: list[ev.Step] = field(default_factory=list)
+    """Of a long run, `ops` and `steps` have only the start and the end. The next three fields count the rest."""
+    dropped_ops: Counter[ev.Stack] = field(default_factory=Counter)
+    folded_steps: list[ev.Step] = field(default_factory=list)
+    dropped_transitions: int = 0
     others: dict[type, list[Any]] = field(default_factory=dict)
     """The events that need no field of their own, by their type."""
     wait: Wait | None = None
@@ -48,12 +54,22 @@ class RunState:
     """Those of the models that the run called."""
     last_progress: float = 0.0
 
+    @property
+    def stacks(self) -> Counter[ev.Stack]:
+        """How many ops the rank has issued from each stack."""
+        return self.dropped_ops + count_stacks(self.ops)
+
     def events(self, kind: type[Kind]) -> list[Kind]:
-        """Return this run's events of a kind that has no field of its own. A long live job keeps the last 100."""
+        """Return this run's events of a kind that has no field of its own. A long run keeps its first and last."""
         return self.others.get(kind, [])
 
     def last(self, kind: type[Kind]) -> Kind | None:
         return next(reversed(self.events(kind)), None)
+
+    @property
+    def all_steps(self) -> list[ev.Step]:
+        """The steps with those that were folded. To count them, add up their `times`."""
+        return list(heapq.merge(self.steps, self.folded_steps, key=lambda step: step.t))
 
     @property
     def current_sample(self) -> ev.StackSample | None:
@@ -104,6 +120,12 @@ class Rank:
     vanished: bool = False
     """Whether the process is gone, with no record of why."""
 
+    def forget_transitions(self, n: int) -> None:
+        """Forget the oldest `n` of the FSDP history."""
+        run = self.run
+        run.dropped_transitions += max(n - run.first_change, 0)
+        self.fsdp.changes, run.first_change = self.fsdp.changes[n:], max(run.first_change - n, 0)
+
     @property
     def last_heard(self) -> float:
         """The time of the rank's latest sign of life."""
@@ -114,7 +136,8 @@ class Rank:
     def last_stack(self) -> ev.Stack:
         """Where the rank was at its latest op, step or stack sample."""
         run = self.run
-        known = [(op.start, op.stack) for op in run.ops[-1:]] + [(it.t, self.sites[it.site]) for it in run.steps[-1:]]
+        known = [(op.start, op.stack) for op in run.ops[-1:]]
+        known += [(it.t, self.sites[it.site]) for it in (*run.steps[-1:], *run.folded_steps[-1:])]
         known += [(run.sample.t, run.sample.stack)] if run.sample else []
         return max(known, key=lambda each: each[0])[1] if known else ()
 

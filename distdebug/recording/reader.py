@@ -2,61 +2,83 @@
 
 import gc
 import heapq
+import io
+import math
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
-from functools import reduce
-from itertools import islice
-from operator import or_
+from functools import cache
+from itertools import chain, islice
 from pathlib import Path
 
-import msgspec
-
 from distdebug.errors import UsageError
-from distdebug.recording import clocks, exit_status, migrations, trimming
+from distdebug.recording import clocks, exit_status, migrations, segments, trimming
+from distdebug.recording.decoding import DAMAGED, Batch, Unknown, decode
 from distdebug.recording.events import Closed, Configured, Event, Interrupted, RunStarted
 from distdebug.recording.folder import Folder
 from distdebug.recording.model import Recording
+from distdebug.recording.summary import summarize
 from distdebug.recording.writer import EventWriter
 from distdebug.text.words import size
 
 LONGEST_RECORD = 2**24
 LARGEST = 2**31
 """The most bytes of events that are read at once. In memory they take about five times as much."""
+_READ_OF_LARGER = 2**24
+_LEAST_READ = 2**16
 _BLOCK = 2**18
-_DECODER: msgspec.json.Decoder[Event] = msgspec.json.Decoder(reduce(or_, Event.__subclasses__()))
-_BAD_RECORD = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-_KNOWN = frozenset(each.__name__ for each in Event.__subclasses__())
-
-
-class _Unknown(msgspec.Struct):
-    """An event of a type that a later release added."""
-
-    event: str
-
-
-Batch = list[Event | _Unknown | None]
-"""None stands for a damaged record."""
 
 
 class _Tail:
-    """The part of one file that has not been read yet."""
+    """The part of one writer's events that has not been read yet."""
 
     def __init__(self, path: Path, rank: int | None, format: int) -> None:
         self.path = path
         self._format = format
         self.rank = rank
         self.offset = self.size = 0
-        self._name = str(path)
+        """These are of the first file."""
+        self.ends = 0
+        """If it is set, the next read has only so many bytes from the start and from the end, and a summary between."""
+        self._name, self._home = str(path), path.parent
+        self._follower = segments.Follower(path)
+        self._later: deque[bytes] = deque()
+        """Lines from the later files. They are taken at once, since their writer may delete those."""
 
-    def measure(self) -> bool:
-        """Fix how far the next read goes. Returns whether the file has grown."""
-        before = self.size
+    @property
+    def unread(self) -> int:
+        return self.size - self.offset + sum(map(len, self._later))
+
+    def measure(self, parts_in: Callable[[Path], dict[str, segments.Parts]] = lambda _: {}) -> bool:
+        """Fix how far the next read goes. Returns whether there is more than before."""
+        before = self.unread
+        if parts := parts_in(self._home).get(self.path.name):
+            self._later += self._follower.read(parts)
         with suppress(OSError):  # the rank has not started, or the folder was removed
             self.size = os.stat(self._name).st_size
-        return self.size > before
+        return self.unread > before
+
+    def skip(self) -> None:
+        self.measure(segments.parts_in)
+        self.offset = self.size
+        self._later.clear()
 
     def batches(self) -> Iterator[Batch]:
+        ends, self.ends = self.ends, 0
+        blocks = (migrations.upgrade(it, self._format) for it in chain(self._first_blocks(), self._later_blocks()))
+        return map(decode, self._with_summary(blocks, ends) if ends else blocks)
+
+    def _with_summary(self, blocks: Iterator[bytes], ends: int) -> Iterator[bytes]:
+        def until(unread: int) -> Iterator[bytes]:
+            while self.unread > unread and (block := next(blocks, None)):
+                yield block
+
+        yield from (start := list(until(self.unread - ends)))
+        yield summarize(start, until(ends + _BLOCK), self.rank or 0, 2 * ends)
+        yield from blocks
+
+    def _first_blocks(self) -> Iterator[bytes]:
         length = _BLOCK
         while self.offset < self.size:
             try:
@@ -64,32 +86,23 @@ class _Tail:
                     data = os.pread(file.fileno(), min(length, self.size - self.offset), self.offset)
             except OSError:
                 self.offset = self.size
-                yield [None]
+                yield DAMAGED
                 return
             whole = data.rfind(b"\n") + 1
             if whole or len(data) >= LONGEST_RECORD:
                 self.offset += whole or len(data)
                 length = _BLOCK
-                yield _decode(migrations.upgrade(data[:whole], self._format)) if whole else [None]
+                yield data[:whole] or DAMAGED
             elif len(data) < length:  # a last line without its newline is torn, or still being written
                 return
             else:
                 length *= 4
 
-
-def _decode(data: bytes) -> Batch:
-    with suppress(*_BAD_RECORD):
-        return _DECODER.decode_lines(data)  # type: ignore[return-value]
-    return [_decode_line(line) for line in data.splitlines() if line]
-
-
-def _decode_line(line: bytes) -> Event | _Unknown | None:
-    with suppress(*_BAD_RECORD):
-        return _DECODER.decode(line)
-    with suppress(*_BAD_RECORD):
-        unknown = msgspec.json.decode(line, type=_Unknown)
-        return unknown if unknown.event.isidentifier() and unknown.event not in _KNOWN else None
-    return None
+    def _later_blocks(self) -> Iterator[bytes]:
+        while self._later:
+            lines = io.BytesIO(self._later.popleft())
+            while block := lines.read(_BLOCK) + lines.readline():
+                yield block
 
 
 class Reader:
@@ -103,12 +116,19 @@ class Reader:
         """The run at whose end the recording is made to end, if it is not 0."""
         self.on_run_end: Callable[[], None] | None = None
         """Called just before the ranks are freed from a run that is over, or given the next."""
-        self._is_past_end = False
+        self.journal_limit = math.inf
+        """The most bytes that the launcher's events take on disk."""
         self._rewind()
 
     def _rewind(self) -> None:
+        self._is_past_end = False
+        self._lined_up = 0
         self._journal, self._notes = self._tail(self.folder.journal), self._tail(self.folder.notes)
         self._ranks = [self._rank_tail(rank.number) for rank in self.recording.ranks]
+
+    def _start_again(self) -> None:
+        self.recording.clear()
+        self._rewind()
 
     def _tail(self, path: Path, rank: int | None = None) -> _Tail:
         return _Tail(path, rank, self.recording.manifest.format)
@@ -137,24 +157,42 @@ class Reader:
             self._ranks = [it if it.size else self._rank_tail(n) for n, it in enumerate(self._ranks)]
         if not self._aligned:
             self._align()
-        # A watched command's ranks are counted only when the first has joined.
-        self._ranks += map(self._rank_tail, range(len(self._ranks), len(self.recording.ranks)))
-        tails = [*self._ranks, self._notes, self._journal]
-        # Measure around the journal, so that neither a rank's event nor the launcher's arrives before its cause.
-        while [tail.measure() for tail in tails][-1]:
-            pass
-        tails = [tail for tail in tails if tail.offset < tail.size]
-        if (unread := sum(tail.size - tail.offset for tail in tails)) > LARGEST:
-            raise UsageError(f"{self.folder.path} holds {size(unread)} of events, over the limit of {size(LARGEST)}.")
+        tails = [tail for tail in self._measure() if tail.unread]
+        if (unread := sum(tail.unread for tail in tails)) > LARGEST:
+            if any(tail.offset for tail in tails):  # a summary has to begin at the start
+                self._start_again()
+                return self._read()
+            ends = max(_READ_OF_LARGER // (2 * len(tails)), _LEAST_READ)
+            if sum(min(tail.unread, 2 * (ends + _BLOCK)) for tail in tails) > LARGEST:
+                raise UsageError(
+                    f"{self.folder.path} holds {size(unread)} of events, over the limit of {size(LARGEST)}."
+                )
+            for tail in tails:
+                tail.ends = ends * (tail is not self._notes)
         with collector_paused() if unread > _BLOCK else nullcontext():
             (self._read_in_turns if self.recording.manifest.observed else self._read_in_time_order)(tails)
+            if self.recording.dropped > self._lined_up:
+                self._lined_up = self.recording.dropped
+                trimming.line_up(self.recording)
+        return None
+
+    def _measure(self) -> list[_Tail]:
+        while True:
+            # A watched command's ranks are counted only when the first has joined.
+            self._ranks += map(self._rank_tail, range(len(self._ranks), len(self.recording.ranks)))
+            tails, parts_in = [*self._ranks, self._notes, self._journal], cache(segments.parts_in)
+            try:
+                # Until the journal stands still, so that neither a rank's event nor the launcher's precedes its cause.
+                if not [tail.measure(parts_in) for tail in tails][-1]:
+                    return tails
+            except segments.Overtaken:
+                self._start_again()
 
     def append(self, event: Event) -> None:
         """Add an event of the launcher's. It counts even if the disk is full or the folder is gone."""
-        with suppress(OSError), closing(EventWriter(self.folder.journal)) as writer:
+        with suppress(OSError), closing(EventWriter(self.folder.journal, self.journal_limit)) as writer:
             writer.write(event)
-        self._journal.measure()
-        self._journal.offset = self._journal.size
+        self._journal.skip()
         self.recording.apply(None, event)
 
     def restore(self, rank: int, event: Event) -> None:
@@ -170,6 +208,7 @@ class Reader:
 
     def _end_run(self, t: float) -> None:
         if self.on_run_end:
+            trimming.line_up(self.recording)
             self.on_run_end()
         if self.recording.run.run == self.shown_run > 0 and not self._is_past_end:
             self._is_past_end = True
@@ -216,9 +255,7 @@ class Reader:
                         sample.apply(rank.number, event)
         offsets, self._aligned = clocks.offsets(sample)
         if offsets != [rank.clock for rank in self.recording.ranks]:
-            version, self.recording = self.recording.version, Recording(sample.manifest)
-            self.recording.version = version
-            self._rewind()
+            self._start_again()
             for rank, offset in zip(self.recording.ranks, offsets, strict=True):
                 rank.clock = offset
 
@@ -227,7 +264,7 @@ def _events(batch: Batch) -> Iterator[Event]:
     return (event for event in batch if isinstance(event, Event))
 
 
-def _stream(tail: _Tail) -> Iterator[tuple[_Tail, Event | _Unknown | None]]:
+def _stream(tail: _Tail) -> Iterator[tuple[_Tail, Event | Unknown | None]]:
     return ((tail, event) for batch in tail.batches() for event in batch)
 
 

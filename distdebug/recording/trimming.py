@@ -1,31 +1,37 @@
-"""Keeps a live job's model within a fixed size, by forgetting its oldest details. The files keep everything."""
+"""Forgets the middle of a long run, and keeps its counts and a coarse timeline.
+
+A live job does so to stay within a fixed size. A recording whose files have dropped their middles needs it too, since
+each rank has dropped a slightly different stretch.
+"""
 
 import math
 import statistics
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from itertools import islice
 from typing import TypeVar
 
+from distdebug.recording import folding
 from distdebug.recording.events import Event, GpuMemory
 from distdebug.recording.model import Recording
-from distdebug.recording.ops import Channel, Op
+from distdebug.recording.ops import Channel, Op, count_stacks
 from distdebug.recording.phase_totals import archive
 from distdebug.recording.phases import Range
 from distdebug.recording.ranks import Rank
 from distdebug.recording.signatures import CREATIONS, TRANSFERS
+from distdebug.recording.summary import MOST_NEEDED
 
 Timed = TypeVar("Timed", bound=Event)
 
 MOST_RECORDS = 100_000
-"""The most ops, steps and FSDP transitions that are kept, for all ranks together."""
+"""The most ops, steps and FSDP transitions that a live job keeps, for all ranks together."""
+_SHARE_OF_START = 0.1
 _MOST_SAMPLES = 32_000
 _MOST_OLD_SPANS = 400
-_MOST_CALLS = 10_000
-"""As many calls as a rank's probe caches, so that no later op refers to a forgotten one."""
 _MOST_OF_A_KIND = 100
 
 
 def trim(recording: Recording) -> None:
+    """If the recording has grown too large, forget the older half of what follows its start."""
     ranks = recording.ranks
     samples, most = recording.samples, _MOST_SAMPLES // len(ranks)
     if len(samples) > most:
@@ -37,17 +43,24 @@ def trim(recording: Recording) -> None:
             phases.lines, phases.descheduled = phases.lines[-most:], phases.descheduled[-most:]
     if _size(ranks) < max(recording.trim_at, MOST_RECORDS):
         return
-    cuts = _cuts(recording)
-    recording.trimmed = max(cuts)
+    times = [op.start for rank in ranks for op in rank.ops] + [step.t for rank in ranks for step in rank.run.steps]
+    times += [each.start for rank in ranks for each in (*rank.phases.training, *rank.phases.spans)]
+    times = sorted(t for t in times if t >= recording.trimmed) or [recording.trimmed]
+    _forget(recording, recording.kept_until or times[int(len(times) * _SHARE_OF_START)], statistics.median(times))
     recording.call_keys.clear()
-    for rank, cut in zip(ranks, cuts, strict=True):
-        archive(rank, cut)
-    for channel in recording.channels.values():
-        channel.slots = {seq: slot for seq, slot in channel.slots.items() if not _is_past(channel, slot, cuts)}
-    for rank, cut in zip(ranks, cuts, strict=True):
-        _trim_rank(rank, cut)
+    for rank in ranks:
+        others, half = rank.run.others, _MOST_OF_A_KIND // 2
+        rank.run.others = {kind: each[:half] + each[half:][-_MOST_OF_A_KIND:] for kind, each in others.items()}
+        rank.calls = dict(islice(rank.calls.items(), max(len(rank.calls) - MOST_NEEDED, 0), None))
+        rank.plans.clear()
     # What cannot be dropped, such as ops that never pair up, must not make every call do all this.
     recording.trim_at = _size(ranks) + MOST_RECORDS // 4
+
+
+def line_up(recording: Recording) -> None:
+    """Forget on every rank the stretch that any rank's files have dropped."""
+    if cut := [rank.phases for rank in recording.ranks if rank.phases.archived_until]:
+        _forget(recording, min(it.archived_since for it in cut), max(it.archived_until for it in cut))
 
 
 def _size(ranks: list[Rank]) -> int:
@@ -55,53 +68,68 @@ def _size(ranks: list[Rank]) -> int:
     return steps + sum(len(rank.ops) + len(rank.fsdp.changes) for rank in ranks)
 
 
-def _cuts(recording: Recording) -> list[float]:
-    """Choose a time about halfway for each rank, at one collective if possible, so that counts stay comparable."""
-    ranks = recording.ranks
-    times = [op.start for rank in ranks for op in rank.ops] + [step.t for rank in ranks for step in rank.run.steps]
-    times += [each.start for rank in ranks for each in (*rank.phases.training, *rank.phases.spans)]
-    middle = statistics.median([t for t in times if t >= recording.trimmed] or [recording.trimmed])
-    ops = ranks[0].ops
-    first = bisect_left(ops, middle, key=lambda op: op.start)
-    meeting = next((op.slot for op in ops[first : first + 100] if len(op.slot) == len(ranks)), None)
-    return [meeting[rank.number].start if meeting else middle for rank in ranks]
+def _forget(recording: Recording, start: float, end: float) -> None:
+    recording.kept_until, recording.trimmed = start, end
+    for rank in recording.ranks:
+        archive(rank, start, end)
+    for channel in recording.channels.values():
+        channel.slots = {seq: slot for seq, slot in channel.slots.items() if not _is_past(channel, slot, start, end)}
+    for rank in recording.ranks:
+        _forget_on(rank, start, end)
+    _line_up_transitions(recording.ranks)
 
 
-def _is_past(channel: Channel, slot: dict[int, Op], cuts: list[float]) -> bool:
+def _is_past(channel: Channel, slot: dict[int, Op], start: float, end: float) -> bool:
     first = next(iter(slot.values()))
     needed = 1 if first.channel is not channel else 2 if first.call.op in TRANSFERS else len(first.group.members)
-    done = all(op.end is not None and op.start < cuts[op.rank] for op in slot.values())
-    return done and len(slot) >= needed and first.call.op not in CREATIONS
+    if len(slot) >= needed:
+        is_past = all(op.end is not None and start < op.start < end for op in slot.values())
+    else:
+        is_past = len(channel.issued(first.seq)) >= needed and all(op.end is not None for op in slot.values())
+    return is_past and first.call.op not in CREATIONS
 
 
-def _trim_rank(rank: Rank, cut: float) -> None:
+def _forget_on(rank: Rank, start: float, end: float) -> None:
     run, phases = rank.run, rank.phases
+    run.dropped_ops += count_stacks([op for op in run.ops if op.seq not in op.channel.slots])
     # New lists, since views that were made earlier hold the old ones.
     rank.ops = [op for op in rank.ops if op.seq in op.channel.slots]
     run.ops = [op for op in run.ops if op.seq in op.channel.slots]
-    old = bisect_left(run.steps, cut, key=lambda step: step.t)
-    going_on = {step.name for step in run.steps[old:] if step.kind in ("batch", "exhausted")}
-    run.steps = [step for step in run.steps[:old] if step.kind == "loader" and step.name in going_on] + run.steps[old:]
-    run.others = {kind: events[-_MOST_OF_A_KIND:] for kind, events in run.others.items()}
-    changes = bisect_left(rank.fsdp.changes, cut, key=lambda change: change.t)
-    rank.fsdp.changes, run.first_change = rank.fsdp.changes[changes:], max(run.first_change - changes, 0)
-    phases.training = [each for each in phases.training if each.end is None or each.end > cut]
-    phases.microbatches = [each for each in phases.microbatches if each.t > cut]
-    phases.spans = _longest(phases.spans, cut)
-    rank.calls = dict(islice(rank.calls.items(), max(len(rank.calls) - _MOST_CALLS, 0), None))
-    rank.plans.clear()
+    early, late = bisect_right(run.steps, start, key=_time), bisect_left(run.steps, end, key=_time)
+    run.folded_steps = folding.fold(run.folded_steps + run.steps[early:late])
+    run.steps = run.steps[:early] + run.steps[max(early, late) :]
+    rank.forget_transitions(bisect_left(rank.fsdp.changes, end, key=lambda change: change.t))
+    phases.training = [it for it in phases.training if it.end is None or it.end > end or it.start < start]
+    phases.microbatches = [it for it in phases.microbatches if not start < it.t <= end]
+    phases.spans = _longest(phases.spans, start, end)
 
 
-def _longest(spans: list[Range], cut: float) -> list[Range]:
-    old = bisect_left(spans, cut, key=lambda span: span.start)
-    kept = sorted(spans[:old], key=lambda span: span.start - (span.end or math.inf))[:_MOST_OLD_SPANS]
-    return sorted(kept, key=lambda span: span.start) + spans[old:]
+def _time(event: Event) -> float:
+    return event.t
+
+
+def _line_up_transitions(ranks: list[Rank]) -> None:
+    """Ranks with the same units are compared transition by transition, so they have to begin at the same one."""
+    alike: dict[frozenset[str], list[Rank]] = {}
+    for rank in ranks:
+        alike.setdefault(frozenset(unit.path for unit in rank.fsdp.units.values()), []).append(rank)
+    for peers in alike.values():
+        most = max(rank.run.dropped_transitions for rank in peers)
+        for rank in peers:
+            if 0 < (more := most - rank.run.dropped_transitions) < len(rank.fsdp.changes) - rank.run.first_change:
+                rank.forget_transitions(rank.run.first_change + more)
+
+
+def _longest(spans: list[Range], start: float, end: float) -> list[Range]:
+    early, late = (bisect_left(spans, t, key=lambda span: span.start) for t in (start, end))
+    kept = sorted(spans[early:late], key=lambda span: span.start - (span.end or math.inf))[:_MOST_OLD_SPANS]
+    return spans[:early] + sorted(kept, key=lambda span: span.start) + spans[late:]
 
 
 def _peaks(events: list[GpuMemory], spacing: float) -> list[GpuMemory]:
     """Keep each GPU's highest reading from each stretch of `spacing` seconds."""
     rising = sorted(events, key=lambda event: event.allocated)
-    return sorted({(each.device, each.t // spacing): each for each in rising}.values(), key=lambda event: event.t)
+    return sorted({(each.device, each.t // spacing): each for each in rising}.values(), key=_time)
 
 
 def _spaced(events: list[Timed], spacing: float) -> list[Timed]:

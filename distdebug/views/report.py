@@ -102,15 +102,23 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
         advice = _FOR_ABSENT.get(recording.manifest.source, "Add the other nodes' files.")
         found.append(f"There is no record of {who(absent)}, and a fault there would not show. {advice}")
     found += _without_launcher(recording, status) if recording.manifest.observed else []
-    if recording.trimmed > recording.run.t and status in ("hung", "failed"):
-        found.append(
-            "This run is long, so counts cover only its latest part. distdebug.load(job.path) reads all of it."
-        )
+    found += [_what_was_dropped(recording)] if recording.dropped and recording.trimmed else []
     found += _of_running_command(recording, now) if status == "running" and recording.run.is_command else []
     found += map(_annotation, recording.annotations)
     if status == "interrupted" and recording.stopped_at:
         return found + [f"Last seen before the stop: {it}" for it in live_waits(recording, recording.stopped_at)]
     return found + (live_waits(recording, now) if status == "running" else [])
+
+
+def _what_was_dropped(recording: Recording) -> str:
+    ops = sum(rank.run.dropped_ops.total() for rank in recording.ranks)
+    steps = sum(step.times for rank in recording.ranks for step in rank.run.folded_steps)
+    of_run = f" In this run, {count(ops, 'op')} and {count(steps, 'step')} are counted but not shown."
+    return (
+        f"This recording is long, so {recording.trimmed - recording.kept_until:,.0f} s of its middle are reduced to "
+        f"counts, checks and a coarse timeline.{of_run * bool(ops or steps)} "
+        'With recording_limit="unlimited", the files keep everything.'
+    )
 
 
 def earlier_faults(recording: Recording) -> list[str]:

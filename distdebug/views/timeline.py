@@ -31,7 +31,7 @@ def window(recording: Recording, findings: list[Finding], bounds: Sequence[float
     ranks = recording.ranks
     most = max(min(_SEGMENTS_IN_ALL // len(ranks), 800), 40)
     sampled = any(len(near(r.phases.training, start, end)) + len(near(r.ops, start, end)) > most for r in ranks)
-    forgotten = start < recording.trimmed
+    forgotten = start < recording.trimmed and end > recording.kept_until
     sampled |= forgotten
     stacked = len(ranks) <= 24
     # A power of two, so that slots stay put as the job runs and their sums can be kept.
@@ -52,7 +52,7 @@ def window(recording: Recording, findings: list[Finding], bounds: Sequence[float
         f"Downsampled: each column shows how {length} was shared between the phases. Zoom in to see every range."
         * sampled,
         f"Downsampled: only a rank's {most} longest spans are shown." * thinned,
-        f"Before {recording.trimmed - zero:.0f} s only those shares are kept; distdebug.load(job.path) has every range."
+        f"From {recording.kept_until - zero:.0f} s to {recording.trimmed - zero:.0f} s only those shares are kept."
         * forgotten,
         *microbatches.bubble_notes(recording, start, end),
         *tracks.gpu_notes(recording),

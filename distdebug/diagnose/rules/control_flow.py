@@ -8,7 +8,7 @@ from distdebug.diagnose.divergence import Divergence, Side
 from distdebug.diagnose.findings import Explanation
 from distdebug.diagnose.registry import Stage, rule
 from distdebug.diagnose.source import Source
-from distdebug.diagnose.stacks import fork, lines
+from distdebug.diagnose.stacks import fork, visits
 from distdebug.recording import events as ev
 from distdebug.text import syntax
 from distdebug.text.words import capital, who
@@ -73,7 +73,7 @@ def probably_swallowed_exception(divergence: Divergence) -> Explanation | None:
             continue
         # A side that is a step behind without having left its loop has not reached the `try` yet.
         below = any(at.file == handler.file and at.line > handler.line for at in fork(side.stack, other.stack)[0][:1])
-        if len(side.forwards) >= len(other.forwards) or below or branches.loops_left(source, other, side):
+        if side.forward_count >= other.forward_count or below or branches.loops_left(source, other, side):
             return divergence.explain(
                 f"{who(side.ranks)} passed by {describe.place(other.stack)}, perhaps because of an exception.",
                 f"None was recorded, but `{handler.code}` at {handler.place} would hide one.",
@@ -89,7 +89,7 @@ def _left_loop(divergence: Divergence) -> Iterator[tuple[Side, Side, list[tuple[
     for inside, left in divergence.peers:
         # If the op is under an `if` within the loop, that may be why one side came to it less often.
         _, innermost = next(branches.blocks_around(source, inside, left), (None, None))
-        by_branch = isinstance(innermost, ast.If) and len(inside.forwards) == len(left.forwards)
+        by_branch = isinstance(innermost, ast.If) and inside.forward_count == left.forward_count
         if (
             not by_branch
             and _visits(left, inside) < _visits(inside, inside)
@@ -101,8 +101,7 @@ def _left_loop(divergence: Divergence) -> Iterator[tuple[Side, Side, list[tuple[
 
 def _visits(side: Side, at: Side) -> int:
     """Count a side's ops from the line that `at` is on. An extra op elsewhere leaves these equal."""
-    line = at.op and lines(at.op)
-    return sum(lines(op) == line for op in side.first.run.ops)
+    return visits(side.first, at.op) if at.op else 0
 
 
 def _less_often(inside: Side, left: Side) -> str:
@@ -186,7 +185,7 @@ def collective_for_some_ranks(divergence: Divergence) -> Explanation | None:
         # With an `else`, or if this line has worked before, the other ranks have a call of their own to match it.
         has_else = getattr(syntax.statement_at(source.text(guard), guard.line), "orelse", None)
         earlier = (op for op in side.first.run.ops if op.end and op.start < side.op.start)
-        has_worked = any(op.stack == side.stack for op in earlier)
+        has_worked = side.stack in side.first.run.dropped_ops or any(op.stack == side.stack for op in earlier)
         if branches.is_by_rank(source, guard) and not (has_else or has_worked):
             return _explain_condition(divergence, side, other, guard, None)
     return None

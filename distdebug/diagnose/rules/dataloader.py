@@ -112,9 +112,10 @@ def _epochs(side: Side) -> dict[ev.Frame | None, list[_Epoch]]:
     for step in side.steps:
         if step.kind == "loader":
             by_name[step.name] = _Epoch(step.t)
-            by_line.setdefault(describe.innermost(side.stack_of(step)), []).append(by_name[step.name])
+            by_line.setdefault(describe.innermost(side.stack_of(step)), []).extend([by_name[step.name]] * step.times)
+            by_name.pop("", None)  # epochs that were folded together only keep the places of the later ones
         elif step.kind == "batch" and step.name in by_name:
-            by_name[step.name].batches += 1
+            by_name[step.name].batches += step.times
         elif step.kind == "exhausted" and step.name in by_name:
             by_name[step.name].end = step.t
     return by_line
@@ -135,6 +136,9 @@ def _matters(longer: Side, shorter: Side, long: _Epoch, short: _Epoch) -> bool:
     """Uneven loaders are harmless when nothing is exchanged for each batch, as in most validation."""
     starts = [op.start for op in longer.first.run.ops]
     if bisect_left(starts, long.end) > bisect_left(starts, long.start):
+        return True
+    # The middle of a long run has no ops left, but a wrapper issues some for each batch that it trains on.
+    if any(step.folded and step.wrapper and step.grad and long.start < step.t < long.end for step in longer.forwards):
         return True
     # The batches may have been collected into a list first.
     return 0 < longer.count("backward") - shorter.count("backward") <= long.batches - short.batches

@@ -1,6 +1,6 @@
 """The ranks gave DDP different models, or did not all reduce their gradients."""
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from distdebug.diagnose import branches, describe
 from distdebug.diagnose.analysis import Analysis
@@ -133,16 +133,19 @@ def detached_loss(divergence: Divergence) -> Explanation | None:
 )
 def no_sync_out_of_step(divergence: Divergence) -> Explanation | None:
     for quiet, syncing in divergence.peers:
-        ours, theirs = ([step.no_sync for step in side.forwards if step.grad] for side in (quiet, syncing))
-        at_first_difference = next((a for a, b in zip(ours, theirs, strict=False) if a != b), False)
-        if not (at_first_difference or (ours[-1:] == [True] and syncing.in_model)):
+        ours, theirs = ([step for step in side.forwards if step.grad] for side in (quiet, syncing))
+        flags, their_flags = _no_sync_by_number(ours), _no_sync_by_number(theirs)
+        at_first_difference = next((flag for nth, flag in flags.items() if their_flags.get(nth, flag) != flag), False)
+        if not (at_first_difference or (ours and ours[-1].no_sync and syncing.in_model)):
             continue
+        totals = [sum(step.times for step in steps) for steps in (ours, theirs)]
         tallies = (
-            f"{who(side.ranks)} ran {count(len(flags), 'micro-batch')} and synchronised {flags.count(False)}"
-            for side, flags in ((quiet, ours), (syncing, theirs))
+            f"{who(side.ranks)} ran {count(total, 'micro-batch')} and "
+            f"synchronised {sum(step.times for step in steps if not step.no_sync)}"
+            for side, steps, total in zip((quiet, syncing), (ours, theirs), totals, strict=True)
         )
         last = [step for step in quiet.forwards if step.no_sync][-1]
-        skips = branches.skips_around(divergence.job.source, quiet.stack_of(last))[: len(ours) != len(theirs)]
+        skips = branches.skips_around(divergence.job.source, quiet.stack_of(last))[: totals[0] != totals[1]]
         return divergence.explain(
             f"{who(quiet.ranks)} ran a backward under no_sync where {who(syncing.ranks)} reduced gradients.",
             f"{capital('; '.join(tallies))}." + "".join(f" `{at.code}` at {at.place} can skip one." for at in skips),
@@ -152,11 +155,16 @@ def no_sync_out_of_step(divergence: Divergence) -> Explanation | None:
     return None
 
 
+def _no_sync_by_number(forwards: list[ev.Step]) -> dict[int, bool]:
+    numbers = accumulate(step.times for step in forwards)
+    return {nth: step.no_sync for nth, step in zip(numbers, forwards, strict=True) if not step.folded}
+
+
 @rule("skipped-backward", "desync", Stage.DIVERGENCE, "Some ranks skipped a backward that the others ran.", order=120)
 def skipped_backward(divergence: Divergence) -> Explanation | None:
     source = divergence.job.source
     for ran, skipped in divergence.peers:
-        behind = ran.count("backward") > skipped.count("backward") and len(ran.forwards) <= len(skipped.forwards)
+        behind = ran.count("backward") > skipped.count("backward") and ran.forward_count <= skipped.forward_count
         if not (ran.call.is_ddp_reduction and behind) or skipped.in_model:
             continue
         # A side at an op that all ranks issue before each backward has not skipped it, only not come to it yet.
@@ -176,6 +184,6 @@ def skipped_backward(divergence: Divergence) -> Explanation | None:
 
 
 def _ops_before_backwards(side: Side) -> list[Op]:
-    steps = [step for step in side.steps if step.kind in ("forward", "backward")]
+    steps = [step for step in side.steps if step.kind in ("forward", "backward") and not step.folded]
     gaps = [(a.t, b.t) for a, b in pairwise(steps) if (a.kind, b.kind) == ("forward", "backward")][-3:]
     return [op for op in side.first.run.ops if any(start < op.start < end for start, end in gaps)]

@@ -117,7 +117,7 @@ def forward_bypasses_ddp(drift: Drift) -> Explanation | None:
     if drift.replica.sync != "reduced" or drift.differed_before or not drift.gradients_differ:
         return None
     run, end = drift.first.run, drift.own.t
-    steps = run.steps[: bisect_right(run.steps, end, key=lambda step: step.t)][-_MOST_STEPS:]
+    steps = _steps_before(drift)
     backward = max((step.t for step in steps if step.kind == "backward"), default=0.0)
     began = max((step.t for step in steps if step.kind == "optimizer" and step.t < backward), default=0.0)
     forwards = [step for step in steps if step.kind == "forward" and step.grad and step.t > began]
@@ -132,6 +132,14 @@ def forward_bypasses_ddp(drift: Drift) -> Explanation | None:
     )
 
 
+def _steps_before(drift: Drift) -> list[Step]:
+    """Return the steps that lead up to the one that was checked, as far back as none is missing."""
+    recording, steps, end = drift.job.recording, drift.first.run.steps, drift.own.t
+    since = recording.trimmed if end > recording.kept_until else 0.0
+    first, last = (bisect_right(steps, t, key=lambda step: step.t) for t in (since, end))
+    return steps[first:last][-_MOST_STEPS:]
+
+
 def _unreduced_steps(drift: Drift) -> Iterator[tuple[Step, Step | None, Step]]:
     """Yield the steps whose last backward no reduction followed, each with its last forward and that backward."""
     run, end = drift.first.run, drift.own.t
@@ -143,7 +151,7 @@ def _unreduced_steps(drift: Drift) -> Iterator[tuple[Step, Step | None, Step]]:
     ops = run.ops[: bisect_right(run.ops, end, key=lambda op: op.start)][-_MOST_STEPS:]
     reductions = [op.start for op in ops if reduces(op.call)]
     forward = backward = None
-    for step in run.steps[: bisect_right(run.steps, end, key=lambda step: step.t)][-_MOST_STEPS:]:
+    for step in _steps_before(drift):
         if step.kind == "forward" and step.grad and step.wrapper:
             forward = step
         elif step.kind == "backward":

@@ -1,5 +1,7 @@
 """The ranks called a distributed model different numbers of times, or only some asked for its full state."""
 
+from itertools import takewhile
+
 from distdebug.diagnose import branches, describe
 from distdebug.diagnose.divergence import Divergence, Side
 from distdebug.diagnose.findings import Explanation
@@ -46,7 +48,7 @@ def lone_state_dict(divergence: Divergence) -> Explanation | None:
 
 def _evaluations(side: Side) -> int:
     """Count the forwards without gradients since training last ran."""
-    return [*(step.grad for step in reversed(side.forwards)), True].index(True)
+    return sum(step.times for step in takewhile(lambda step: not step.grad, reversed(side.forwards)))
 
 
 @rule(
@@ -75,7 +77,7 @@ def uneven_generation(divergence: Divergence) -> Explanation | None:
 @rule("lone-forward", "desync", Stage.DIVERGENCE, "Only some ranks called the wrapped model.", order=100)
 def lone_forward(divergence: Divergence) -> Explanation | None:
     for caller, other, order in divergence.peers_now_and_earlier():
-        if not caller.in_model or len(caller.forwards) <= len(other.forwards):
+        if not caller.in_model or caller.forward_count <= other.forward_count:
             continue
         step = caller.forwards[-1]
         # The others must have passed by this line altogether, not merely have run it less often.
@@ -98,7 +100,7 @@ def lone_forward(divergence: Divergence) -> Explanation | None:
 @rule("uneven-steps", "desync", Stage.DIVERGENCE, "Some ranks began a step that the others did not.", order=150)
 def uneven_steps(divergence: Divergence) -> Explanation | None:
     for longer, shorter in divergence.peers:
-        ours, theirs = len(longer.forwards), len(shorter.forwards)
+        ours, theirs = longer.forward_count, shorter.forward_count
         if longer.in_model and ours > theirs:
             return divergence.explain(
                 f"{who(longer.ranks)} began another step, while {who(shorter.ranks)} {divergence.doing(shorter)}.",

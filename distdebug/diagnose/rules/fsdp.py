@@ -29,7 +29,7 @@ _RUN_EVERY_UNIT = (
 )
 def skipped_layer(divergence: Divergence) -> Explanation | None:
     odd, rest = divergence.odd, divergence.rest
-    if not divergence.peers or len(odd.forwards) != len(rest.forwards) or not (odd.call.unit or rest.call.unit):
+    if not divergence.peers or odd.forward_count != rest.forward_count or not (odd.call.unit or rest.call.unit):
         return None
     found = parting([divergence.job.ranks[rank] for rank in divergence.ranks], stopped=False)
     if found and found.skip:

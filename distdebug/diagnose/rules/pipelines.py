@@ -12,7 +12,7 @@ from distdebug.diagnose.divergence import Divergence
 from distdebug.diagnose.failure import Failure, find_failures
 from distdebug.diagnose.findings import Explanation, quoting
 from distdebug.diagnose.registry import Stage, rule
-from distdebug.diagnose.stacks import lines
+from distdebug.diagnose.stacks import visits
 from distdebug.recording import events as ev
 from distdebug.recording.ops import Op
 from distdebug.recording.signatures import CREATIONS, TRANSFERS
@@ -239,7 +239,7 @@ def _why_misfit(step: ev.PipelineStep) -> tuple[str, str]:
 
 def _loaders(job: Analysis, rank: int) -> list[ev.Frame]:
     """Return the line that made the DataLoader, if the rank iterates over one and the source has only one."""
-    passes = [step for step in job.ranks[rank].run.steps if step.kind == "loader"]
+    passes = [step for step in job.ranks[rank].run.all_steps if step.kind == "loader"]
     made = (
         job.source.search(job.ranks[rank].sites[passes[-1].site], lambda it: "DataLoader" in it.calls) if passes else []
     )
@@ -265,7 +265,7 @@ def stage_only_collective(divergence: Divergence) -> Explanation | None:
         if not own or not theirs or own == theirs or other.first.number not in op.group.members:
             continue
         # A line that the other stage has run is not meant for one stage, and its own call may be the other half.
-        shared = any(lines(each) == lines(op) for each in other.first.run.ops)
+        shared = visits(other.first, op)
         if shared or (other.call.issuer is ev.Issuer.USER and branches.guard(job.source, other, side)):
             continue
         if (guard := branches.guard(job.source, side, other)) and all(stages_of(rank) == own for rank in side.ranks):
@@ -357,8 +357,9 @@ def skipped_pipeline_step(divergence: Divergence) -> Explanation | None:
 def _why_fewer_steps(job: Analysis, behind: int, ahead: int, stack: ev.Stack) -> tuple[str, str, list[ev.Frame]]:
     source = job.source
     together = "decide it on all stages together: all_reduce a flag in the pipeline's group, and {} on every rank."
-    batches = [sum(step.kind == "batch" for step in job.ranks[rank].run.steps) for rank in (behind, ahead)]
-    ran_out = [step.kind for step in job.ranks[behind].run.steps if step.kind in ("batch", "exhausted")][-1:]
+    steps = [job.ranks[rank].run.all_steps for rank in (behind, ahead)]
+    batches = [sum(step.times for step in each if step.kind == "batch") for each in steps]
+    ran_out = [step.kind for step in steps[0] if step.kind in ("batch", "exhausted")][-1:]
     if 0 < batches[0] < batches[1] and ran_out == ["exhausted"]:
         return (
             f"Its DataLoader ran out after {count(batches[0], 'batch')}, and rank {ahead}'s has given {batches[1]}.",

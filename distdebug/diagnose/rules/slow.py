@@ -161,8 +161,7 @@ def _offer_profile(job: Analysis) -> str:
     return " For a flame graph, call job.profile(5) now, while the ranks run."
 
 
-def _duration(rank: Rank) -> float:
-    steps = rank.run.steps
+def _duration(steps: list[ev.Step]) -> float:
     return steps[-1].t - (steps[0].since or steps[0].t) if steps else 0.0
 
 
@@ -170,13 +169,14 @@ def _duration(rank: Rank) -> float:
 def starved(job: Analysis) -> Explanation | None:
     shares = {}
     for rank in job.ranks:
-        kinds = Counter(step.kind for step in rank.run.steps)
-        batches = [step.t - step.since for step in rank.run.steps if step.kind == "batch"]
+        steps = [step for step in rank.run.steps if step.t >= job.recording.trimmed]
+        kinds = Counter(step.kind for step in steps)
+        batches = [step.t - step.since for step in steps if step.kind == "batch"]
         loading = sum(batches)
         trains = min(kinds["batch"], kinds["forward"]) >= FEWEST_TIMES
         # One slow batch is the workers starting.
-        if trains and max(batches) < loading / 2 and loading >= max(LEAST_SECONDS, 2 * LEAST_SHARE * _duration(rank)):
-            shares[rank.number] = loading / _duration(rank)
+        if trains and max(batches) < loading / 2 and loading >= max(LEAST_SECONDS, 2 * LEAST_SHARE * _duration(steps)):
+            shares[rank.number] = loading / _duration(steps)
     if not shares:
         return None
     ranks, first = sorted(shares), job.ranks[min(shares)]

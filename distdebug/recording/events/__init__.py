@@ -11,5 +11,6 @@ from distdebug.recording.events.launcher import *
 from distdebug.recording.events.models import *
 from distdebug.recording.events.process import *
 from distdebug.recording.events.provenance import *
+from distdebug.recording.events.summaries import *
 from distdebug.recording.events.training import *
 from distdebug.recording.events.values import *

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from distdebug.recording.events.values import Event, Microbatch, Shape
+from distdebug.recording.events.values import Event, Microbatch, Retention, Shape
 
 Sync = Literal["reduced", "by hand", "frozen", "added", "outside", "placed", "unplanned"]
 """What keeps a parameter equal on its ranks: DDP, or the program's own all_reduce of its gradient. Or nothing does,
@@ -25,6 +25,7 @@ class Replica(Struct, frozen=True, omit_defaults=True):
 class OptimizerParameters(Event):
     """An optimizer's parameters, once for each group that holds copies, in the order of their `StepChecksums`."""
 
+    retention = Retention.NEEDED
     id: int
     site: int
     """Where the optimizer was made."""

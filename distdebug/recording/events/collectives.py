@@ -5,10 +5,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from distdebug.recording.events.values import Error, Event, Microbatch, Shape, Stack
+from distdebug.recording.events.values import Error, Event, Microbatch, Retention, Shape, Stack
 
 
 class Group(Event):
+    retention = Retention.NEEDED
     id: str
     """The same on all members, and new each time the group is rebuilt."""
     name: str
@@ -24,6 +25,7 @@ class Group(Event):
 class Mesh(Event):
     """A DeviceMesh that the rank is in."""
 
+    retention = Retention.NEEDED
     dimensions: tuple[str, ...]
     shape: Shape
     ranks: tuple[int, ...]
@@ -127,6 +129,7 @@ class ThreadStarted(Event):
 class Call(Event):
     """What a collective, send, recv or group creation was asked to do. Repeats share one `Call`."""
 
+    retention = Retention.NEEDED
     id: int
     site: int
     group: str
@@ -172,6 +175,7 @@ class Call(Event):
 
 
 class Issued(Event):
+    retention = Retention.NEEDED
     id: int
     call: int
     seq: int
@@ -182,6 +186,7 @@ class Issued(Event):
 
 
 class Completed(Event):
+    retention = Retention.NEEDED
     op: int
     source: int | None = None
     """Who sent, for a recv from any source."""

@@ -5,12 +5,13 @@ from typing import Literal
 from msgspec import Struct, field
 
 from distdebug.recording.events.provenance import Recipe
-from distdebug.recording.events.values import Event, Memory, Stack
+from distdebug.recording.events.values import Event, Memory, Retention, Stack
 
 
 class RunStarted(Event):
     """The launch's target, or one cell, was handed to some ranks."""
 
+    retention = Retention.NEEDED
     run: int
     ranks: tuple[int, ...]
     cell: bool = False
@@ -100,6 +101,7 @@ class GpuReading(Struct, frozen=True, omit_defaults=True):
 
 
 class Sampled(Event):
+    retention = Retention.SAMPLED
     ranks: dict[int, tuple[float, int]]
     """Each rank's CPU in percent of a core, and its resident bytes."""
     gpus: tuple[GpuReading, ...] = ()

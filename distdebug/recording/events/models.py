@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from distdebug.recording.events.values import Event, GpuUse, Layout
+from distdebug.recording.events.values import Event, GpuUse, Layout, Retention
 
 
 class Model(Event):
@@ -46,6 +46,7 @@ class UsedGpus(Event):
 class GpuMemory(Event):
     """The most that torch held on one GPU since the previous such event."""
 
+    retention = Retention.SAMPLED
     device: str
     uuid: str
     allocated: int
@@ -58,6 +59,7 @@ ROOT_UNIT = "root"
 class Unit(Event):
     """An FSDP unit. Sizes are those of its parameters, in the dtype that they are kept in."""
 
+    retention = Retention.NEEDED
     id: int
     model: str
     path: str
@@ -68,6 +70,7 @@ class Unit(Event):
 
 
 class Transition(Event):
+    retention = Retention.DROPPED
     unit: int
     before: str
     after: str
@@ -77,6 +80,7 @@ class Transition(Event):
 
 
 class UnitAction(Event):
+    retention = Retention.DROPPED
     unit: int
     what: Literal["gather", "free", "prefetch", "recompute"]
 

@@ -3,10 +3,11 @@
 from typing import Literal
 
 from distdebug.recording.events.launcher import GpuReading
-from distdebug.recording.events.values import Error, Event, Stack
+from distdebug.recording.events.values import Error, Event, Retention, Stack
 
 
 class Started(Event):
+    retention = Retention.NEEDED
     pid: int
     torch: str
     node: str = ""
@@ -16,9 +17,14 @@ class Started(Event):
     local_rank: int | None = None
 
 
+class RunBegan(Event):
+    """The rank took up a run. It separates the counts of two runs, since one that is interrupted records no end."""
+
+
 class Alive(Event):
     """A sign of life from a rank under `record`, with its CPU use in percent of a core, and resident bytes."""
 
+    retention = Retention.SAMPLED
     cpu: float
     memory: int
     gpus: "tuple[GpuReading, ...]" = ()
@@ -63,11 +69,13 @@ class ChildIsRank(Event):
 
 
 class Source(Event):
+    retention = Retention.NEEDED
     file: str
     text: str
 
 
 class Site(Event):
+    retention = Retention.NEEDED
     id: int
     stack: Stack
 
@@ -89,6 +97,7 @@ class Exiting(Event):
 
 
 class Finished(Event):
+    retention = Retention.NEEDED
     run: int
     result: str = ""
     """The repr of what was returned."""
@@ -97,6 +106,7 @@ class Finished(Event):
 
 
 class Failed(Event):
+    retention = Retention.NEEDED
     run: int
     error: Error
 

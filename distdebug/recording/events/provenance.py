@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from distdebug.recording.events.values import Event
+from distdebug.recording.events.values import Event, Retention
 
 
 class Imported(Event):
@@ -26,6 +26,7 @@ class Secret(Struct, frozen=True):
 
 
 class Configured(Event):
+    retention = Retention.NEEDED
     options: dict[str, str | int | float]
     env: dict[str, str]
     """Only variables on the allowlist."""

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from distdebug.recording.events.collectives import Thread
-from distdebug.recording.events.values import Error, Event, Microbatch, Shape
+from distdebug.recording.events.values import Error, Event, Microbatch, Retention, Shape
 
 
 class Trained(Event):
@@ -30,6 +30,7 @@ StepKind = Literal["loader", "batch", "exhausted", "forward", "backward", "optim
 class Step(Event):
     """The start of a DataLoader pass, one of its batches, its end, or a phase of training."""
 
+    retention = Retention.NEEDED
     kind: StepKind
     site: int
     name: str = ""
@@ -40,21 +41,30 @@ class Step(Event):
     join: bool = False
     since: float = 0.0
     """When a batch or an optimizer step began. These two are recorded as they end, and other steps as they begin."""
+    folded: int = 0
+    """In the middle of a long run, how many steps like it this one stands for. It is the last of them."""
+
+    @property
+    def times(self) -> int:
+        return self.folded or 1
 
 
 class Ended(Event):
+    retention = Retention.NEEDED
     kind: Literal["forward", "backward", "span"]
 
 
 class Lingered(Event):
     """The user's line that the main thread was on, after it had recorded nothing for a while."""
 
+    retention = Retention.DROPPED
     site: int
 
 
 class Descheduled(Event):
     """How long the main thread was ready to run but had no CPU core, since the previous such event."""
 
+    retention = Retention.DROPPED
     seconds: float
 
 
@@ -83,6 +93,7 @@ class PipelineStep(Event):
 class StageRan(Event):
     """A stage has computed its part of a microbatch."""
 
+    retention = Retention.DROPPED
     microbatch: Microbatch
     since: float
 

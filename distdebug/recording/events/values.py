@@ -1,7 +1,8 @@
 """The base of every event, and the values that events share."""
 
 import time
-from typing import Literal
+from enum import Enum, auto
+from typing import ClassVar, Literal
 
 from msgspec import Struct, field
 
@@ -222,5 +223,18 @@ class Memory(Struct, frozen=True, omit_defaults=True):
     """How many out-of-memory kills the kernel counted during the job. None where it cannot be read."""
 
 
+class Retention(Enum):
+    """What is left of a kind of event from the middle of a long recording."""
+
+    KEPT = auto()
+    """All of them while there is room. Then the kind that takes the most room keeps only its first and its latest."""
+    NEEDED = auto()
+    """Later events depend on them, so they are kept even if there is no room."""
+    SAMPLED = auto()
+    """A few hundred, evenly spaced."""
+    DROPPED = auto()
+
+
 class Event(Struct, tag=True, tag_field="event", kw_only=True, omit_defaults=True):
+    retention: ClassVar[Retention] = Retention.KEPT
     t: float = field(default_factory=time.time)
