@@ -9,6 +9,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import wraps
 from numbers import Integral, Real
@@ -19,6 +20,7 @@ from distdebug.text.words import count
 
 MOST_RANKS = 64
 PAUSE_KINDS = ("fsdp", "placement", "collective")
+_MB = 10**6
 AnyPath = str | os.PathLike[str]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -84,6 +86,15 @@ def _size(name: str, value: Any) -> int:
     if nbytes < 1:
         raise UsageError(f"{name} must be a number of bytes or a size such as '16MiB', not {value!r}.")
     return nbytes
+
+
+def _limit(name: str, value: Any) -> float:
+    if value in ("unlimited", math.inf):
+        return math.inf
+    with suppress(UsageError):
+        if (nbytes := _size(name, value)) >= _MB:
+            return nbytes
+    raise UsageError(f"{name} must be 'unlimited' or a size from 1MB up, such as '256MB', not {value!r}.")
 
 
 def _variables(name: str, env: Any) -> tuple[tuple[str, str], ...]:
@@ -203,9 +214,23 @@ class Options:
         "PATHS",
         recorded=False,
     )
+    recording_limit: float | None = _option(
+        None,
+        int | str,
+        _limit,
+        "The most disk that each rank's events take, such as 256MB, or unlimited. A longer run keeps its start, its "
+        "end and its counts. By default 64MB, falling to 16MB for 8 ranks or more.",
+        "SIZE",
+        recorded=False,
+    )
     out: str | None = _option(
         None, AnyPath, _folder, "An empty folder for the recording, if not in distdebug-runs/.", "DIR", recorded=False
     )
+
+    @property
+    def bytes_for_each_rank(self) -> float:
+        """The `recording_limit`. More ranks get less by default, so that a report takes about as long."""
+        return self.recording_limit or min(max(128 * _MB / self.nproc, 16 * _MB), 64 * _MB)
 
     @classmethod
     def of(cls, nproc: Any, **given: Any) -> "Options":

@@ -54,6 +54,7 @@ class LiveSession(Session):
         options = replace(options, pause_on=breakpoints.resolved(options.pause_on, target, {}))
         gpus = {"simulated_gpus": options.simulate_gpus, "shared_gpus": machine.shared_gpus(options)}
         super().__init__(folder.create(options.out, options.nproc, printable(name), **gpus), live=True)
+        self.reader.journal_limit = options.bytes_for_each_rank
         self.number = next(_numbers)
         self.restarts = 0
         self.options = options

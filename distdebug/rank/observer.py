@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 import torch
 
+from distdebug.options import Options
 from distdebug.probes import suite
 from distdebug.probes.base import Context, Probe, Settings
 from distdebug.probes.frames import main_frame, outwards, position, positions, without_our_frames
@@ -58,12 +59,13 @@ def _is_spawned(frame: FrameType) -> bool:
 
 
 class Observer:
-    def __init__(
-        self, out: Path, rank: int, nproc: int, silent_checks: str, recipe: ev.Recipe | None, files: SourceFiles
-    ) -> None:
+    def __init__(self, out: Path, rank: int, options: Options, recipe: ev.Recipe | None, files: SourceFiles) -> None:
+        nproc, silent_checks = options.nproc, options.silent_checks
         target = recipe.name if recipe else printable(os.path.basename(sys.argv[0]))
         folder = attempts.claim(out, rank, nproc, target)
-        self.recorder = recorder = Recorder(rank, EventWriter(folder.events(rank)), files)
+        self.recorder = recorder = Recorder(
+            rank, EventWriter(folder.events(rank), options.bytes_for_each_rank, rank), files
+        )
         local_rank = int(given) if (given := os.environ.get("LOCAL_RANK", "")).isdecimal() else None
         recorder.write(ev.Started(os.getpid(), str(torch.__version__), node_id(), printable(os.getcwd()), local_rank))
         if rank == 0:

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from inspect import signature
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import wrapt
 
 from distdebug.errors import UsageError
-from distdebug.options import checked
+from distdebug.options import Options
 from distdebug.probes.frames import without_our_frames
 from distdebug.rank import targets
 from distdebug.rank.claims import MEETING_PLACE
@@ -34,7 +35,9 @@ _observer: "Observer | None" = None
 _waiting = ExitStack()
 
 
-def record(out: str | os.PathLike[str], *, silent_checks: str | None = None) -> None:
+def record(
+    out: str | os.PathLike[str], *, silent_checks: str | None = None, recording_limit: int | str | None = None
+) -> None:
     """Record this rank in the folder `out`, for a job that torchrun, srun or any other launcher starts.
 
     Call it once on every rank, before or right after `init_process_group`. It only observes. If the recording cannot
@@ -47,20 +50,21 @@ def record(out: str | os.PathLike[str], *, silent_checks: str | None = None) -> 
     script, files = None if spawned or not path else Script(path, tuple(sys.argv[1:])), SourceFiles(os.getcwd())
     if path:
         files.claim(os.path.abspath(path))
-    _begin(Path(out).expanduser().absolute(), checked("silent_checks", silent_checks), script, files)
+    options = Options.of(1, silent_checks=silent_checks, recording_limit=recording_limit)
+    _begin(Path(out).expanduser().absolute(), options, script, files)
 
 
-def run(out: Path, silent_checks: str | None, script: Script) -> None:
+def run(out: Path, script: Script, **given: Any) -> None:
     """Run a script in this process, as Python would."""
     if sys.path and sys.path[0] == os.getcwd():  # put there by `python -m distdebug`
         del sys.path[0]
     out, files, pid = out.expanduser().absolute(), SourceFiles(os.getcwd()), os.getpid()
-    silent_checks = checked("silent_checks", silent_checks)
+    options = Options.of(1, **given)
 
     @cache
     def begin() -> None:
         if os.getpid() == pid:  # and not a fork of the rank
-            _begin(out, silent_checks, script, files)
+            _begin(out, options, script, files)
 
     # Not before, because the script may first set variables that torch reads when it is imported.
     wrapt.register_post_import_hook(lambda _torch: begin(), "torch")
@@ -98,7 +102,7 @@ def _die_of_sigint() -> None:
     signal.raise_signal(signal.SIGINT)
 
 
-def _begin(folder: Path, silent_checks: str, script: Script | None, files: SourceFiles) -> None:
+def _begin(folder: Path, options: Options, script: Script | None, files: SourceFiles) -> None:
     """Start observing now if the process knows its rank, and otherwise when it makes its first group."""
     with _without_recording_on_error(folder):
         import torch.distributed as dist
@@ -111,7 +115,8 @@ def _begin(folder: Path, silent_checks: str, script: Script | None, files: Sourc
         def start(rank: int, nproc: int) -> None:
             global _observer
             os.environ[_OWNER] = str(os.getpid())
-            _observer = Observer(folder, rank, nproc, silent_checks, script.recipe() if script else None, files)
+            recipe = script.recipe() if script else None
+            _observer = Observer(folder, rank, replace(options, nproc=nproc), recipe, files)
             if script and not script.is_module:
                 _observer.recorder.stack([((*files.user_paths, os.path.abspath(script.path))[0], 0, "")])
 

@@ -99,6 +99,7 @@ class Runner:
 
     def _begin(self, run: int, pause_on: frozenset[str]) -> None:
         self.failure = None
+        self._recorder.write(ev.RunBegan())
         self._context.get(Pauses).begin(pause_on)
         self._context.get(Groups).suspend_timeouts(bool(pause_on))
         suite.begin_run(self._context, run)

@@ -53,7 +53,7 @@ class Server:
         self._sending = threading.Lock()
         self._for_main: queue.SimpleQueue[tuple[int, p.Command]] = queue.SimpleQueue()
         self._running = threading.Event()
-        self._writer = EventWriter(setup.folder.events(setup.rank))
+        self._writer = EventWriter(setup.folder.events(setup.rank), setup.options.bytes_for_each_rank, setup.rank)
         self._recorder = Recorder(setup.rank, self._writer, SourceFiles(root or os.getcwd()))
         self._recorder.write(ev.Started(os.getpid(), str(torch.__version__)))
         clock.on_truncation = lambda: self._recorder.write(ev.Notice(_TRUNCATED.format(rank=setup.rank)))

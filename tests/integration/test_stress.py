@@ -39,7 +39,8 @@ def test_eight_jobs_at_once_with_both_cores_busy_raise_no_false_alarm():
             assert job.logs(1).endswith("line 19\n")
 
 
-def test_a_long_run_is_trimmed_and_its_hang_still_explained(script, monkeypatch):
+@pytest.mark.parametrize(("limit", "tolerance"), [(None, 0.01), ("1MB", 0.1)])
+def test_a_long_run_is_trimmed_and_its_hang_still_explained(script, monkeypatch, limit, tolerance):
     monkeypatch.setattr(trimming, "MOST_RECORDS", 600)
     body = """
         model = DDP(nn.Linear(1, 1))
@@ -47,15 +48,16 @@ def test_a_long_run_is_trimmed_and_its_hang_still_explained(script, monkeypatch)
             model(x).sum().backward()  # here
         dist.barrier()
     """
-    job = script(body, 3)
-    check(job.wait(), "hung", "uneven-batches", [2], "one batch more")
-    assert "counts cover only its latest part" in str(job.report())
+    job = script(body, 3, recording_limit=limit)
+    check(job.wait(), "hung", "uneven-batches", [2], "501 batches")
     assert len(job.collectives()) < 900
     live, whole = (each.timeline()._window for each in (job, distdebug.load(job.path)))
     for ours, theirs in zip(live.shares, whole.shares, strict=True):
         forwards = sum(slot[1] for slot in ours) * live.slot, sum(slot[1] for slot in theirs) * whole.slot
-        assert forwards[0] == pytest.approx(forwards[1], rel=0.01)
-    check(distdebug.load(job.path).report(), "hung", "uneven-batches", [2], "501 batches")
+        assert forwards[0] == pytest.approx(forwards[1], rel=tolerance)
+    loaded = distdebug.load(job.path).report()
+    assert loaded.findings == job.report().findings
+    assert ("This recording is long" in str(loaded)) == bool(limit)
 
 
 def test_a_thousand_ranks_get_a_short_finding(workspace):

@@ -29,6 +29,14 @@ def test_none_gives_the_default_and_values_are_converted():
     assert (options.simulate_gpu_memory, options.pause_on, dict(options.env)) == (1024, {"fsdp"}, {"SEED": "1"})
 
 
+def test_the_recording_limit_is_a_size_or_unlimited():
+    limits = [Options.of(2, recording_limit=it).bytes_for_each_rank for it in (None, "1GB", 2_000_000, "unlimited")]
+    assert limits == [64e6, 1e9, 2e6, float("inf")] and Options(4096).bytes_for_each_rank == 16e6
+    for bad in (256, "lots", True):
+        with pytest.raises(distdebug.UsageError, match="from 1MB up"):
+            Options.of(2, recording_limit=bad)
+
+
 def test_run_has_the_flags_that_apply_to_a_script():
     documented = {
         "backend",
@@ -39,6 +47,7 @@ def test_run_has_the_flags_that_apply_to_a_script():
         "simulate_gpu_memory",
         "silent_checks",
         "libraries",
+        "recording_limit",
     }
     assert {parameter.name for parameter in run.params} & set(OPTIONS) == documented
 
