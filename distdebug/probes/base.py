@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from torch.compiler import is_compiling
 
+from distdebug.probes import inventory
 from distdebug.probes.frames import is_from_signal_handler
 from distdebug.probes.models import Model, Models
 from distdebug.probes.patches import Patches, uncompiled
@@ -30,7 +31,8 @@ class Outcome(NamedTuple):
 Observation = Generator[BoundArguments | None, Outcome, None]
 
 
-class Forward(NamedTuple):
+@dataclass
+class Forward:
     """A call of a model by the user's code. Calls of its submodules are not forwards of their own."""
 
     module: Any
@@ -38,6 +40,11 @@ class Forward(NamedTuple):
     step: ev.Step
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    @functools.cached_property
+    def inputs(self) -> list[inventory.Item]:
+        """The tensors among the arguments."""
+        return inventory.of_inputs(self.module, self.args, self.kwargs)
 
 
 class Replication(NamedTuple):
@@ -152,8 +159,11 @@ class Probe:
 
     def on_forward(self, forward: Forward) -> None: ...
 
-    def on_output(self, module: Any, output: Any, outermost: bool) -> None:
-        """A model, or one of its submodules, has returned."""
+    def on_inner_output(self, module: Any, output: Any) -> None:
+        """A submodule has returned, within a forward. This is called very often, and has to be quick."""
+
+    def on_output(self, module: Any, output: Any) -> None:
+        """A model has returned from a forward. Its submodules' outputs go to `on_inner_output`."""
 
     def on_recompute(self, module: Any) -> None:
         """A module's forward is running within a backward."""
@@ -202,7 +212,7 @@ class Probe:
         """Make a function of this probe safe to give to torch as a hook. It is skipped outside the job's own code."""
 
         def hook(*args: Any) -> None:
-            recorder = self.recorder  # its `active` is spelled out, because this runs twice for every module
+            recorder = self.recorder  # its `active` is spelled out, because this runs for every module
             if not (is_compiling() or self.off) and recorder.in_rank and not recorder.thread.inspecting:
                 try:
                     function(*args)

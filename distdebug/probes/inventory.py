@@ -35,7 +35,8 @@ def leaves(
     parts: Iterable[tuple[str, Any]] = ()
     if isinstance(value, kinds):
         yield path, value
-    elif isinstance(value, Mapping):
+        return
+    if isinstance(value, Mapping):
         parts = ((f"[{key!r}]", item) for key, item in list(value.items()) if isinstance(key, (str, int)))
     elif isinstance(value, (list, tuple)):
         parts = ((f"[{index}]", item) for index, item in enumerate(value))
@@ -79,14 +80,15 @@ def _unregistered(module: Any, prefix: str, registered: set[int]) -> Iterator[It
                 yield from (Item(f"{path}.{inner}", "unregistered", tensor) for inner, tensor in tensors)
 
 
-def of_inputs(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Item]:
-    """Yield the tensors among a call's arguments, under the names that the module's forward gives them."""
-    forward = inspect.getattr_static(type(unwrapped(module)), "forward")
+def of_inputs(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Item]:
+    """List the tensors among a call's arguments, under the names that the module's forward gives them."""
+    # inspect.getattr_static is too slow for every forward.
+    forward = next(vars(kind)["forward"] for kind in type(unwrapped(module)).__mro__ if "forward" in vars(kind))
     code = inspect.unwrap(forward).__code__ if inspect.isfunction(forward) else None
     names = code.co_varnames[1 : code.co_argcount] if code else ()
     positional = {names[index] if index < len(names) else f"args[{index}]": arg for index, arg in enumerate(args)}
-    for name, value in {**positional, **kwargs}.items():
-        yield from (Item(path, "input", tensor) for path, tensor in leaves(value, name, (torch.Tensor,)))
+    given = {**positional, **kwargs}.items()
+    return [Item(path, "input", it) for name, value in given for path, it in leaves(value, name, (torch.Tensor,))]
 
 
 def layout(name: str, model: Any, inputs: Iterable[ev.Entry], optimizers: Iterable[Any]) -> ev.Layout:

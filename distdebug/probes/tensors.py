@@ -14,8 +14,13 @@ _FLOATS = (*_HALVES, torch.float32, torch.float64)
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Hide what runs inside from autograd, and from the user's and the simulator's modes."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
-        yield
+    had_grad = torch.is_grad_enabled()  # torch.no_grad() would take longer than all the rest
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        try:
+            torch._C._set_grad_enabled(False)
+            yield
+        finally:
+            torch._C._set_grad_enabled(had_grad)
 
 
 def plain(tensor: Any) -> Any:

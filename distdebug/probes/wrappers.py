@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 
 class Managed(NamedTuple):
@@ -38,16 +39,20 @@ _WRAPPERS = {
     ("torch", "ActivationWrapper"): Wrapper(hidden="_checkpoint_wrapped_module"),
 }
 _NONE = Wrapper()
+_by_class: WeakKeyDictionary[type, Wrapper] = WeakKeyDictionary()
 
 
 def register(package: str, class_name: str, wrapper: Wrapper) -> None:
     """The class is named, and not imported, so that a job does not pay for libraries that it does not use."""
     _WRAPPERS[package, class_name] = wrapper
+    _by_class.clear()
 
 
 def wrapper_of(module: Any) -> Wrapper:
-    names = ((kind.__module__.partition(".")[0], kind.__name__) for kind in type(module).__mro__)
-    return next((_WRAPPERS[name] for name in names if name in _WRAPPERS), _NONE)
+    if (wrapper := _by_class.get(type(module))) is None:
+        names = ((kind.__module__.partition(".")[0], kind.__name__) for kind in type(module).__mro__)
+        wrapper = _by_class[type(module)] = next((_WRAPPERS[name] for name in names if name in _WRAPPERS), _NONE)
+    return wrapper
 
 
 def wrappers_in(model: Any) -> Iterator[tuple[Any, Wrapper]]:

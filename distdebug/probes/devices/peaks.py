@@ -55,9 +55,8 @@ class MemoryPeaks(Probe):
             self._phases_read.add(phase)
             self._read()
 
-    def on_output(self, module: Any, output: Any, outermost: bool) -> None:
-        if outermost:
-            self._read_after("forward")
+    def on_output(self, module: Any, output: Any) -> None:
+        self._read_after("forward")
 
     def on_backward(self, losses: Any, site: int) -> None:
         self._read_after("loss")

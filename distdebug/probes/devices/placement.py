@@ -110,7 +110,7 @@ class Placement(Probe):
     def on_forward(self, forward: Forward) -> None:
         module = forward.module
         first = module not in self._inputs
-        self._inputs[module] = tuple(item.entry() for item in inventory.of_inputs(module, forward.args, forward.kwargs))
+        self._inputs[module] = tuple(item.entry() for item in forward.inputs)
         if first:
             name = forward.model.name
             self._names.remember(module, "" if name == type(unwrapped(module)).__name__ else name)
@@ -121,9 +121,9 @@ class Placement(Probe):
             problem = next(iter(problems(replace(layout, name=name)).values()))
             self._pauses.reach("placement", f"`{name}` is about to run, but {problem}")
 
-    def on_output(self, module: Any, output: Any, outermost: bool) -> None:
+    def on_output(self, module: Any, output: Any) -> None:
         """A forward that succeeds shows that its devices are meant. One that raises has no output."""
-        if outermost and output is not None and torch.cuda.is_initialized():
+        if output is not None and torch.cuda.is_initialized():
             if module not in self._accepted:
                 self._ran_on.update({part: _devices(part, recurse=False) for part in module.modules()})
             self._accepted[module] = [entry.device for entry in self._inputs.get(module, ())]

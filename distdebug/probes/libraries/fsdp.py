@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -76,7 +77,7 @@ class FsdpProbe(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._pauses = context.get(Pauses)
-        self._units: Any = WeakIdKeyDictionary()
+        self._units: WeakKeyDictionary[Any, _Unit] = WeakKeyDictionary()
         self._owners: Any = WeakIdKeyDictionary()
         self._announced: Any = WeakIdKeyDictionary()
         self._run = self._transitions = 0

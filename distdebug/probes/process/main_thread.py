@@ -1,8 +1,8 @@
 """Explains time in which a rank records nothing: which line its main thread is on, and whether it lacks a CPU core."""
 
+import os
 import threading
 from contextlib import suppress
-from pathlib import Path
 
 from distdebug.probes.base import Context, Probe
 from distdebug.probes.frames import main_frame, outwards, position
@@ -23,7 +23,9 @@ class MainThread(Probe):
         self._progress: ev.Event | None = None
         self._quiet_ticks = 0
         self._sites: dict[Position, int] = {}
-        self._schedstat = Path(f"/proc/self/task/{threading.main_thread().native_id}/schedstat")
+        self._schedstat = -1
+        with suppress(OSError):  # kept open, because each system call of a tick trades the GIL with the main thread
+            self._schedstat = os.open(f"/proc/self/task/{threading.main_thread().native_id}/schedstat", os.O_RDONLY)
         self._queued = self._seconds_queued()
 
     def on_tick(self) -> None:
@@ -47,6 +49,6 @@ class MainThread(Probe):
 
     def _seconds_queued(self) -> float:
         """Return how long the main thread has been ready to run, without a core to run on. Only Linux tells."""
-        with suppress(OSError):
-            return int(self._schedstat.read_bytes().split()[1]) / 1e9
+        with suppress(OSError, ValueError, IndexError):  # the program may have closed the descriptor, and reused it
+            return int(os.pread(self._schedstat, 100, 0).split()[1]) / 1e9
         return 0.0

@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from distdebug.probes import inventory
 from distdebug.probes.base import Context, Forward, Probe
 from distdebug.probes.c10d.shared_signatures import digest
 from distdebug.probes.tensors import is_capturing, plain, unobserved
@@ -42,7 +41,7 @@ class Inputs(Probe):
 
 
 def input_tensors(forward: Forward) -> list[Any]:
-    tensors = (plain(item.tensor) for item in inventory.of_inputs(forward.module, forward.args, forward.kwargs))
+    tensors = (plain(item.tensor) for item in forward.inputs)
     return [tensor for tensor in tensors if tensor is not None]
 
 

@@ -61,18 +61,18 @@ class NonFinite(Probe):
     def on_forward(self, forward: Forward) -> None:
         if forward.step.grad and not self._found and not is_capturing():
             self._forward = forward.step.site
-            items = inventory.of_inputs(forward.module, forward.args, forward.kwargs)
-            inputs = ((it.path, TensorWeakRef(it.tensor)) for it in items if type(it.tensor) is torch.Tensor)
+            inputs = ((it.path, TensorWeakRef(it.tensor)) for it in forward.inputs if type(it.tensor) is torch.Tensor)
             self._trails[self._pipeline.running].inputs += inputs
 
-    def on_output(self, module: Any, output: Any, outermost: bool) -> None:
+    def on_inner_output(self, module: Any, output: Any) -> None:
         """A weak reference costs next to nothing, and autograd keeps most outputs alive until the backward."""
-        if self._found or not torch.is_grad_enabled():
-            return
-        if not (outermost or self._every_step):
-            if type(output) is torch.Tensor:
-                self._trails[self._pipeline.running].outputs.append((id(module), TensorWeakRef(output)))
-        elif not is_capturing():
+        if self._every_step:
+            self.on_output(module, output)
+        elif type(output) is torch.Tensor and not self._found and torch.is_grad_enabled():
+            self._trails[self._pipeline.running].outputs.append((id(module), TensorWeakRef(output)))
+
+    def on_output(self, module: Any, output: Any) -> None:
+        if not self._found and torch.is_grad_enabled() and not is_capturing():
             with unobserved():
                 sums = [total(tensor) for _, tensor in inventory.leaves(output, "", (torch.Tensor,), most=8)]
             outputs = ((id(module), lambda each=each: each) for each in sums if each is not None)

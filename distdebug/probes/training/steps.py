@@ -4,17 +4,19 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as nn_module
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from distdebug.probes import spans
 from distdebug.probes.base import Context, Forward, Observation, Probe
 from distdebug.probes.frames import variables
+from distdebug.probes.patches import uncompiled
 from distdebug.probes.pauses import Pauses
 from distdebug.probes.tensors import in_backward
 from distdebug.recording import events as ev
@@ -41,7 +43,7 @@ class Steps(Probe):
     def install(self) -> None:
         # Global hooks leave no trace on the user's models, which may be copied or pickled.
         for handle in (
-            nn_module.register_module_forward_pre_hook(self.guarded(self._before_forward)),
+            nn_module.register_module_forward_pre_hook(self._outside_forwards(self.guarded(self._before_forward))),
             nn_module.register_module_forward_hook(self.guarded(self._after_forward), always_call=True),
             register_optimizer_step_pre_hook(self.guarded(self._before_optimizer)),
             register_optimizer_step_post_hook(self.guarded(self._after_optimizer)),
@@ -51,6 +53,13 @@ class Steps(Probe):
         warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)` when there are global")
         self.patches.replace(spans, "recorder", self._span)
         self.observe(torch.autograd, "backward", self._backward)
+
+    def _outside_forwards(self, hook: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        """Skip a hook for submodules, as cheaply as can be."""
+        nesting = self._nesting
+        return uncompiled(
+            lambda module, args: None if is_dynamo_compiling() or nesting.outermost else hook(module, args)
+        )
 
     def on_recovery(self) -> list[str]:
         self._nesting.outermost, self.joined = None, False  # an interrupt skips the hook that ends a forward
@@ -66,8 +75,6 @@ class Steps(Probe):
         self.recorder.write(ev.Raised(where, self.recorder.error(error, callers=True)))
 
     def _before_forward(self, module: Any, args: Any) -> None:
-        if self._nesting.outermost is not None:
-            return
         if in_backward():
             self.context.call(Probe.on_recompute, module)
             return
@@ -75,7 +82,7 @@ class Steps(Probe):
         if not is_model or torch.jit.is_tracing():
             return
         self._nesting.outermost, self._nesting.handling = id(module), sys.exc_info()[1]
-        frames = self.recorder.frames(sys._getframe(2))
+        frames = self.recorder.frames(sys._getframe(3))
         model = self.context.models.register(module, frames)
         site, no_sync = self.recorder.site(frames).id, model.wrapper.no_sync(model.wrapper_module())
         step = ev.Step("forward", site, model.name, model.wrapper.kind, torch.is_grad_enabled(), no_sync, self.joined)
@@ -86,13 +93,15 @@ class Steps(Probe):
     def _after_forward(self, module: Any, _inputs: Any, output: Any) -> None:
         if (outermost := self._nesting.outermost) is None:
             return
-        self.context.call(Probe.on_output, module, output, outermost == id(module))
-        if outermost == id(module):
-            error, earlier = sys.exc_info()[1], self._nesting.handling
-            self._nesting.outermost = self._nesting.handling = None
-            self.recorder.write(ev.Ended("forward"))
-            if error is not None and error is not earlier:
-                self.record_error("forward", error)
+        if outermost != id(module):
+            self.context.call(Probe.on_inner_output, module, output)
+            return
+        self.context.call(Probe.on_output, module, output)
+        error, earlier = sys.exc_info()[1], self._nesting.handling
+        self._nesting.outermost = self._nesting.handling = None
+        self.recorder.write(ev.Ended("forward"))
+        if error is not None and error is not earlier:
+            self.record_error("forward", error)
 
     def _backward(self, tensors: Any = None, *_args: Any, **_kwargs: Any) -> Observation:
         # It is called again by reentrant checkpointing, and by a torch function mode.

@@ -67,8 +67,8 @@ class Uninitialised(Probe):
                         found.append(_Unwritten(plain_path(f"{path}.{name}"), site, module, name, _state(module, name)))
         self._running = (forward.step, found) if found else None
 
-    def on_output(self, module: Any, output: Any, outermost: bool) -> None:
-        if not (outermost and self._running):
+    def on_output(self, module: Any, output: Any) -> None:
+        if not self._running:
             return
         (step, found), self._running = self._running, None
         parameters = [it for it in found if it.name in it.module._parameters]
