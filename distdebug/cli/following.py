@@ -4,7 +4,7 @@ import math
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from itertools import accumulate
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from distdebug.cli.report import conclude
 from distdebug.job import job_of
 from distdebug.launcher.session import LiveSession
 from distdebug.recording.logs import Log, label
+from distdebug.text.controls import for_terminal, visible
 from distdebug.text.words import capital
 
 _CHUNK = 1 << 20
@@ -21,12 +22,12 @@ _BURST = 1.0
 _REMIND_EVERY = 10.0
 
 
-def follow(start: Callable[[], LiveSession], json_path: Path | None, strict: bool) -> None:
-    """Start a job, stream its logs until it settles, end it, print the report and exit."""
+def follow(start: Callable[[], LiveSession], json_path: Path | None, strict: bool, quiet: Container[int] = ()) -> None:
+    """Start a job, stream the logs of all but the `quiet` ranks until it settles, end it, print the report and exit."""
     _interrupt_once()
     session, stopped = start(), False
     with job_of(session) as job:
-        stream = _Stream(session.logs)
+        stream = _Stream(lambda: [log for log in session.logs() if log.rank not in quiet])
         try:
             _follow(session, stream)
         except KeyboardInterrupt:
@@ -65,12 +66,12 @@ def _follow(session: LiveSession, stream: "_Stream") -> None:
         for finding in report.findings:
             if finding.family == "slow" and (key := (finding.rule, *finding.ranks)) not in announced:
                 announced.add(key)
-                click.echo(f"[distdebug] So far, {finding.summary}", err=True)
+                click.echo(f"[distdebug] So far, {visible(finding.summary)}", err=True)
         if not report.notes:
             reminded = time.monotonic() - _REMIND_EVERY + 3
         elif time.monotonic() - reminded >= _REMIND_EVERY:
             reminded = time.monotonic()
-            click.echo("\n".join(f"[distdebug] {capital(note)}" for note in report.notes), err=True)
+            click.echo("\n".join(f"[distdebug] {capital(visible(note))}" for note in report.notes), err=True)
 
 
 class _Stream:
@@ -103,5 +104,5 @@ class _Stream:
         self._offsets[log] += len(data) - len(rest)
         starts = list(accumulate((len(line) + 1 for line in whole), initial=offset))
         prefix = f"[{label([log.rank])}] ".encode()
-        texts = (prefix + line.rstrip(b"\r").rpartition(b"\r")[2].replace(b"\0", b"") + b"\n" for line in whole)
+        texts = (prefix + for_terminal(line) + b"\n" for line in whole)
         return list(zip(log.times(starts[:-1]), texts, strict=True))

@@ -7,6 +7,7 @@ from typing import Any
 
 from distdebug.diagnose.registry import Family, Severity, declaration, usual_title
 from distdebug.recording.events import Frame, Stack, user_frames
+from distdebug.text.controls import visible
 from distdebug.text.words import columns, paragraphs
 
 _MOST_LOCATIONS = 8
@@ -42,7 +43,8 @@ class Finding:
     """Only from `diff`: the first thing in which the two runs part."""
 
     def __str__(self) -> str:
-        return paragraphs(f"{title(self)}: {self.summary}", self.evidence, self.hint and f"Try: {self.hint}")
+        hint = self.hint and f"Try: {self.hint}"
+        return visible(paragraphs(f"{title(self)}: {self.summary}", self.evidence, hint))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 from distdebug.export import runs
 from distdebug.recording.events import Recipe
 from distdebug.recording.folder import Folder
-from distdebug.recording.logs import Log, without_escapes
+from distdebug.recording.logs import Log
 from distdebug.text import syntax
 from distdebug.text.words import columns, listing
 from distdebug.views import logs, report, stacks
@@ -71,7 +71,7 @@ class Contents:
         recording, ranks = self.recording, self.recording.ranks
         every = self._session.logs()
         ends = {log.rank: _offset_at(log, recording.stopped_at) for log in every if recording.manifest.later_runs}
-        tail = "\n".join(without_escapes(row.labelled()) for row in logs.page(every, _LOG_ROWS, end=ends).rows)
+        tail = "\n".join(row.labelled() for row in logs.page(every, _LOG_ROWS, end=ends).rows)
         texts = {
             "Where each rank was": self.report.status != "ok" and str(stacks.recorded(recording)),
             "Collectives": any(rank.ops for rank in ranks) and str(Collectives(recording)),

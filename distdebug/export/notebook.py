@@ -2,12 +2,14 @@
 
 import base64
 import json
+import re
 from typing import Any
 
 from distdebug.export import listings, replacing, rerun
 from distdebug.export.checking import Outcome
 from distdebug.export.contents import Contents
 from distdebug.loading import archives
+from distdebug.text.controls import all_visible, escaped
 from distdebug.views.markdown import block, inline, prose
 from distdebug.views.timeline import Timeline
 
@@ -17,7 +19,7 @@ Cell = dict[str, Any]
 def code_to_check(contents: Contents, recording: bytes) -> list[str]:
     """Return the cells that Run All runs, but for the dashboard. The last gives the verdict."""
     names = rerun.Names.of(contents)
-    cells = (each.code for each in rerun.cells(contents))
+    cells = (_legible(each.code) for each in rerun.cells(contents))
     return [_loading(names.original, recording), *cells, f"{names.job}.reproduces({names.original})"]
 
 
@@ -56,7 +58,7 @@ def render(contents: Contents, recording: bytes, missing: list[str], outcome: Ou
 
 def encode(cells: list[Cell], missing: list[str], reproduced: bool | None) -> bytes:
     """Return a notebook's file, with the mark by which a later export may replace it."""
-    mark = {"reproduced": reproduced, "missing": missing, "cells": replacing.of_cells(cells)}
+    mark = {"reproduced": reproduced, "missing": all_visible(missing), "cells": replacing.of_cells(cells)}
     kernel = {"display_name": "Python 3", "language": "python", "name": "python3"}
     notebook = {
         "cells": [{"id": f"cell-{index}", **cell} for index, cell in enumerate(cells)],
@@ -84,8 +86,13 @@ def markdown_cell(*paragraphs: str) -> Cell:
 
 
 def code_cell(source: str, metadata: Cell | None = None) -> Cell:
-    lines = source.splitlines(keepends=True)
+    lines = _legible(source).splitlines(keepends=True)
     return {"cell_type": "code", "execution_count": None, "metadata": metadata or {}, "outputs": [], "source": lines}
+
+
+def _legible(code: str) -> str:
+    """Escape control characters, so that code which the reader is asked to read cannot look like other code."""
+    return escaped(re.sub(r"(?m)^\f+|\r$", "", code))  # these two may stand outside a string
 
 
 def _picture(contents: Contents) -> Cell:

@@ -1,10 +1,11 @@
 """One HTML file, with no script and nothing to fetch."""
 
-from html import escape
+import html
 
 from distdebug.export import listings, rerun
 from distdebug.export.contents import Contents
 from distdebug.export.replacing import UNSEALED
+from distdebug.text.controls import visible
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -21,13 +22,13 @@ img { max-width: 100% }
 def render(contents: Contents) -> bytes:
     near, call = listings.near_findings(contents), rerun.start(contents)
     removed = [*contents.removed, *listings.scrubbed(contents, [call])]
-    title = escape(contents.title)
+    title = _shown(contents.title)
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="{UNSEALED}">',
         f"<title>{title}</title>",
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>',
-        f'<h1>{title}</h1><pre class="prose">{escape(str(contents.report))}</pre>',
+        f'<h1>{title}</h1><pre class="prose">{_shown(str(contents.report))}</pre>',
         f'<img alt="The timeline of the ranks" src="data:image/png;base64,{contents.picture()}">',
         _section("How it was started", call, " open") if call else "",
         *(_section(heading, text, " open") for heading, text in contents.evidence().items()),
@@ -39,4 +40,8 @@ def render(contents: Contents) -> bytes:
 
 
 def _section(heading: str, text: str, state: str = "") -> str:
-    return f"<details{state}><summary>{escape(heading)}</summary><pre>{escape(text)}</pre></details>"
+    return f"<details{state}><summary>{_shown(heading)}</summary><pre>{_shown(text)}</pre></details>"
+
+
+def _shown(text: str) -> str:
+    return html.escape(visible(text))

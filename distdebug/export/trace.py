@@ -11,6 +11,7 @@ from distdebug.export.replacing import UNSEALED
 from distdebug.recording.events import Stack
 from distdebug.recording.issuers import purpose
 from distdebug.recording.ranks import Rank
+from distdebug.text.controls import all_visible
 
 Item = dict[str, Any]
 
@@ -31,7 +32,7 @@ def render(contents: Contents) -> bytes:
             }
             items += ({**counter, "ts": t * 1e6, "args": {"value": v}} for t, v in series.points if v is not None)
     metadata = {"generator": UNSEALED, "report": str(contents.report), "removed": contents.removed}
-    return msgspec.json.encode({"traceEvents": items, "metadata": metadata})
+    return msgspec.json.encode(all_visible({"traceEvents": items, "metadata": metadata}))
 
 
 def _of_rank(rank: Rank, zero: float, last: float) -> Iterator[Item]:

@@ -9,6 +9,7 @@ from IPython.display import clear_output, display
 from distdebug.launcher.session import LiveSession
 from distdebug.rank.protocol import Bundle, Cleared, Look, Shown
 from distdebug.recording.logs import Log
+from distdebug.text.controls import coloured
 from distdebug.text.words import capital, group_ranks, paragraphs, who
 from distdebug.views import logs
 
@@ -121,7 +122,7 @@ def show_late_displays(session: LiveSession) -> None:
 
 
 def _plain(text: str) -> list[Output]:
-    return [({"text/plain": text}, {})] if text else []
+    return [({"text/plain": coloured(text)}, {})] if text else []
 
 
 def _labelled(displays: dict[int, Shown]) -> list[Output]:

@@ -1,7 +1,6 @@
 """Reads a rank's raw output. Only the part that is asked for is loaded, so a log may be of any size."""
 
 import os
-import re
 import struct
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from distdebug.recording.folder import COMMAND, Folder
+from distdebug.text.controls import SEQUENCE, coloured
 from distdebug.text.words import spans
 
 STAMP = struct.Struct("<Qd")
@@ -19,7 +19,6 @@ LONGEST_LINE = 2_000
 _CONTEXT = 200
 _BLOCK = 1 << 16
 _CURSOR_UP = b"\x1b[A"
-_ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +35,7 @@ def label(ranks: Collection[int]) -> str:
 
 
 def without_escapes(text: str) -> str:
-    return _ESCAPE.sub("", text)
+    return SEQUENCE.sub("", text)
 
 
 def as_shown(raw: bytes, wanted: str = "") -> str:
@@ -46,13 +45,12 @@ def as_shown(raw: bytes, wanted: str = "") -> str:
     """
     redraws = raw.replace(_CURSOR_UP, b"").rstrip(b"\r")
     last = redraws[redraws.rfind(b"\r") + 1 :]
-    text = last[: LONGEST_LINE * 4].decode(errors="replace")
-    text = _ESCAPE.sub(lambda match: match[0] if match[0].endswith("m") else "", text)
+    text = coloured(last[: LONGEST_LINE * 4].decode(errors="replace"))
     if wanted and len(last) > LONGEST_LINE:
-        text = without_escapes(last.decode(errors="replace"))
+        text = without_escapes(coloured(last.decode(errors="replace")))
         skipped = text.casefold().find(wanted) - _CONTEXT
         text = f"… {text[skipped:]}" if skipped > 0 else text
-    return text if len(text) <= LONGEST_LINE else text[:LONGEST_LINE] + " … (cut; see job.logs)"
+    return text if len(text) <= LONGEST_LINE else coloured(text[:LONGEST_LINE]) + " … (cut; see job.logs)"
 
 
 class Log:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import TypeVar
 
+from distdebug.text.controls import visible
+
 Item = TypeVar("Item")
 
 
@@ -84,6 +86,7 @@ def minority(groups: Iterable[list[int]]) -> list[int]:
 
 def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:
     """Rows of equal length as aligned text. Columns that are empty throughout are left out."""
+    rows = [list(map(visible, row)) for row in rows]  # first, because it changes the widths
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True) if w) for row in rows)
     return "\n".join((indent + line).rstrip() for line in lines)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any, TypeVar
 
+from distdebug.text.controls import visible
 from distdebug.text.words import columns, paragraphs, shorten
 
 # Translucent, so that the text stays readable in both themes.
@@ -19,6 +20,7 @@ class View:
     """Data that shows as its `str`, in a terminal and in a notebook. Subclasses give `_text`, and may give `_html`.
 
     Users get hold of views, so whatever is not in docs/reference.md has an underscore or is a module's function.
+    Control characters are made visible here, so a subclass may use a job's text as it is.
     """
 
     _simulated = False
@@ -30,10 +32,11 @@ class View:
         return None
 
     def __str__(self) -> str:
-        return f"{self._text()}\n\n{_SIMULATED}" if self._simulated else self._text()
+        text = visible(self._text())
+        return f"{text}\n\n{_SIMULATED}" if self._simulated else text
 
     def _repr_html_(self) -> str:
-        html = self._html() or wrapped(self._text())
+        html = visible(self._html() or "") or wrapped(self._text())
         return f"{html}<p>{_SIMULATED}</p>" if self._simulated else html
 
     def __repr__(self) -> str:
@@ -67,7 +70,7 @@ class Table:
     def text(self) -> str:
         lines = [["", *self.header]]
         for index, row in enumerate(self.rows):
-            cells = [cell.splitlines() or [""] for cell in row]
+            cells = [visible(cell).splitlines() or [""] for cell in row]
             for line in range(max(map(len, cells))):
                 mark = "*" if index in self.marked and line == 0 else ""
                 lines.append([mark, *(shorten(cell[line], 160) if line < len(cell) else "" for cell in cells)])
@@ -102,7 +105,7 @@ class TableView(View):
 def wrapped(text: str) -> str:
     """Return text as HTML that wraps between words. JupyterLab wraps plain text inside them."""
     style = "margin:0;white-space:pre-wrap;word-break:normal;overflow-wrap:break-word"
-    return f'<pre class="tex2jax_ignore mathjax_ignore" style="{style}">{escape(text)}</pre>'
+    return f'<pre class="tex2jax_ignore mathjax_ignore" style="{style}">{escape(visible(text))}</pre>'
 
 
 def tables_of(view: TableView) -> Sequence[Table]:

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from distdebug.recording.phase_totals import SUMMED
+from distdebug.text.controls import visible
 from distdebug.text.words import shorten
 from distdebug.views.timeline_data import PHASES, Segment, Window
 from distdebug.views.tracks import Track
@@ -27,7 +28,7 @@ _ABOVE, _BETWEEN, _TRACK = 0.55, 0.3, 0.5  # inches
 
 
 def draw(window: Window) -> Any:
-    notes = [line for note in window.notes for line in textwrap.wrap(note, 140)]
+    notes = [line for note in window.notes for line in textwrap.wrap(visible(note), 140)]
     heights = [min(0.32 * len(window.lanes), 5.5), *[_TRACK] * len(window.tracks)]
     below = 0.5 + 0.16 * len(notes)
     tall = _ABOVE + sum(heights) + _BETWEEN * len(window.tracks) + below
@@ -48,7 +49,8 @@ def draw(window: Window) -> Any:
         for t, _ in window.marks:
             axes.axvline(t, color=_ALARM, lw=1.2, clip_on=False)
     if window.marks:
-        lanes.set_title(shorten(window.marks[0][1], 130), color=_ALARM, fontsize=9, loc="right", parse_math=False)
+        title = shorten(visible(window.marks[0][1]), 130)
+        lanes.set_title(title, color=_ALARM, fontsize=9, loc="right", parse_math=False)
     rest[-1].set_xlabel("seconds", fontsize=8, color="black")
     legend = [Patch(color=PHASE_COLOURS[kind], label=name) for kind, name in PHASES.items()]
     figure.legend(handles=legend, loc="upper center", ncols=len(legend), frameon=False, fontsize=9, labelcolor="black")

@@ -15,6 +15,7 @@ from IPython import get_ipython
 from IPython.display import display
 
 from distdebug.errors import UsageError
+from distdebug.text.controls import all_visible
 from distdebug.views.session import Session
 from distdebug.widgets import tabs
 from distdebug.widgets.fallback import Fallback, stage
@@ -165,7 +166,7 @@ class Dashboard(anywidget.AnyWidget):
                     with self._reporting("saved copy"):
                         self._fallback.follow(running=False, closed=False)
                 if not self._is_superseded():
-                    setattr(self, name, data)
+                    setattr(self, name, data if name == "logs" else all_visible(data))  # logs keep their colours
             self.answered = {**self.answered, name: query}
             cost = (time.thread_time() - began) * max(len(self._busy), 1)
             shown = name in ("summary", self.tab)

@@ -9,7 +9,7 @@ from uuid import uuid4
 from IPython import get_ipython
 from IPython.display import display
 
-from distdebug.recording.logs import without_escapes
+from distdebug.text.controls import visible
 from distdebug.text.words import paragraphs
 from distdebug.views.display import wrapped
 from distdebug.views.logs import Logs
@@ -68,7 +68,7 @@ class Fallback:
         if report.status != "running":
             return str(self._session)
         heading = f"{title(self._session.recording)}, with no verdict yet."
-        return paragraphs(heading, *map(str, report.findings), "\n".join(report.notes))
+        return paragraphs(heading, *map(str, report.findings), visible("\n".join(report.notes)))
 
     def prepare(self) -> None:
         # A job that has just begun has nothing to picture, and its cell should return at once.
@@ -139,7 +139,7 @@ class Fallback:
 
 def _bundle(text: str, picture: str) -> dict[str, str]:
     bundle = {"text/plain": text}
-    html = f"<style>{_STYLE}</style>{wrapped(without_escapes(text))}"
+    html = f"<style>{_STYLE}</style>{wrapped(text)}"
     if picture:
         bundle["image/png"] = picture
         html += f'<img style="max-width:100%" alt="The timeline of the ranks" src="data:image/png;base64,{picture}">'

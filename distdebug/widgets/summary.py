@@ -10,6 +10,7 @@ from distdebug.diagnose.registry import declaration
 from distdebug.recording.events import Stack
 from distdebug.recording.model import Recording
 from distdebug.recording.ranks import Rank
+from distdebug.text.controls import visible
 from distdebug.text.words import capital, who
 from distdebug.views.report import preface, title
 from distdebug.views.session import Session
@@ -91,7 +92,7 @@ def _freed(session: Session) -> bool:
 
 def code_spans(text: str) -> list[str]:
     """Split a text at its backticks, so that every second piece is code."""
-    return re.split(r"`([^`\n]+)`", text)
+    return re.split(r"`([^`\n]+)`", visible(text))
 
 
 def _card(finding: Finding, freed: bool) -> Data:
