@@ -31,6 +31,8 @@ from distdebug.rank import protocol as p
 from distdebug.recording.folder import Folder
 from distdebug.recording.sources import LIBRARIES
 
+STORE_PORT = "PET_MASTER_PORT"
+"""torchrun's variable for `--master-port`. In the option `env`, it chooses the port of the job's store."""
 _TORCHRUN_ONLY = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 """How the variables begin that torchrun sets and `torch.multiprocessing.spawn` does not."""
 _MOST_UNTAKEN_DISPLAYS = 10_000
@@ -221,7 +223,8 @@ class LaunchedWorkers(WorkerGroup):
         try:
             with ExitStack() as stack:
                 # Bound here and handed over, so that no other job can take the port in between.
-                listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=512))
+                address = ("127.0.0.1", int(dict(options.env).get(STORE_PORT, 0)))
+                listener = stack.enter_context(socket.create_server(address, backlog=512))
                 port = listener.getsockname()[1]
                 signatures = stack.enter_context(_passable(stack.enter_context(tempfile.TemporaryFile())))
                 self._start_one(self._store, spawner, entry.run_store, stack.enter_context(_passable(listener)), port)
