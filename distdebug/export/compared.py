@@ -18,7 +18,7 @@ from distdebug.export.writing import Exported, scrubbed_copy
 from distdebug.loading import archives
 from distdebug.options import AnyPath
 from distdebug.recording.folder import Folder
-from distdebug.text.words import count, paragraphs
+from distdebug.text.words import paragraphs
 from distdebug.views.display import labelled
 from distdebug.views.markdown import block, inline, prose
 from distdebug.views.report import Report
@@ -48,6 +48,7 @@ class ComparisonReport(Report):
     """Given a copy of each of the `_sessions`, returns the cells that follow the report, the picture and the code."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "_contexts", [session.context() for session in self._sessions])
         labelled(self, simulated=bool(self.simulated_gpus))
 
     def export(self, path: AnyPath) -> Exported:
@@ -69,14 +70,13 @@ class ComparisonReport(Report):
 
     def _notebook(self, copies: list[Copy]) -> tuple[bytes, list[str]]:
         """Return the repro notebook, and what scrubbing took out of it."""
-        origins = [session.recording.provenance for session in self._sessions]
-        scrubber = Scrubber(None, [it for each in origins for it in (each.configured, *each.earlier) if it])
-        opening = markdown_cell(f"# {self._heading}", prose(scrubber.text(str(self))))
+        scrubber = Scrubber.knowing(*self._contexts)
+        opening = markdown_cell(f"# {self._heading}", prose(scrubber.whole(str(self))))
         if self._png:
             opening["source"].append("\n\n![The comparison, step by step](attachment:comparison.png)")
             opening["attachments"] = {"comparison.png": {"image/png": self._png}}
-        removed = [f"{kind}, in {count(n, 'place')}" for kind, n in sorted(scrubber.removed.items())]
-        removed = list(dict.fromkeys([*(line for copy in copies for line in copy.contents.removed), *removed]))
+        from_copies = (line for copy in copies for line in copy.contents.removed)
+        removed = list(dict.fromkeys([*from_copies, *scrubber.summary()]))
         cells = [opening, *[markdown_cell("## Removed", prose("\n".join(removed)))] * bool(removed)]
         if code := self._cited_code(copies, scrubber):
             cells.append(markdown_cell("## The code", *code))

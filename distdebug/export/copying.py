@@ -10,6 +10,7 @@ import msgspec
 from distdebug.recording import segments
 from distdebug.recording.folder import COMMAND, Folder, Manifest
 from distdebug.recording.logs import STAMP, Log
+from distdebug.text import controls
 from distdebug.views.scrubbing import Scrubber
 
 _BLOCK = 1 << 20
@@ -19,7 +20,14 @@ _WORDLESS = tuple(f'{{"event":"{name}",'.encode() for name in ("Completed", "End
 
 def copy(source: Folder, manifest: Manifest, target: Folder, scrubber: Scrubber, log_bytes: int | None) -> bool:
     """Copy a recording, keeping only the last `log_bytes` of each log. Returns whether any log was cut."""
-    anonymous = msgspec.structs.replace(manifest, host="", pid=0, target=scrubber.text(manifest.target))
+    cut = _copy_once(source, manifest, target, scrubber, log_bytes)
+    # A secret that one place gave away may also stand in the places before it.
+    return _copy_once(source, manifest, target, scrubber, log_bytes) if scrubber.start_over() else cut
+
+
+def _copy_once(source: Folder, manifest: Manifest, target: Folder, scrubber: Scrubber, log_bytes: int | None) -> bool:
+    name = controls.visible(scrubber.text(manifest.target))
+    anonymous = msgspec.structs.replace(manifest, host="", pid=0, target=name)
     target.manifest.write_bytes(msgspec.json.encode(anonymous) + b"\n")
     _copy_events(source.journal, target.journal, scrubber)
     _copy_events(source.notes, target.notes, scrubber)
@@ -28,7 +36,7 @@ def copy(source: Folder, manifest: Manifest, target: Folder, scrubber: Scrubber,
         _copy_events(source.events(rank), target.events(rank), scrubber)
         with suppress(OSError):
             if fault := source.fault(rank).read_text(errors="replace"):
-                target.fault(rank).write_text(scrubber.text(fault))
+                target.fault(rank).write_text(controls.visible(scrubber.text(fault)))
     for rank in (*range(manifest.nproc), COMMAND):
         log = Log(source, rank)
         start = 0 if log_bytes is None else max(log.size() - log_bytes, 0)
@@ -48,10 +56,8 @@ def _copy_events(source: Path, target: Path, scrubber: Scrubber) -> None:
 
 def _event(line: bytes, scrubber: Scrubber) -> bytes:
     try:
-        event = msgspec.json.decode(line, type=dict)
-        event.pop("secrets", None)
-        event.pop("salt", None)
-        return msgspec.json.encode({key: scrubber.value(value) for key, value in event.items()}) + b"\n"
+        clean = msgspec.json.encode(scrubber.event(msgspec.json.decode(line, type=dict)))
+        return controls.in_json(clean.decode()).encode() + b"\n"
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return b"(damaged)\n"
 
@@ -75,7 +81,7 @@ def _copy_log(log: Log, start: int, target: Folder, scrubber: Scrubber) -> None:
     latest = None
     with target.log(log.rank).open("wb") as text, target.log_times(log.rank).open("wb") as times:
         for offset, data in _blocks(log, start):
-            clean = scrubber.text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+            clean = controls.as_logged(scrubber.text(data.decode(errors="backslashreplace"))).encode()
             for new, t in zip(offsets(clean, text.tell()), log.times(offsets(data, offset)), strict=False):
                 if t != latest:
                     times.write(STAMP.pack(new, latest := t))

@@ -29,7 +29,7 @@ def save_note(session: Session, note: Noted) -> None:
         return
     why = f"{folder.name} cannot hold it"
     if folder.archive:
-        clean = msgspec.structs.replace(note, text=Scrubber(None).text(note.text))  # the file is one to pass on
+        clean = msgspec.structs.replace(note, text=Scrubber(None).whole(note.text))  # the file is one to pass on
         try:
             archives.add_note(folder.archive, msgspec.json.encode(clean) + b"\n")
             return

@@ -12,7 +12,7 @@ from distdebug.export import checking, copying, gaps, notebook, page, replacing,
 from distdebug.export.contents import Contents
 from distdebug.loading import archives
 from distdebug.recording.folder import Folder
-from distdebug.text.words import count, paragraphs, size
+from distdebug.text.words import paragraphs, size
 from distdebug.views.display import View
 from distdebug.views.scrubbing import Scrubber
 from distdebug.views.session import Session
@@ -94,8 +94,7 @@ def scrubbed_copy(
                 remarks = [f"It shows run {chosen.number}. To export another, pass its number:\n{runs.listed(every)}"]
             manifest = replace(manifest, shown_run=chosen.number, later_runs=later)
             earlier_seconds = chosen.earlier_seconds
-        scrubber = Scrubber(recording.provenance.configured, recording.provenance.earlier)
+        scrubber = Scrubber.knowing(session.context())
         log_bytes = None if whole_logs else max(_LOG_BYTES // len(recording.ranks), 2**14)
         cut = copying.copy(session.folder, manifest, copy, scrubber, log_bytes)
-    removed = [f"{kind}, in {count(n, 'place')}" for kind, n in sorted(scrubber.removed.items())]
-    return Contents(copy, removed, scrubber.changed_lines, cut, earlier_seconds), remarks
+    return Contents(copy, scrubber.summary(), scrubber.changed_lines, cut, earlier_seconds), remarks

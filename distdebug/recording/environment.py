@@ -24,6 +24,7 @@ _FLAG = re.compile(r"(?i)-?\d{1,6}(\.\d+)?|true|false|yes|no|on|off|")
 _NAMES_OF_THINGS = re.compile(r"CONDA_|VIRTUAL_ENV|PYENV_|XDG_|TERM|LANG|LC_|JPY_|MPL|SLURM_JOB_NAME|USER|LOGNAME")
 _OPAQUE = re.compile(r"(?![/~.])(?:(?=.*\d)(?=.*[A-Za-z])\S{12,}|[\w+=-]{20,})")
 _SHORTEST = 6
+_SHORT_PASSWORD = re.compile(r"(?i)pass(w(or)?d|phrase)=(?!(true|false|yes|off|none|null)$).{3}")
 
 
 def configured(options: Mapping[str, str | int | float | None], given: Mapping[str, str]) -> ev.Configured:
@@ -48,8 +49,13 @@ def secrets_in(env: Mapping[str, str], salt: str) -> Iterator[ev.Secret]:
     """Yield the variables that have a secret's name, or a value that looks like a secret."""
     for name, value in env.items():
         opaque = _OPAQUE.fullmatch(value) and not _NAMES_OF_THINGS.match(name) and not _ALLOWED.fullmatch(name)
-        if len(value) >= _SHORTEST and (SECRET_NAME.search(name) or opaque) and printable(value) == value:
-            yield ev.Secret(printable(name), value[:2], len(value), hashed(value[:HEAD], salt), hashed(value, salt))
+        is_named = SECRET_NAME.search(name) and (len(value) >= _SHORTEST or _SHORT_PASSWORD.search(f"{name}={value}"))
+        if (is_named or opaque) and printable(value) == value:
+            yield fingerprint(name, value, salt)
+
+
+def fingerprint(name: str, value: str, salt: str) -> ev.Secret:
+    return ev.Secret(printable(name), value[:2], len(value), hashed(value[:HEAD], salt), hashed(value, salt))
 
 
 def hashed(text: str, salt: str) -> str:

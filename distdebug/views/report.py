@@ -1,6 +1,6 @@
 """The report on a run: its status, its findings, and notes on whatever else the user should know."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -8,15 +8,16 @@ from distdebug.diagnose import Status, describe, rendezvous, waits
 from distdebug.diagnose.describe import STATES
 from distdebug.diagnose.errors import lost_peer
 from distdebug.diagnose.findings import Finding
-from distdebug.recording.events import Configured, Noted, user_frames
+from distdebug.recording.events import Noted, user_frames
 from distdebug.recording.model import Recording
+from distdebug.text.controls import all_visible
 from distdebug.text.words import capital, columns, count, group_ranks, listing, paragraphs, shorten, size, who
 from distdebug.views import stepping, tracks
 from distdebug.views.display import View
 from distdebug.views.fsdp import Fsdp
 from distdebug.views.markdown import prose
 from distdebug.views.placement import Placement
-from distdebug.views.scrubbing import Scrubber
+from distdebug.views.scrubbing import Context, Scrubber
 
 JSON_FORMAT = 1
 _WORTH_MENTIONING = 1.0
@@ -38,8 +39,8 @@ class Report(View):
     simulated_gpus: int = 0
     _preface: str = field(default="", compare=False)
     """The text before the findings, such as where a paused job's ranks are and what has changed."""
-    _configured: Configured | None = field(default=None, compare=False)
-    """The job's environment, by which `markdown` recognises its secrets."""
+    _contexts: Sequence[Context] = field(default=(), compare=False)
+    """Where `markdown` learns the secrets of the job, or of the jobs that were compared."""
     _reprs: dict[int, str] = field(default_factory=dict, compare=False)
     """The results' reprs, made on the ranks, because one that fails or blocks here would take the report with it."""
     _output: str = field(default="", compare=False)
@@ -50,11 +51,11 @@ class Report(View):
         fields = (asdict(finding).items() for finding in self.findings)
         findings = [{k: v for k, v in each if not k.startswith("_") and v is not None} for each in fields]
         basics = {"format": JSON_FORMAT, "status": self.status, "simulated_gpus": self.simulated_gpus}
-        return {**basics, "findings": findings, "notes": self.notes}
+        return all_visible({**basics, "findings": findings, "notes": self.notes})
 
     def markdown(self) -> str:
         """Return the report for a bug tracker, without secrets or home paths."""
-        return f"**distdebug: {self.status}**\n\n{prose(Scrubber(self._configured).text(str(self)))}\n"
+        return f"**distdebug: {self.status}**\n\n{prose(Scrubber.knowing(*self._contexts).whole(str(self)))}\n"
 
     def _text(self) -> str:
         findings = list(map(str, self.findings))

@@ -3,102 +3,238 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from distdebug.recording import environment
 from distdebug.recording import events as ev
+from distdebug.recording.folder import COMMAND, Folder
+from distdebug.recording.logs import Log
+from distdebug.recording.model import Recording
+from distdebug.text import controls, secrets
+from distdebug.text.secrets import NAMED, Found, Known, Text
+from distdebug.text.secrets import REMOVED as REMOVED
+from distdebug.text.words import count
 
-REMOVED = "[removed]"
-_VOCABULARY = ("bos", "eos", "pad", "unk", "sep", "cls", "mask", "start", "end", "stop", "special", "image")
-"""The names of a tokenizer's tokens, such as `eos_token`, which are no secret and which the code needs."""
-_TOKEN = "token" + "".join(rf"(?<!\b{word}[_-]token)" for word in _VOCABULARY)
-_NAMED = rf"(?i:{_TOKEN}|secret|password|passwd|api[_-]?key|access[_-]?key|secret[_-]?key)"
-# Each pattern's one group is the part that is removed.
-_PATTERNS = {
-    "private key": r"-----BEGIN [A-Z ]*PRIVATE KEY-----([A-Za-z0-9+/=\s\\]{16,})",
-    "access token": r"\b((?:hf_(?=[^\W_]{16,}\b|[^\W_]{30})|sk-(?=[\w-]*\w{16})|gh[pousr]_|github_pat_|glpat-"
-    r"|xox[abprs]-|AIza|pypi-)(?=[\w-]*[A-Z0-9])[\w-]{16,}"
-    r"|A[KS]IA[0-9A-Z]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})",
-    "authorization header": r"\b(?:Bearer|Basic) ((?=\S*\d)[\w.~+/=-]{16,})",
-    "password in a URL": r"://[^\s/:@]{0,100}:([^\s/@{}$\[]{1,200})@",
-    "quoted secret": _NAMED + r"""["']?\]?(?:: str)? ?[=:] ?["']([^\s"'<\[{][^\s"'{]{7,})["']""",
-    "secret after its name": _NAMED + r"(?:=|: | )((?=[\w+/=-]*\d)[\w+/=-]{16,})(?![\w(\[.])",
-    "default of a secret variable": rf"""(?:setdefault|putenv|getenv|environ\.get)\(["']\w*?{_NAMED}["'], ?["']"""
-    r"""([^\s"'<\[{]{8,})["']""",
-    "AWS key": r"(?i:secret_access_key|aws_session_token) = ([A-Za-z0-9/+=]{30,})",
-    "signature in a URL": r"[?&](?i:sig|(?:x-amz-|x-goog-)?signature)=([\w%+/=~-]{16,})",
-    "wandb key": r"""wandb\.login\([^()]{0,200}?\bkey ?= ?["'](\w{20,})""",
-}
-_COMPILED = {kind: re.compile(pattern) for kind, pattern in _PATTERNS.items()}
+# Commands to a terminal, also as a repr writes them, and other characters that split a word without showing.
+_UNSEEN = re.compile(
+    rf"{controls.SEQUENCE.pattern}|\x9b[\d;]*[A-Za-z]|[\0-\x08\x7f-\x9f\u200b-\u200f\u202a-\u202e\u2066-\u2069]"
+    r"|\\(?:(?:x1b|033|u001b)(?:\[[\d;?]*[A-Za-z]|\][^\\\n]{0,500}\\(?:x07|u0007|x1b\\{1,2})|\(B)"
+    r"|x9b[\d;]*[A-Za-z]|x0[0-8]|u20(?:0[b-f]|2[a-e]|6[6-9]))"
+)
+_REPR = re.compile(r"""(b?(['"]))(.*?)(\2|…)""", re.DOTALL)
+_SETTING = re.compile(r"""(?:--[\w-]+=(?=[\w.+-]+=))?\+*([\w.-]+)=(["']?)(.+)\2""", re.DOTALL)
+_RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d+=]{20,}")
+_CODE_FIELDS = ("code", "modules")
+_VARIABLE_FIELDS = ("assigned", "env")
+_LOG_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Context:
+    """The places that give a job's secrets away. What is found there is removed wherever else it stands."""
+
+    environments: Sequence[ev.Configured] = ()
+    events: Sequence[ev.Event] = ()
+    folder: Folder | None = None
+    nproc: int = 0
+
+    @classmethod
+    def of(cls, recording: Recording, folder: Folder) -> "Context":
+        origin = recording.provenance
+        recipes = (ev.RecipeAdded(command.recipe) for command in origin.commands)
+        sources = (ev.Source(*source) for source in recording.sources.items())
+        failures = (rank.run.outcome for rank in recording.ranks if isinstance(rank.run.outcome, ev.Failed))
+        environments = [it for it in (origin.configured, *origin.earlier) if it]
+        return cls(environments, [*recipes, *sources, *failures], folder, len(recording.ranks))
+
+    def log_ends(self) -> Iterator[str]:
+        """Yield the last lines of each log, and the first, where a job prints its settings."""
+        most = max(_LOG_BYTES // (self.nproc + 1), 1 << 12)
+        for log in (Log(self.folder, rank) for rank in (*range(self.nproc), COMMAND)) if self.folder else ():
+            if log.size() <= 2 * most:
+                ends = [log.read(0, 2 * most)]
+            else:
+                ends = [log.read(0, most).rpartition(b"\n")[0], log.read(log.size() - most, most).partition(b"\n")[2]]
+            yield from (data.decode(errors="backslashreplace") for data in ends)
 
 
 class Scrubber:
+    """Remembers each secret that it finds. After `start_over`, it removes those also where nothing gives them away."""
+
     def __init__(self, configured: ev.Configured | None, earlier: Iterable[ev.Configured] = ()) -> None:
         """`earlier` are the job's environments from before it was restarted."""
         self.removed: Counter[str] = Counter()
         self.changed_lines: set[str] = set()
         """The lines of recorded values that were changed, as they now read."""
+        self._seen: dict[str, str] = {}
+        """The secrets that were found, each with its kind."""
         # The job's environment may be long gone, and this process's may be what a recording without one had.
-        salt = configured.salt if configured else ""
-        known = {(secret, each.salt) for each in (configured, *earlier) if each for secret in each.secrets}
-        known |= {(secret, salt) for secret in environment.secrets_in(os.environ, salt)}
-        self._secrets = sorted((it for it in known if it[0].lead and it[0].length > 0), key=lambda it: -it[0].length)
+        self._hashed = {(it, each.salt) for each in (configured, *earlier) if each for it in each.secrets if it.lead}
+        for secret in environment.secrets_in(os.environ, ""):
+            self._seen[os.environ[secret.name]] = _kind_of(secret)
+        self._learn()
         own = [re.escape(str(Path.home()))] if len(Path.home().parts) > 1 else []
         homes = "|".join([*own, r"/(?:home|Users)/[\w.@-]+"])
         self._home = re.compile(rf"(?<![\w.~-])(?:{homes})(?![\w.-])")
 
-    def text(self, text: str) -> str:
-        """Scrub a text, keeping every line at its number."""
-        for secret, salt in self._secrets:
-            text = self._without(secret, salt, text)
-        for kind, pattern in _COMPILED.items():
-            text = pattern.sub(lambda match, kind=kind: self._cut(kind, match), text)  # type: ignore[misc]
-        text, homes = self._home.subn("~", text)
+    @classmethod
+    def knowing(cls, *contexts: Context) -> "Scrubber":
+        scrubber = cls(None, [it for context in contexts for it in context.environments])
+        for context in contexts:
+            for event in context.events:
+                scrubber.event(msgspec.json.decode(msgspec.json.encode(event)))
+            for text in context.log_ends():
+                scrubber.text(text)
+        scrubber._learn()
+        return scrubber
+
+    def start_over(self) -> bool:
+        """If secrets were found that the texts so far may hold elsewhere, get ready to scrub them again, and say so."""
+        if has_new := len(self._seen) > self._learnt:
+            self._learn()
+        return has_new
+
+    def _learn(self) -> None:
+        self._learnt = len(self._seen)
+        self._known = Known({it: kind for value, kind in self._seen.items() for it in secrets.spellings(value)})
+        self.removed.clear()
+        self.changed_lines.clear()
+
+    def whole(self, text: str) -> str:
+        """Scrub a text that is shared on its own, so that what one line gives away is removed from all."""
+        clean = self.text(text)
+        return self.text(text) if self.start_over() else clean
+
+    def summary(self) -> list[str]:
+        return [f"{kind}, in {count(n, 'place')}" for kind, n in sorted(self.removed.items())]
+
+    def text(self, text: str, *, is_code: bool = False) -> str:
+        """Scrub a text, keeping every line at its number. A line that had a secret among colours loses the colours."""
+        if (plain := _UNSEEN.sub("", text)) != text:
+            versions = (it.split("\n") for it in (text, plain, self._without_secrets(plain, is_code)))
+            text = "\n".join(old if new == bare else new for old, bare, new in zip(*versions, strict=True))
+        text, homes = self._home.subn("~", self._without_secrets(text, is_code))
         self.removed.update({"home path": homes} if homes else {})
         return text
 
-    def value(self, value: Any, name: str = "") -> Any:
-        """Scrub any JSON value. A string is also judged by the key, or the flag, that comes before it."""
-        if isinstance(value, dict):
-            return {self.text(key): self.value(item, key) for key, item in value.items()}
-        if isinstance(value, list):
-            flags = ["", *(item if isinstance(item, str) and item.startswith("--") else "" for item in value)]
-            return [self.value(item, flag) for item, flag in zip(value, flags, strict=False)]
-        if not isinstance(value, str):
-            return value
-        quoted = value[:1] in ("'", '"')
-        is_named = (quoted or name.startswith("--")) and environment.SECRET_NAME.search(name.replace("-", "_"))
-        if name.strip("-").replace("-", "_").removesuffix("_token") in _VOCABULARY:
-            return self.text(value)
-        if is_named and len(value) >= 10 and "=" not in name and not value.lstrip("'\"").startswith(("<", "[", "-")):
-            self.removed["variable or argument with a secret's name"] += 1
-            return repr(REMOVED) if quoted else REMOVED
-        if (clean := self.text(value)) != value:
-            self.changed_lines |= {line.strip() for line in set(clean.split("\n")) - set(value.split("\n"))}
-        return clean
+    def event(self, event: dict[str, Any]) -> dict[str, Any]:
+        """Scrub an event's JSON, and drop what would recognise the environment's secrets."""
+        code = "text" if event.get("event") == "Source" else ""
+        kept = (key for key in event if key not in ("secrets", "salt"))
+        return {key: self._value(event[key], key, "", is_code=key == code) for key in kept}
 
-    def _cut(self, kind: str, match: re.Match[str]) -> str:
-        self.removed[kind] += 1
-        start, end = (position - match.start() for position in match.span(1))
-        return match[0][:start] + REMOVED + "\n" * match[1].count("\n") + match[0][end:]
+    def _value(self, value: Any, name: str, parent: str, *, is_code: bool) -> Any:
+        """Scrub any JSON value. `name` is its key, and `parent` is the key above that."""
+        is_code = is_code or name in _CODE_FIELDS
+        match value:
+            case str():
+                clean = self._named(value, name, is_bare=parent in _VARIABLE_FIELDS) or self._string(value, is_code)
+                if clean != value:
+                    self.changed_lines |= {line.strip() for line in set(clean.split("\n")) - set(value.split("\n"))}
+                return clean
+            case dict():
+                expressions = ("name", "args", "kwargs") if value.get("kind") in ("function", "spawn", "push") else ()
+                return {
+                    self._string(key, False): self._value(item, key, name, is_code=is_code or key in expressions)
+                    for key, item in value.items()
+                }
+            case [str(), int(), str(), str(), *_]:  # a Frame, whose function and line are code
+                return [self._value(item, "", name, is_code=index > 1) for index, item in enumerate(value)]
+            case list():
+                return [
+                    self._argument(item, before) or self._value(item, "", name, is_code=is_code)
+                    for item, before in zip(value, ["", *value], strict=False)
+                ]
+        return value
 
-    def _without(self, secret: ev.Secret, salt: str, text: str) -> str:
-        kept, done, start = [], 0, text.find(secret.lead)
-        while start >= 0:
-            if length := self._length_at(secret, salt, text, start):
-                self.removed[f"value of ${secret.name}"] += 1
-                kept += [text[done:start], REMOVED, "\n" * text.count("\n", start, start + length)]
-                done = start + length
-            start = text.find(secret.lead, max(start + 1, done))
-        return "".join([*kept, text[done:]]) if kept else text
+    def _string(self, value: str, is_code: bool) -> str:
+        # A password such as "user" or "root" must not damage the format.
+        return value if value in self._known and value in _format_words() else self.text(value, is_code=is_code)
 
-    def _length_at(self, secret: ev.Secret, salt: str, text: str, start: int) -> int:
-        if environment.hashed(text[start : start + min(secret.length, environment.HEAD)], salt) != secret.head:
-            return 0
-        candidate = text[start : start + secret.length]
-        if environment.hashed(candidate, salt) == secret.whole:
-            return secret.length
-        # A long one may have been cut short, in a variable's summary or by the program.
-        return len(match[0]) if (match := re.match(r"[\w+/=.-]+(?=…|['\"]|$|\s)", candidate)) else 0
+    def _argument(self, word: Any, before: Any) -> str | None:
+        """Scrub a word of a command line, if it is `password=...` or follows `--password`. It may have spaces."""
+        if not isinstance(word, str):
+            return None
+        flag = before.strip("'") if isinstance(before, str) else ""
+        if flag.startswith("--") and "=" not in flag and not word.lstrip("'").startswith("--"):
+            is_expression = flag != before
+            if clean := self._named(word, flag, is_bare=not is_expression):
+                return clean
+        if (match := _SETTING.fullmatch(word)) and self._take(match[1], match[3]):
+            return word[: match.start(3)] + REMOVED + word[match.end(3) :]
+        return None
+
+    def _named(self, value: str, name: str, *, is_bare: bool) -> str | None:
+        """Scrub a variable's value, if its name says that it is a secret. Unless it `is_bare`, it is a repr."""
+        if is_bare:
+            return REMOVED if self._take(name, value) else None
+        if name and (match := _REPR.fullmatch(value)) and self._take(name, match[3]):
+            return match[1] + REMOVED + match[2]
+        return None
+
+    def _take(self, name: str, value: str) -> bool:
+        if not is_named_secret(name, value):
+            return False
+        self._remember(value, NAMED)
+        self.removed[NAMED] += 1
+        return True
+
+    def _remember(self, value: str, kind: str) -> None:
+        first, *others = value.split() or [""]
+        # Where a value has no quotes, only its first word may be the secret.
+        for each in (value, *[first] * (bool(others) and not secrets.is_word(first) and not first.isalpha())):
+            if each not in self._known:
+                self._seen.setdefault(each, kind)
+
+    def _without_secrets(self, text: str, is_code: bool) -> str:
+        searched = Text(text, is_code=is_code)
+        found = [it for it in (*self._by_hash(text), *self._known.find(text)) if searched.can_hide(it.start, it.end)]
+        pieces, done = [], 0
+        for start, end, kind in sorted([*found, *searched.secrets()], key=lambda it: (it.start, -it.end)):
+            self._remember(text[start:end], kind)
+            if start >= done:
+                self.removed[kind] += 1
+                pieces += [text[done:start], REMOVED]
+            pieces.append("\n" * text.count("\n", max(start, done), end))
+            done = max(done, end)
+        return "".join([*pieces, text[done:]])
+
+    def _by_hash(self, text: str) -> Iterator[Found]:
+        for secret, salt in self._hashed:
+            start = -1
+            while (start := text.find(secret.lead, start + 1)) >= 0:
+                if (length := _length_at(secret, salt, text, start)) > 0:
+                    yield Found(start, start + length, _kind_of(secret))
+
+
+def _kind_of(secret: ev.Secret) -> str:
+    return f"value of ${secret.name}" if secret.name.isupper() else f"value of `{secret.name}`"
+
+
+def _length_at(secret: ev.Secret, salt: str, text: str, start: int) -> int:
+    if environment.hashed(text[start : start + min(secret.length, environment.HEAD)], salt) != secret.head:
+        return 0
+    candidate = text[start : start + secret.length]
+    if environment.hashed(candidate, salt) == secret.whole:
+        return secret.length
+    # A long one may have been cut short, in a variable's summary or by the program.
+    return len(match[0]) if (match := re.match(r"[\w+/=.-]+(?=…|['\"]|$|\s)", candidate)) else 0
+
+
+def is_named_secret(name: str, value: str) -> bool:
+    """Judge the value of a variable or an argument. Under a name as common as `key`, it has to look random."""
+    is_random = environment.SECRET_NAME.search(name.replace("-", "_")) and _RANDOM.fullmatch(value)
+    return bool(is_random) or secrets.is_secret(name, value)
+
+
+@cache
+def _format_words() -> frozenset[str]:
+    """Return the names of the events' fields, and the words that those are limited to."""
+    schema = msgspec.json.encode(msgspec.json.schema_components(ev.Event.__subclasses__()))
+    return frozenset(re.findall(r'"(\w+)"', schema.decode()))

@@ -23,6 +23,7 @@ from distdebug.views import report, stacks, timeline
 from distdebug.views.display import AnyView, labelled
 from distdebug.views.fsdp import Fsdp
 from distdebug.views.placement import Placement
+from distdebug.views.scrubbing import Context
 from distdebug.views.timeline_data import Window
 
 
@@ -115,11 +116,11 @@ class Session:
                 preface = paragraphs(report.preface(recording, verdict.status), details)
             notes += list(self._failures.values())
             outcomes = {rank.number: rank.run.outcome for rank in recording.ranks if with_results}
-            gpus, configured = recording.manifest.simulated_gpus, recording.provenance.configured
+            gpus, contexts = recording.manifest.simulated_gpus, [self.context()]
         reprs = {rank: outcome.result for rank, outcome in outcomes.items() if isinstance(outcome, ev.Finished)}
         results = self._results(reprs)
         return self.labelled(
-            report.Report(verdict.status, verdict.findings, results, notes, gpus, preface, configured, reprs)
+            report.Report(verdict.status, verdict.findings, results, notes, gpus, preface, contexts, reprs)
         )
 
     def _results(self, reprs: dict[int, str]) -> dict[int, Any]:
@@ -129,6 +130,11 @@ class Session:
         """Return the ranks' logs, and after them that of a watched command."""
         logs = [Log(self.folder, rank.number, rank.clock) for rank in self.recording.ranks]
         return [*logs, Log(self.folder, COMMAND)] if self.folder.log(COMMAND).exists() else logs
+
+    def context(self) -> Context:
+        """Return the places in which to look for the job's secrets."""
+        with self.changed:
+            return Context.of(self.recording, self.folder)
 
     def stacks(self, *, native: bool = False) -> stacks.Stacks:
         return self.view(lambda recording: stacks.recorded(recording, self.blamed))

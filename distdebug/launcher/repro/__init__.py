@@ -13,6 +13,7 @@ from distdebug.launcher.repro import history
 from distdebug.launcher.repro.recipes import Writer, secrets_among
 from distdebug.rank import protocol as p
 from distdebug.rank.shipping import namespace
+from distdebug.recording.environment import fingerprint
 from distdebug.recording.events import Configured, Recipe
 from distdebug.text.words import printable
 from distdebug.views.scrubbing import REMOVED
@@ -60,8 +61,13 @@ def with_variables(configured: Configured) -> Configured:
     named = {word for line in text.split("\n") if _SETS_VARIABLE.search(line) for word in re.findall(r"\w+", line)}
     names = (named & os.environ.keys()) | {name for name in changed if re.search(rf"\b{re.escape(name)}\b", text)}
     values = {name: os.environ[name] for name in sorted(names) if not _OF_THE_MACHINE.fullmatch(name)}
-    secrets = secrets_among(namespace()) | {values.get(secret.name) for secret in configured.secrets}
-    return replace(configured, assigned={k: REMOVED if v in secrets else printable(v) for k, v in values.items()})
+    own = secrets_among(namespace())
+    secrets = own | {values.get(secret.name) for secret in configured.secrets}
+    assigned = {name: REMOVED if value in secrets else printable(value) for name, value in values.items()}
+    # The recorded code has a stand-in for these, so only their hashes can find them in the logs.
+    held = {it: name for name, it in namespace().items() if type(it) is str and it in own and len(it) > 2}
+    hashes = (fingerprint(name, it, configured.salt) for it, name in held.items() if printable(it) == it)
+    return replace(configured, assigned=assigned, secrets=(*configured.secrets, *hashes))
 
 
 def _recipe(empty: Recipe, function: Any, write: Callable[[Callable[[Any, str, _Locate], str]], Recipe]) -> Recipe:

@@ -13,12 +13,11 @@ from distdebug.launcher.repro import effects, history, modules
 from distdebug.launcher.repro.dataflow import Dataflow, Step, Variable
 from distdebug.launcher.repro.values import Literal, import_of
 from distdebug.rank.shipping import namespace
-from distdebug.recording.environment import SECRET_NAME
 from distdebug.recording.events import Excerpt
 from distdebug.recording.sources import OWN_CODE
 from distdebug.text import syntax
 from distdebug.text.words import printable
-from distdebug.views.scrubbing import Scrubber
+from distdebug.views.scrubbing import is_named_secret
 
 _ABSENT = object()
 
@@ -207,8 +206,7 @@ class Writer:
 
 def secrets_among(variables: Mapping[str, Any]) -> set[str]:
     """Return the strings in variables with a secret's name. Written out as values, they would lose that name."""
-    named = {name: it for name, it in variables.items() if type(it) is str and SECRET_NAME.search(name)}
-    return {text for name, text in named.items() if Scrubber(None).value(repr(text), name) != repr(text)}
+    return {it for name, it in variables.items() if type(it) is str and is_named_secret(name, it)}
 
 
 def _binds(step: Step) -> set[str]:

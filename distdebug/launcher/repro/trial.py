@@ -39,7 +39,7 @@ def run(cells: list[str], seconds: float) -> Outcome:
             return Outcome(False, f"{_TRIED} That process died.")
         reproduced, detail = json.loads((root / "outcome.json").read_text())
     detail = detail.replace(f"{temporary}/work/", "").replace(f"{temporary}/home", "~")
-    return Outcome(reproduced, "" if reproduced else f"{_TRIED} {Scrubber(None).text(detail)}")
+    return Outcome(reproduced, "" if reproduced else f"{_TRIED} {Scrubber(None).whole(detail)}")
 
 
 def _supervise(words: list[str], root: Path, seconds: float) -> bool:
