@@ -10,12 +10,20 @@ PAGE = Path(__file__).with_name("findings.md")
 _TABLE = re.compile(r"(<!-- rules: ([\w ]+) -->\n)(?:\|.*\n)*")
 
 
+def described(rules):
+    """Join the helps of the functions that share an id, as their files have them, with the alternatives last."""
+    rules = sorted(
+        rules, key=lambda it: (it.help.startswith("Or "), it.check.__module__, it.check.__code__.co_firstlineno)
+    )
+    return " ".join(rule.help for rule in rules)
+
+
 def table(families):
-    helps = {}
+    by_id = {}
     for rule in sorted(RULES, key=lambda rule: rule.stage.value):
         if rule.family in families:
-            helps.setdefault((rule.id, rule.severity), []).append(rule.help)
-    rows = [f"| `{id}` | {severity} | {' '.join(texts)} |\n" for (id, severity), texts in helps.items()]
+            by_id.setdefault((rule.id, rule.severity), []).append(rule)
+    rows = [f"| `{id}` | {severity} | {described(rules)} |\n" for (id, severity), rules in by_id.items()]
     return "| Rule | Severity | What happened |\n|---|---|---|\n" + "".join(rows)
 
 
