@@ -62,8 +62,8 @@ class RecordedJob:
         if run is None:
             return self._session.report()
         verdict = runs.choose(runs.all_in(self._session.folder), run).verdict
-        gpus, contexts = self._session.recording.manifest.simulated_gpus, [self._session.context()]
-        return self._session.labelled(Report(verdict.status, verdict.findings, {}, verdict.notes, gpus, "", contexts))
+        gpus, context = self._session.recording.manifest.simulated_gpus, self._session.context()
+        return self._session.labelled(Report(verdict.status, verdict.findings, {}, verdict.notes, gpus, "", context))
 
     @overload
     def logs(self) -> Logs: ...

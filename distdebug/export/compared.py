@@ -46,9 +46,9 @@ class ComparisonReport(Report):
     """Returns a matplotlib Figure. None if there is nothing to show."""
     _cells: Callable[[list[Copy]], Iterable[Cell]] = field(compare=False)
     """Given a copy of each of the `_sessions`, returns the cells that follow the report, the picture and the code."""
+    _configured: object = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_contexts", [session.context() for session in self._sessions])
         labelled(self, simulated=bool(self.simulated_gpus))
 
     def export(self, path: AnyPath) -> Exported:
@@ -68,9 +68,12 @@ class ComparisonReport(Report):
             raise UsageError(f"Cannot write {target}: {error.strerror or error}.") from None
         return Exported(target, removed, [], copies[0].contents.recording.run.run, None, len(data), [])
 
+    def _scrubber(self) -> Scrubber:
+        return Scrubber.knowing(*(session.context() for session in self._sessions))
+
     def _notebook(self, copies: list[Copy]) -> tuple[bytes, list[str]]:
         """Return the repro notebook, and what scrubbing took out of it."""
-        scrubber = Scrubber.knowing(*self._contexts)
+        scrubber = self._scrubber()
         opening = markdown_cell(f"# {self._heading}", prose(scrubber.whole(str(self))))
         if self._png:
             opening["source"].append("\n\n![The comparison, step by step](attachment:comparison.png)")

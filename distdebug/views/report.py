@@ -1,6 +1,6 @@
 """The report on a run: its status, its findings, and notes on whatever else the user should know."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -39,8 +39,8 @@ class Report(View):
     simulated_gpus: int = 0
     _preface: str = field(default="", compare=False)
     """The text before the findings, such as where a paused job's ranks are and what has changed."""
-    _contexts: Sequence[Context] = field(default=(), compare=False)
-    """Where `markdown` learns the secrets of the job, or of the jobs that were compared."""
+    _context: Context = field(default_factory=Context, compare=False)
+    """Where `markdown` learns the job's secrets."""
     _reprs: dict[int, str] = field(default_factory=dict, compare=False)
     """The results' reprs, made on the ranks, because one that fails or blocks here would take the report with it."""
     _output: str = field(default="", compare=False)
@@ -55,7 +55,10 @@ class Report(View):
 
     def markdown(self) -> str:
         """Return the report for a bug tracker, without secrets or home paths."""
-        return f"**distdebug: {self.status}**\n\n{prose(Scrubber.knowing(*self._contexts).whole(str(self)))}\n"
+        return f"**distdebug: {self.status}**\n\n{prose(self._scrubber().whole(str(self)))}\n"
+
+    def _scrubber(self) -> Scrubber:
+        return Scrubber.knowing(self._context)
 
     def _text(self) -> str:
         findings = list(map(str, self.findings))

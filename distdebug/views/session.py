@@ -18,6 +18,7 @@ from distdebug.recording.folder import COMMAND, Folder
 from distdebug.recording.logs import Log
 from distdebug.recording.model import Recording
 from distdebug.recording.reader import Reader, collector_paused
+from distdebug.text.controls import visible
 from distdebug.text.words import paragraphs
 from distdebug.views import report, stacks, timeline
 from distdebug.views.display import AnyView, labelled
@@ -116,11 +117,11 @@ class Session:
                 preface = paragraphs(report.preface(recording, verdict.status), details)
             notes += list(self._failures.values())
             outcomes = {rank.number: rank.run.outcome for rank in recording.ranks if with_results}
-            gpus, contexts = recording.manifest.simulated_gpus, [self.context()]
+            gpus, context = recording.manifest.simulated_gpus, self.context()
         reprs = {rank: outcome.result for rank, outcome in outcomes.items() if isinstance(outcome, ev.Finished)}
         results = self._results(reprs)
         return self.labelled(
-            report.Report(verdict.status, verdict.findings, results, notes, gpus, preface, contexts, reprs)
+            report.Report(verdict.status, verdict.findings, results, notes, gpus, preface, context, reprs)
         )
 
     def _results(self, reprs: dict[int, str]) -> dict[int, Any]:
@@ -164,7 +165,7 @@ class Session:
 
     def __str__(self) -> str:
         latest = self.report(with_results=False)
-        return paragraphs(f"{report.title(self.recording)}, recorded in {self.location}", str(latest))
+        return paragraphs(visible(f"{report.title(self.recording)}, recorded in {self.location}"), str(latest))
 
 
 def _status_without_diagnosis(recording: Recording) -> Status:

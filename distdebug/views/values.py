@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from distdebug.text.controls import visible
 from distdebug.text.words import group_ranks, who
 from distdebug.views.display import Table, TableView
 
@@ -15,7 +16,7 @@ class NoValue:
     reason: str
 
     def __repr__(self) -> str:
-        return f"<{self.reason}>"
+        return f"<{visible(self.reason)}>"
 
     def __bool__(self) -> bool:
         return False
