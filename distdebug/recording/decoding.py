@@ -21,8 +21,9 @@ class Unknown(msgspec.Struct):
     event: str
 
 
-Batch = list[Event | Unknown | None]
+Record = Event | Unknown | None
 """None stands for a damaged record."""
+Batch = list[Record]
 
 
 def decode(lines: bytes) -> Batch:
@@ -31,7 +32,7 @@ def decode(lines: bytes) -> Batch:
     return [_decode_line(line) for line in lines.splitlines() if line]
 
 
-def _decode_line(line: bytes) -> Event | Unknown | None:
+def _decode_line(line: bytes) -> Record:
     with suppress(*_BAD_RECORD):
         return _DECODER.decode(line)
     with suppress(*_BAD_RECORD):

@@ -17,7 +17,8 @@ _RENAMED = {
     "Untrained": "StaleOptimizer",
     "Watched": "OptimizerParameters",
 }
-_CHANGED = re.compile(rf'^{{"event": ?"(?:{"|".join(_RENAMED)}|Call|Failed|UsedGpus)".*'.encode(), re.MULTILINE)
+_CHANGED = re.compile(rf'\n{{"event": ?"(?:{"|".join(_RENAMED)}|Call|Failed|UsedGpus)".*'.encode())
+"""It begins with a newline because a search for `^` is six times slower."""
 
 # Format 1 gave each op's purpose as a phrase.
 _PURPOSES = {
@@ -45,14 +46,14 @@ _MODEL_PARTS = {"parameters": "parameter", "gradients": "gradient", "optimizer s
 
 def upgrade(lines: bytes, format: int) -> bytes:
     """Rewrite whole lines of JSON in the current format. Most events have not changed, and are not decoded."""
-    return _CHANGED.sub(_upgrade_line, lines) if format == 1 else lines
+    return _CHANGED.sub(_upgrade_line, b"\n" + lines)[1:] if format == 1 else lines
 
 
 def _upgrade_line(line: re.Match[bytes]) -> bytes:
     try:
-        return msgspec.json.encode(_from_format_1(msgspec.json.decode(line[0])))
+        return b"\n" + msgspec.json.encode(_from_format_1(msgspec.json.decode(line[0])))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, msgspec.DecodeError):
-        return b"(damaged)"
+        return b"\n(damaged)"
 
 
 def _from_format_1(event: dict[str, Any]) -> dict[str, Any]:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 
 from msgspec.structs import replace
 
 from distdebug.recording import events as ev
 from distdebug.recording import phase_totals, signatures
 from distdebug.recording.checks import CHECK_EVENTS, Checks
+from distdebug.recording.decoding import Batch, Record
 from distdebug.recording.folder import Manifest
 from distdebug.recording.ops import Channel, Op
 from distdebug.recording.provenance import Provenance
@@ -19,6 +21,7 @@ from distdebug.recording.ranks import Rank, RunState, Wait
 
 SAMPLE_PERIOD = 5.0
 """Seconds between a rank's signs of life, where there is no launcher to watch it."""
+_CALL_KEYS = itertools.count()
 
 
 class Recording:
@@ -127,6 +130,25 @@ class Recording:
             if not self._define(rank, event) and not (self.interrupted or self.closed):
                 self._advance(rank, event)
         return None
+
+    def take_ops(self, writer: int, batch: Batch) -> Iterator[Record]:
+        """Apply the events of ops, and yield the rest in their turn. That is quicker than `apply` for each."""
+        if self.interrupted or self.closed:
+            yield from batch
+            return
+        rank, issue, complete = self.ranks[writer], self._issue, self._complete
+        issued, completed = ev.Issued, ev.Completed
+        self.version += len(batch)
+        for event in batch:
+            try:
+                if type(event) is issued:
+                    issue(rank, event)
+                elif type(event) is completed:
+                    complete(rank, event)
+                else:
+                    yield event
+            except LookupError:
+                yield None
 
     def _apply_launcher(self, event: ev.Event) -> None:
         self.provenance.add(event)
@@ -351,7 +373,7 @@ class Recording:
             call.role,
             call.communicator,
         )
-        call_key = self.call_keys.setdefault((own, arguments, stack), self.version)
+        call_key = self.call_keys.setdefault((own, arguments, stack), next(_CALL_KEYS))
         plan = rank.plans[call.id] = (
             call,
             group,

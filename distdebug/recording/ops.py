@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from distdebug.recording import events as ev
 from distdebug.recording.signatures import bits, may_underfill, signature
 
 
-@dataclass(slots=True, eq=False)
-class Op:
-    """One rank's part in a collective, a transfer or the creation of a group."""
+class Op(Struct, eq=False):
+    """One rank's part in a collective, a transfer or the creation of a group. A Struct, since millions are made."""
 
     rank: int
     call: ev.Call
@@ -86,7 +87,7 @@ class Channel:
     """Ops that pair up in order: a group's collectives, or the transfers from one rank to another."""
 
     slots: dict[int, Slot] = field(default_factory=dict)
-    counts: Counter[int] = field(default_factory=Counter)
+    counts: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
     any_source: bool = False
     """Whether a recv from any source took part, so the order of pairing is not known."""
     dropped: dict[int, int] = field(default_factory=dict)

@@ -6,15 +6,15 @@ import io
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import cache
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 from distdebug.errors import UsageError
 from distdebug.recording import clocks, exit_status, migrations, segments, trimming
-from distdebug.recording.decoding import DAMAGED, Batch, Unknown, decode
+from distdebug.recording.decoding import DAMAGED, Batch, Record, decode
 from distdebug.recording.events import Closed, Configured, Event, Interrupted, RunStarted
 from distdebug.recording.folder import Folder
 from distdebug.recording.model import Recording
@@ -27,7 +27,7 @@ LARGEST = 2**31
 """The most bytes of events that are read at once. In memory they take about five times as much."""
 _READ_OF_LARGER = 2**24
 _LEAST_READ = 2**16
-_BLOCK = 2**18
+_BLOCK = 2**16
 
 
 class _Tail:
@@ -54,7 +54,7 @@ class _Tail:
         """Fix how far the next read goes. Returns whether there is more than before."""
         before = self.unread
         if parts := parts_in(self._home).get(self.path.name):
-            self._later += self._follower.read(parts)
+            self._later += (block for lines in self._follower.read(parts) for block in _in_blocks(lines))
         with suppress(OSError):  # the rank has not started, or the folder was removed
             self.size = os.stat(self._name).st_size
         return self.unread > before
@@ -66,7 +66,7 @@ class _Tail:
 
     def batches(self) -> Iterator[Batch]:
         ends, self.ends = self.ends, 0
-        blocks = (migrations.upgrade(it, self._format) for it in chain(self._first_blocks(), self._later_blocks()))
+        blocks = iter(self._next_block, b"")
         return map(decode, self._with_summary(blocks, ends) if ends else blocks)
 
     def _with_summary(self, blocks: Iterator[bytes], ends: int) -> Iterator[bytes]:
@@ -78,31 +78,34 @@ class _Tail:
         yield summarize(start, until(ends + _BLOCK), self.rank or 0, 2 * ends)
         yield from blocks
 
-    def _first_blocks(self) -> Iterator[bytes]:
+    def _next_block(self) -> bytes:
+        """Return more whole lines, if there are any. A generator would hold on to a block for each of many ranks."""
+        if block := self._from_first_file():
+            return migrations.upgrade(block, self._format)
+        return self._later.popleft() if self._later else b""
+
+    def _from_first_file(self) -> bytes:
         length = _BLOCK
         while self.offset < self.size:
             try:
-                with open(self._name, "rb") as file:
+                with open(self._name, "rb", buffering=0) as file:
                     data = os.pread(file.fileno(), min(length, self.size - self.offset), self.offset)
             except OSError:
                 self.offset = self.size
-                yield DAMAGED
-                return
+                return DAMAGED
             whole = data.rfind(b"\n") + 1
             if whole or len(data) >= LONGEST_RECORD:
                 self.offset += whole or len(data)
-                length = _BLOCK
-                yield data[:whole] or DAMAGED
-            elif len(data) < length:  # a last line without its newline is torn, or still being written
-                return
-            else:
-                length *= 4
+                return data[:whole] or DAMAGED
+            if len(data) < length:  # a last line without its newline is torn, or still being written
+                break
+            length *= 4
+        return b""
 
-    def _later_blocks(self) -> Iterator[bytes]:
-        while self._later:
-            lines = io.BytesIO(self._later.popleft())
-            while block := lines.read(_BLOCK) + lines.readline():
-                yield block
+
+def _in_blocks(lines: bytes) -> Iterator[bytes]:
+    file = io.BytesIO(lines)
+    return iter(lambda: file.read(_BLOCK) + file.readline(), b"")
 
 
 class Reader:
@@ -174,6 +177,9 @@ class Reader:
             if self.recording.dropped > self._lined_up:
                 self._lined_up = self.recording.dropped
                 trimming.line_up(self.recording)
+            if unread > _READ_OF_LARGER:  # moves it all to the oldest generation, without walking through it twice
+                gc.freeze()
+                gc.unfreeze()
         return None
 
     def _measure(self) -> list[_Tail]:
@@ -224,9 +230,9 @@ class Reader:
                     continue
                 if tail.rank is not None and (offset := self.recording.ranks[tail.rank].clock):
                     clocks.shift(_events(batch), -offset)
-                self._apply(tail, batch)
+                self._apply(tail, batch if tail.rank is None else self.recording.take_ops(tail.rank, batch))
 
-    def _apply(self, tail: _Tail, batch: Batch) -> None:
+    def _apply(self, tail: _Tail, batch: Iterable[Record]) -> None:
         apply, rank = self.recording.apply, tail.rank
         for event in batch:
             try:
@@ -250,7 +256,7 @@ class Reader:
             rank.started = clocks.started(tail.path)
             if rank.started and rank.started.node not in nodes and tail.measure():
                 nodes.add(rank.started.node)
-                for event in (event for batch in islice(tail.batches(), 4) for event in _events(batch)):
+                for event in (event for batch in islice(tail.batches(), 16) for event in _events(batch)):
                     with suppress(LookupError):
                         sample.apply(rank.number, event)
         offsets, self._aligned = clocks.offsets(sample)
@@ -264,7 +270,7 @@ def _events(batch: Batch) -> Iterator[Event]:
     return (event for event in batch if isinstance(event, Event))
 
 
-def _stream(tail: _Tail) -> Iterator[tuple[_Tail, Event | Unknown | None]]:
+def _stream(tail: _Tail) -> Iterator[tuple[_Tail, Record]]:
     return ((tail, event) for batch in tail.batches() for event in batch)
 
 

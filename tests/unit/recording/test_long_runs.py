@@ -159,7 +159,7 @@ def facts(recording):
         assess(recording, math.inf),
         steps,
         [(rank.run.stacks, rank.phases.optimizer_steps, len(rank.unfinished)) for rank in recording.ranks],
-        {name: +channel.counts for name, channel in recording.channels.items()},
+        {name: +Counter(channel.counts) for name, channel in recording.channels.items()},
         recording.damaged,
     )
 
