@@ -1,6 +1,7 @@
 """Follows a live job in a terminal, for `run` and `watch`."""
 
 import math
+import os
 import signal
 import sys
 import time
@@ -18,46 +19,59 @@ from distdebug.text.controls import for_terminal, visible
 from distdebug.text.words import capital
 
 _CHUNK = 1 << 20
-_BURST = 1.0
+_INTERRUPTED = 130
+_PATIENCE = 30.0
+"""Seconds after the first Ctrl-C from which on another one ends the command at once."""
 _REMIND_EVERY = 10.0
 
 
 def follow(start: Callable[[], LiveSession], json_path: Path | None, strict: bool, quiet: Container[int] = ()) -> None:
     """Start a job, stream the logs of all but the `quiet` ranks until it settles, end it, print the report and exit."""
-    _interrupt_once()
-    session, stopped = start(), False
-    with job_of(session) as job:
-        stream = _Stream(lambda: [log for log in session.logs() if log.rank not in quiet])
-        try:
-            _follow(session, stream)
-        except KeyboardInterrupt:
-            stopped = True
-            session.note_interrupt()
-    stream.copy(final=True)
-    click.echo()
-    code = conclude(job, json_path, strict)
-    sys.exit(130 if stopped else code)
+    with _Interrupts() as interrupts:
+        session = start()
+        with job_of(session) as job:
+            stream = _Stream(lambda: [log for log in session.logs() if log.rank not in quiet])
+            _follow(session, stream, interrupts)
+            if stopped := interrupts.came:
+                session.note_interrupt()
+        stream.copy(final=True)
+        click.echo()
+        code = conclude(job, json_path, strict)
+    sys.exit(_INTERRUPTED if stopped else code)
 
 
-def _interrupt_once() -> None:
-    """Take a burst of signals for one. `timeout` signals a command and then its group, which would lose the report."""
-    first = -math.inf
+class _Interrupts:
+    """Notes Ctrl-C and SIGTERM instead of raising, so that no number of them costs the report."""
 
-    def interrupt(*_: object) -> None:
-        nonlocal first
-        if time.monotonic() - first >= _BURST:
-            first = time.monotonic()
-            raise KeyboardInterrupt
+    def __init__(self) -> None:
+        self._first = math.inf
+        # SIGINT is ignored in a shell's background job, and stays so.
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        self._before = {number: handler for number, handler in handlers.items() if handler is not signal.SIG_IGN}
 
-    signal.signal(signal.SIGTERM, interrupt)
-    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as it is for a shell's background job
-        signal.signal(signal.SIGINT, interrupt)
+    @property
+    def came(self) -> bool:
+        return self._first < math.inf
+
+    def _note(self, *_: object) -> None:
+        self._first = min(self._first, time.monotonic())
+        if time.monotonic() - self._first > _PATIENCE:  # nobody reads our output, say
+            os._exit(_INTERRUPTED)
+
+    def __enter__(self) -> "_Interrupts":
+        for number in self._before:
+            signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():  # one more, while Python exits, would change the exit code
+            signal.signal(number, signal.SIG_IGN if self.came else handler)
 
 
-def _follow(session: LiveSession, stream: "_Stream") -> None:
+def _follow(session: LiveSession, stream: "_Stream", interrupts: _Interrupts) -> None:
     reminded = 0.0
     announced = set()
-    while not session.settle(0.2) or session.verdict.status == "paused":
+    while not interrupts.came and (not session.settle(0.1) or session.verdict.status == "paused"):
         stream.copy()
         report = session.report(with_results=False)
         if report.status == "paused":
@@ -93,7 +107,7 @@ class _Stream:
                 return
 
     def _new_lines(self, log: Log, final: bool) -> list[tuple[float, bytes]]:
-        if log.size() < self._offsets[log]:  # the rank truncated it
+        if log.size() < self._offsets[log]:  # somebody truncated it
             self._offsets[log] = 0
         offset = self._offsets[log]
         data = log.read(offset, _CHUNK)

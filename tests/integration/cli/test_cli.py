@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from helpers import PRELUDE
+from helpers import PRELUDE, eventually
 
 import distdebug
 from distdebug.cli import main
@@ -83,11 +83,11 @@ def test_wrong_usage_exits_with_2_before_anything_starts(args):
     assert os.listdir() == ["train.py"]
 
 
-def test_ctrl_c_ends_the_job_and_leaves_a_recording():
+def test_any_number_of_ctrl_cs_end_the_job_and_leave_a_report_and_a_recording():
     write("print('in'); time.sleep(600)")
     with subprocess.Popen(["distdebug", "run", "--out", "run", "train.py"], stdout=subprocess.PIPE) as command:
         assert any(line.endswith(b"] in\n") for line in command.stdout)
-        command.send_signal(signal.SIGINT)
+        eventually(lambda: command.send_signal(signal.SIGINT) or command.poll() is not None)
         output = command.communicate()[0].decode()
     assert command.returncode == 130
     assert re.search(r"rank.* at +train.py:\d+ +print\('in'\); time.sleep\(600\)", output), output
