@@ -41,7 +41,9 @@ def conclude(subject: RecordedJob | Report, json_path: Path | None, strict: bool
             raise UsageError(f"Cannot write {json_path}: {error.strerror}.") from None
     failing = ("error", "warning") if strict else ("error",)
     # The status counts too, because a job has no findings if the diagnosis itself failed.
-    return int(result.status in ("failed", "hung") or any(each.severity in failing for each in result.findings))
+    if result.status in ("failed", "hung") or any(each.severity in failing for each in result.findings):
+        return 1
+    return 2 if result._is_inconclusive else 0
 
 
 @click.command()

@@ -1,15 +1,14 @@
 """Pure functions from a recording to findings."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
+from distdebug.diagnose import damage
 from distdebug.diagnose.analysis import Analysis
 from distdebug.diagnose.findings import Finding, title
 from distdebug.diagnose.pacing import Paced
 from distdebug.diagnose.pipeline import Pipeline
+from distdebug.recording.events import Status as Status
 from distdebug.recording.model import Recording
-
-Status = Literal["running", "ok", "failed", "hung", "paused", "interrupted"]
 
 GRACE = 3.0
 """Seconds that ranks which still run are given to reach the fault too, so that it is blamed on the right ones."""
@@ -28,14 +27,17 @@ def assess(recording: Recording, now: float, hang_timeout: float | None = None, 
 
     A caller that follows a running job passes the same `paced` each time.
     """
-    if _is_uneventful(recording):
+    if _is_uneventful(recording) and not recording.damage:
         return Verdict("ok" if all(map(recording.has_ended, recording.ranks)) else "running")
     job = Analysis(recording, hang_timeout)
     pipeline = Pipeline(job, paced or Paced())
     findings = pipeline.run()
     if job.crashed_instead:
         findings = [replace(it, _title="Failed") if title(it) == "Hang" else it for it in findings]
-    return Verdict(_status(job, findings, now), findings, list(dict.fromkeys(pipeline.notes)))
+    status = _status(job, findings, now)
+    if recording.damage:
+        status, findings = damage.reconcile(job, status, findings)
+    return Verdict(status, findings, list(dict.fromkeys(pipeline.notes)))
 
 
 def _is_uneventful(recording: Recording) -> bool:

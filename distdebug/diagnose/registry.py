@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-Family = Literal["crash", "desync", "deadlock", "stuck", "device", "silent", "slow"]
-Severity = Literal["error", "warning", "info"]
+from distdebug.recording.events import Family as Family
+from distdebug.recording.events import Severity as Severity
+
 Check = TypeVar("Check", bound=Callable[[Any], Any])
 
 _SEVERITIES: dict[Family, Severity] = {"silent": "warning", "slow": "info"}

@@ -11,6 +11,7 @@ from distdebug.errors import UsageError
 from distdebug.export import checking, copying, gaps, notebook, page, replacing, runs, trace
 from distdebug.export.contents import Contents
 from distdebug.loading import archives
+from distdebug.recording import damage
 from distdebug.recording.folder import Folder
 from distdebug.text.words import paragraphs, size
 from distdebug.views.display import View
@@ -96,5 +97,5 @@ def scrubbed_copy(
             earlier_seconds = chosen.earlier_seconds
         scrubber = Scrubber.knowing(session.context())
         log_bytes = None if whole_logs else max(_LOG_BYTES // len(recording.ranks), 2**14)
-        cut = copying.copy(session.folder, manifest, copy, scrubber, log_bytes)
+        cut = copying.copy(session.folder, damage.for_export(manifest, recording), copy, scrubber, log_bytes)
     return Contents(copy, scrubber.summary(), scrubber.changed_lines, cut, earlier_seconds), remarks

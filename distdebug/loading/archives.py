@@ -5,10 +5,12 @@ import copy
 import io
 import os
 import re
+import resource
 import shutil
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -19,6 +21,10 @@ from distdebug.text.words import size
 
 LARGEST = 4 * 2**30
 """The most bytes that a zip may unpack to."""
+_MOST_EXPANSION = 50
+"""How many times their packed size the events may take. Those of real jobs take about ten times."""
+_ALWAYS_FITS = 2**24
+_MEMORY_FOR_A_BYTE = 5
 _LARGEST_NOTEBOOK = 2**29
 _EMBEDDED = re.compile(r'b64decode\(\s*"([A-Za-z0-9+/=]+)"')
 TAG = "distdebug-recording"
@@ -60,14 +66,31 @@ def unpack(source: Path | bytes, name: str, folder: Path) -> None:
                 for (home, bare), member in named.items()
                 if home in targets and FILE_NAME.fullmatch(bare)
             }
-            if (total := sum(member.file_size for member in members.values())) > LARGEST:
-                raise UsageError(f"{name} unpacks to {size(total)}, over the limit of {size(LARGEST)}: unzip it first.")
+            _check_size(members.values(), len(source) if isinstance(source, bytes) else source.stat().st_size, name)
             for path, member in members.items():
                 path.parent.mkdir(exist_ok=True)
                 with path.open("wb") as file:
                     _copy(archive, member, file)
     except (zipfile.BadZipFile, OSError, NotImplementedError, UnicodeDecodeError) as error:
         raise UsageError(f"{name} cannot be read as a zip: {error}.") from None
+
+
+def _check_size(members: Collection[zipfile.ZipInfo], whole: int, name: str) -> None:
+    """Go by the sizes that the zip declares, beyond which zipfile unpacks nothing."""
+    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+        raise UsageError(f"{name} is packed by a method that has no limit on its memory: unzip it first.")
+    if (total := sum(member.file_size for member in members)) > LARGEST:
+        raise UsageError(f"{name} unpacks to {size(total)}, over the limit of {size(LARGEST)}: unzip it first.")
+    events = [member for member in members if member.filename.endswith(".jsonl")]
+    packed = min(sum(member.compress_size for member in events), whole)
+    if (total := sum(member.file_size for member in events)) > max(_ALWAYS_FITS, _MOST_EXPANSION * packed):
+        raise UsageError(
+            f"{name} expands from {size(packed)} to {size(total)} of events, over the limit of {_MOST_EXPANSION} "
+            "times. No real job's events do that."
+        )
+    caps = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    if cap := next((cap for cap in caps if 0 < cap < total * _MEMORY_FOR_A_BYTE), None):
+        raise UsageError(f"{name} holds {size(total)} of events, too many for this process's {size(cap)} of memory.")
 
 
 def _copy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: io.BufferedWriter) -> None:
@@ -88,6 +111,8 @@ def in_notebook(path: Path) -> bytes:
                 return base64.b64decode(match[1])
     except UsageError:
         raise
+    except MemoryError:
+        raise UsageError(f"{path} does not fit in the memory that this process may use.") from None
     except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"{path} cannot be read as a notebook: {error}.") from None
     raise UsageError(f"{path} is not a repro notebook: no cell holds a recording.")

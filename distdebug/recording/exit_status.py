@@ -1,5 +1,6 @@
 """Infers how the ranks of a job ended when another launcher started them, and so nobody recorded their exits."""
 
+import re
 import signal
 import time
 from contextlib import suppress
@@ -58,24 +59,44 @@ def _statuses(ranks: list[Rank]) -> list[tuple[bool, ...]]:
 
 
 def _infer_one(rank: Rank, recording: Recording, folder: Folder, alive: bool, mismatched: bool) -> None:
-    rank.exited, rank.vanished, t = None, False, rank.last_heard
+    rank.exited, rank.vanished = None, False
     if rank.run.outcome or (rank.stopped and (rank.stopped.handled or rank.stopped.signal == "SIGINT")):
         return
     rank.stopped = None
-    fault, name = _fault(rank, folder)
-    if rank.exiting:
-        rank.exited = ev.Exited(rank.number, rank.exiting.code, t=t)
-    elif name:
-        files = SourceFiles(rank.started.root if rank.started else "", local=False)
-        files.texts = recording.sources
-        stack = files.parse_fault(fault)
-        # gloo aborts on sizes that differ, and NCCL's watchdog on a long wait. Neither is this rank's own crash.
-        if name == "SIGTERM" or (name == "SIGABRT" and (rank.waits_for or mismatched)):
-            rank.stopped = ev.Stopped(name, stack, t=t)
-        else:
-            rank.exited = ev.Exited(rank.number, -signal.Signals[name], name, stack, t=t)
-    else:
+    if (exited := as_the_rank_tells(rank, recording, folder)) is None:
         rank.vanished = not alive
+    # gloo aborts on sizes that differ, and NCCL's watchdog on a long wait. Neither is this rank's own crash.
+    elif exited.signal == "SIGTERM" or (exited.signal == "SIGABRT" and (rank.waits_for or mismatched)):
+        rank.stopped = ev.Stopped(exited.signal, exited.stack, t=exited.t)
+    else:
+        rank.exited = exited
+
+
+def as_the_rank_tells(rank: Rank, recording: Recording, folder: Folder) -> ev.Exited | None:
+    """Return a rank's exit, if it called `os._exit` or a signal left its stack behind."""
+    if rank.exiting:
+        return None if rank.exiting.raised else ev.Exited(rank.number, rank.exiting.code, t=rank.last_heard)
+    fault, name = _fault(rank, folder)
+    if not name:
+        return None
+    stack = recorded_files(rank, recording).parse_fault(with_labels(fault, recording))
+    return ev.Exited(rank.number, -signal.Signals[name], name, stack, t=rank.last_heard)
+
+
+def recorded_files(rank: Rank, recording: Recording) -> SourceFiles:
+    files = SourceFiles(rank.started.root if rank.started else "", local=False)
+    files.texts = recording.sources
+    return files
+
+
+def with_labels(text: str, recording: Recording) -> str:
+    """Call the user's files in a printed stack what the recording calls them. A launched rank records no folder."""
+
+    def label(match: re.Match[str]) -> str:
+        labels = [name for name in (*recording.sources, recording.manifest.target) if match[1].endswith(f"/{name}")]
+        return f'File "{max(labels, key=len)}"' if labels and "-packages/" not in match[1] else match[0]
+
+    return text if recording.manifest.observed else re.sub(r'File "([^"\n]+)"', label, text)
 
 
 def _fault(rank: Rank, folder: Folder) -> tuple[str, str]:

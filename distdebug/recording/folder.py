@@ -15,6 +15,7 @@ import psutil
 
 from distdebug._version import __version__
 from distdebug.errors import UsageError
+from distdebug.recording.events import Status
 
 FORMAT = 2
 DEFAULT_PARENT = Path("distdebug-runs")
@@ -24,8 +25,10 @@ COMMAND = -1
 _LARGEST_MANIFEST = 2**20
 FILE_NAME = re.compile(
     r"distdebug\.json|notes\.jsonl|(launcher|rank\d{1,5})\.jsonl(\.(1-)?\d{1,12})?|command\.(log|times)|"
-    r"rank\d{1,5}\.(log|times|fault|worker-fault)"
+    r"rank\d{1,5}\.(log|times|fault|worker-fault|full)"
 )
+Loss = Literal["missing", "cut", "gap", "unwritten"]
+"""How a stream of events is incomplete. With a gap, its end is there and an earlier part is not."""
 
 
 class _Versioned(msgspec.Struct):
@@ -50,6 +53,12 @@ class Manifest(_Versioned):
     """In an export, the run to report on. 0 stands for the latest."""
     later_runs: int = 0
     """How many runs the recording holds after that one."""
+    status: Status | None = None
+    """That of the latest run, once the launcher has closed the job."""
+    open_at_export: bool = False
+    rank_losses: dict[int, Loss] = {}
+    journal_loss: Literal["missing", "cut", "gap"] | None = None
+    """In an export, these two say which of the original's files were incomplete."""
 
     @property
     def observed(self) -> bool:
@@ -110,6 +119,10 @@ class Folder:
 
     def worker_fault(self, rank: int) -> Path:
         return self._of(rank, "worker-fault")
+
+    def full(self, rank: int) -> Path:
+        """An empty file, which says that the rank could not write all its events."""
+        return self._of(rank, "full")
 
     def _of(self, rank: int, suffix: str) -> Path:
         if rank == COMMAND:

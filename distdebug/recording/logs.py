@@ -66,6 +66,13 @@ class Log:
         except OSError:
             return 0
 
+    def is_cut(self) -> bool:
+        """Whether the times file knows of output beyond the log's end."""
+        with suppress(OSError), self._times.open("rb") as file:
+            if total := os.fstat(file.fileno()).st_size // STAMP.size:
+                return STAMP.unpack(os.pread(file.fileno(), STAMP.size, (total - 1) * STAMP.size))[0] > self.size()
+        return False
+
     def read(self, start: int = 0, most: int = -1) -> bytes:
         try:
             with self._path.open("rb") as file:

@@ -7,6 +7,7 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from distdebug.recording import events as ev
 from distdebug.recording import phase_totals, signatures
 from distdebug.recording.checks import CHECK_EVENTS, Checks
 from distdebug.recording.decoding import Batch, Record
-from distdebug.recording.folder import Manifest
+from distdebug.recording.folder import Loss, Manifest
 from distdebug.recording.ops import Channel, Op
 from distdebug.recording.provenance import Provenance
 from distdebug.recording.ranks import Rank, RunState, Wait
@@ -22,6 +23,24 @@ from distdebug.recording.ranks import Rank, RunState, Wait
 SAMPLE_PERIOD = 5.0
 """Seconds between a rank's signs of life, where there is no launcher to watch it."""
 _CALL_KEYS = itertools.count()
+
+
+@dataclass
+class Damage:
+    """What a recording lacks. It is true if events are lost."""
+
+    ranks: dict[int, Loss] = field(default_factory=dict)
+    journal: Loss | None = None
+    logs: list[int] = field(default_factory=list)
+    from_log: set[int] = field(default_factory=set)
+    """The ranks whose exception is known only from their log."""
+
+    @property
+    def has_gap(self) -> bool:
+        return "gap" in self.ranks.values()
+
+    def __bool__(self) -> bool:
+        return bool(self.ranks or self.journal)
 
 
 class Recording:
@@ -61,6 +80,10 @@ class Recording:
         """When the run was interrupted or closed."""
         self.interrupted = False
         self.closed = False
+        self.abandoned = False
+        """Whether it counts as closed only because its launcher is not running here."""
+        self.concluded: ev.Concluded | None = None
+        self.damage = Damage()
 
     def clear(self) -> None:
         """Go back to before the first event, for a reader that has to start again."""
@@ -125,7 +148,10 @@ class Recording:
         elif writer is None:
             self._apply_launcher(event)
         else:
+            if isinstance(event, ev.Started) and self._is_replaced(self.ranks[writer], event):
+                self._begin(replace(self.run, fresh=True, t=event.t))
             rank = self.ranks[writer]
+            rank.latest_other = max(rank.latest_other, event.t)
             # What a rank does while it is being interrupted or closed is not part of the job.
             if not self._define(rank, event) and not (self.interrupted or self.closed):
                 self._advance(rank, event)
@@ -149,6 +175,10 @@ class Recording:
                     yield event
             except LookupError:
                 yield None
+
+    def _is_replaced(self, rank: Rank, started: ev.Started) -> bool:
+        """Whether the ranks were started again, and the launcher's record of that is lost."""
+        return bool(rank.ops and rank.started and rank.started.pid != started.pid and not self.manifest.observed)
 
     def _apply_launcher(self, event: ev.Event) -> None:
         self.provenance.add(event)
@@ -182,6 +212,8 @@ class Recording:
                     rank.phases.end_all(event.t)
                     for op in rank.unfinished.values():
                         op.given_up = event.t
+            case ev.Concluded():
+                self.concluded = event
             case ev.Closed():
                 self.closed, self.stopped_at = True, self.stopped_at or event.t
 
@@ -202,9 +234,10 @@ class Recording:
                 rank.creations.clear()
         self.run = run
         self.notices, self.checks = [], Checks()
-        self.timed_out = self.command_exit = self.order = None
+        self.timed_out = self.command_exit = self.order = self.concluded = None
+        self.damage = Damage()
         self.stopped_at = 0.0
-        self.interrupted = self.closed = False
+        self.interrupted = self.closed = self.abandoned = False
 
     def _define(self, rank: Rank, event: ev.Event) -> bool:
         """Take in an event that later ones build on, whatever becomes of the run."""

@@ -112,6 +112,8 @@ class Rank:
     """The placement at the pause before this one."""
     plans: dict[int, tuple[ev.Call, ev.Group, ev.Stack, Channel, int]] = field(default_factory=dict)
     """What all the ops of one call share, by the call's id."""
+    latest_other: float = 0.0
+    """The time of the latest event that is not an op's."""
     # Known only without a launcher.
     clock: float = 0.0
     """How far the clock of the rank's node was ahead. The rank's times have been corrected by this."""
@@ -131,6 +133,11 @@ class Rank:
         """The time of the rank's latest sign of life."""
         events = (self.started, self.run.outcome, self.run.sample)
         return max(self.alive, self.run.last_progress, *(event.t for event in events if event))
+
+    @property
+    def latest(self) -> float:
+        """How far the rank's record goes: the time of its latest event, leaving aside the ends of ops."""
+        return max(self.latest_other, self.run.last_progress)
 
     @property
     def last_stack(self) -> ev.Stack:

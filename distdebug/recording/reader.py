@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 from distdebug.errors import UsageError
-from distdebug.recording import clocks, exit_status, migrations, segments, trimming
+from distdebug.recording import clocks, damage, exit_status, migrations, segments, trimming
 from distdebug.recording.decoding import DAMAGED, Batch, Record, decode
 from distdebug.recording.events import Closed, Configured, Event, Interrupted, RunStarted
 from distdebug.recording.folder import Folder
@@ -139,18 +139,24 @@ class Reader:
     def _rank_tail(self, rank: int) -> _Tail:
         return self._tail(self.folder.events(rank), rank)
 
-    def poll(self) -> bool:
-        """Bring the recording up to date. Returns whether anything was new."""
-        version, manifest = self.recording.version, self.recording.manifest
+    def poll(self, unwritten: Iterable[tuple[int, Event]] = ()) -> bool:
+        """Bring the recording up to date, also with what ranks could not write. Returns whether anything was new."""
+        version, manifest, was_closed = self.recording.version, self.recording.manifest, self.recording.closed
         # Processes are checked first, so that whatever one wrote before it ended is read below.
         if manifest.observed:
             running, self.recording.closed = exit_status.running_ranks(self.recording), False
             self._read()
             exit_status.infer(self.recording, self.folder, running)
         else:
-            abandoned = not self._live and not manifest.launcher_is_alive()
+            # A kernel outlives its jobs. The status is good only for the first poll, since a restart takes it back.
+            abandoned = not self._live and (bool(manifest.status and not version) or not manifest.launcher_is_alive())
             self._read()
+            for rank, event in unwritten:
+                self._apply(self._ranks[rank], [event])
+            self.recording.abandoned |= abandoned and not self.recording.closed
             self.recording.closed |= abandoned
+        if not self._live and (self.recording.version > version or not (was_closed and self.recording.closed)):
+            damage.inspect(self.recording, self.folder)
         if self._live and self.recording.version > version:
             trimming.trim(self.recording)
         return self.recording.version > version

@@ -3,7 +3,7 @@
 `rank0.jsonl` is the start, and is never shortened. `rank0.jsonl.7` and `rank0.jsonl.8` are the latest segments, and
 `rank0.jsonl.1-6` is the summary of those before them. A summary appears under its name only once it is whole, and what
 it replaces is deleted only then. So whenever a writer is killed, the newest summary and the segments after it are all
-there is to read.
+there is to read. Each file but the last is given an empty line when it is done, by which a cut one is known.
 """
 
 import io
@@ -13,16 +13,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from distdebug.recording.decoding import DAMAGED
 from distdebug.recording.summary import summarize
 
+END = b"\n"
 _PART = re.compile(r"(.+\.jsonl)\.(1-)?([1-9]\d{0,11})")
 _WHOLE_SEGMENTS = 2
 _SHORT_BLOCK = 2**14
 """A rank's main thread waits for the GIL while a block is decoded."""
 _TRIES = 5
+_LONGEST_AFTER_END = 2**24
 
 
 class Overtaken(Exception):
@@ -73,6 +76,34 @@ def _summary(first: Path, last: int) -> Path:
     return Path(f"{first}.1-{last}")
 
 
+def has_gap(first: Path, parts: Parts) -> bool:
+    """Whether a file before the last is missing or cut short. What a summary replaces is no gap."""
+    paths = [first, *[_summary(first, parts.summarized)] * bool(parts.summaries)]
+    later = (segment(first, number) for number in range(parts.summarized + 1, parts.latest))
+    if not parts.latest or all(map(_is_done, chain(paths, later))):
+        return False
+    return (now := parts_of(first)).summarized == parts.summarized or has_gap(first, now)  # the writer has gone on
+
+
+def is_cut(first: Path, parts: Parts) -> bool:
+    """Whether the last file is missing, or ends in half a record."""
+    end = _last_bytes(segment(first, parts.latest), 2)
+    is_followed = end == b"\n" + END or (parts.summaries and parts.latest < parts.summarized + _WHOLE_SEGMENTS)
+    return bool(is_followed) or end[-1:] not in (b"", b"\n")
+
+
+def _is_done(path: Path) -> bool:
+    # Another thread's events can follow the empty line.
+    return any(b"\n" + END in _last_bytes(path, most) for most in (2, _LONGEST_AFTER_END))
+
+
+def _last_bytes(path: Path, most: int) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - most, 0))
+        return file.read(most)
+    return b""
+
+
 def whole_lines(first: Path) -> Iterator[bytes]:
     """Yield all that is left of a stream, in order."""
     parts = parts_of(first)
@@ -91,10 +122,10 @@ def shorten(first: Path, rank: int, budget: float) -> None:
         return
     sources = [_summary(first, parts.summarized)] if parts.summaries else []
     sources += (segment(first, number) for number in old)
-    lost = DAMAGED * (old[-1] - parts.summarized > len(old))
+    lost = DAMAGED * (old[-1] - parts.summarized > len(old) or not all(map(_is_done, sources)))
     draft = Path(f"{first}.draft")
     with draft.open("wb") as file:
-        file.write(lost + summarize(_blocks([first]), _blocks(sources), rank, budget))
+        file.write((lost + summarize(_blocks([first]), _blocks(sources), rank, budget) or b"\n") + END)
         file.flush()
         os.fsync(file.fileno())
     draft.replace(_summary(first, old[-1]))

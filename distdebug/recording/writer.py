@@ -41,7 +41,8 @@ class EventWriter:
 
     def write(self, event: Event) -> None:
         try:
-            written = os.write(self._fd, msgspec.json.encode(event) + b"\n")
+            if (written := os.write(self._fd, line := msgspec.json.encode(event) + b"\n")) < len(line):
+                raise OSError("only a part of the event was written")
         except OSError as error:  # a full disk must not stop the job
             self.error = OSError(*error.args)  # a copy, since its traceback would keep the job's tensors alive
         except UnicodeEncodeError:
@@ -56,6 +57,7 @@ class EventWriter:
             return
         self._room, self._has_rotated = self._limit * _SEGMENT, True
         with _shortening, suppress(OSError):  # waits for the previous summary, which a disk may have held up
+            os.write(self._fd, segments.END)
             fd = open_for_append(segments.segment(self._path, self._segment + 1))
             try:
                 os.dup2(fd, self._fd, inheritable=False)  # in one step, for the threads that are writing

@@ -12,7 +12,7 @@ from distdebug.recording.events import Noted, user_frames
 from distdebug.recording.model import Recording
 from distdebug.text.controls import all_visible
 from distdebug.text.words import capital, columns, count, group_ranks, listing, paragraphs, shorten, size, who
-from distdebug.views import stepping, tracks
+from distdebug.views import damage, stepping, tracks
 from distdebug.views.display import View
 from distdebug.views.fsdp import Fsdp
 from distdebug.views.markdown import prose
@@ -45,6 +45,12 @@ class Report(View):
     """The results' reprs, made on the ranks, because one that fails or blocks here would take the report with it."""
     _output: str = field(default="", compare=False)
     """What the ranks printed during the step that returned this report."""
+    _headline: str = field(default="", compare=False)
+    """Takes the place of the status's own, if the recording stops short."""
+
+    @property
+    def _is_inconclusive(self) -> bool:
+        return self._headline == damage.UNKNOWN_END
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as `--json` writes it."""
@@ -65,7 +71,7 @@ class Report(View):
         if self.status == "interrupted" and findings and self.findings[0].severity == "error":
             findings = [f"Before that: {self.findings[0].summary}"]
         headline = {"ok": "Finished.", "running": "Still running.", "interrupted": "Interrupted."}.get(self.status)
-        headline = None if self._preface == _DUMPS else headline
+        headline = None if self._preface == _DUMPS else self._headline or headline
         shown = {rank: shorten(text, 200) for rank, text in self._reprs.items() if text not in ("None", "")}
         results = "\n".join(f"{capital(who(ranks))} returned {text}" for ranks, text in group_ranks(shown)[:8])
         opening = results if self.status == "ok" else self._preface
@@ -89,6 +95,7 @@ def setup(recording: Recording) -> str:
 def notes(recording: Recording, status: Status, now: float) -> list[str]:
     found = [*stepping.goal_notes(recording, status), *dict.fromkeys(text for _, text in recording.notices)]
     found += [f"{name} has {count(n, 'damaged record')}; the rest is shown." for name, n in recording.damaged.items()]
+    found += damage.notes(recording, status)
     if recording.unknown:
         skipped = f"{count(recording.unknown.total(), 'record')} ({listing(sorted(recording.unknown), 3)})"
         found.append(f"A later release of distdebug wrote {skipped} that this one skips: upgrade to see everything.")
@@ -109,6 +116,11 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
     found += [_what_was_dropped(recording)] if recording.dropped and recording.trimmed else []
     found += _of_running_command(recording, now) if status == "running" and recording.run.is_command else []
     found += map(_annotation, recording.annotations)
+    if set(recording.damage.ranks.values()) - {"gap"}:  # who seems to wait for whom may be long out of date
+        return found
+    is_cut_off = recording.abandoned and not recording.interrupted and (status == "interrupted" or recording.damage)
+    if is_cut_off or (recording.damage.has_gap and status == "hung"):
+        return found + [f"Last seen: {it}" for it in _last_waits(recording)]
     if status == "interrupted" and recording.stopped_at:
         return found + [f"Last seen before the stop: {it}" for it in live_waits(recording, recording.stopped_at)]
     return found + (live_waits(recording, now) if status == "running" else [])
@@ -123,6 +135,13 @@ def _what_was_dropped(recording: Recording) -> str:
         f"counts, checks and a coarse timeline.{of_run * bool(ops or steps)} "
         'With recording_limit="unlimited", the files keep everything.'
     )
+
+
+def _last_waits(recording: Recording) -> Iterator[str]:
+    for stall in waits.stalls(recording)[:8]:
+        op = recording.ranks[stall.waiting[0]].waits_for[0]
+        if set(stall.awaited).isdisjoint(stall.waiting):
+            yield f"{who(stall.waiting)} waited for {who(stall.awaited)}, in {op.call.op}{describe.at(op.stack)}."
 
 
 def earlier_faults(recording: Recording) -> list[str]:
@@ -162,7 +181,7 @@ def _without_launcher(recording: Recording, status: Status) -> Iterator[str]:
     for ranks, error in group_ranks(errors, lambda it: describe.innermost(it.stack))[:3] if unexplained else ():
         if lost_peer(error):
             yield f"{capital(who(ranks))} lost a peer{describe.at(error.stack)}: {describe.headline(error)}"
-    gone = [rank.number for rank in recording.ranks if rank.vanished]
+    gone = [rank.number for rank in recording.ranks if rank.vanished and rank.number not in recording.damage.ranks]
     if gone and (len(gone) == len(recording.recorded) or status != "failed"):
         yield f"The record of {who(gone)} just stops, as after SIGKILL, or in a copy of a job that still runs."
     places = {user_frames(it.stack) or it.stack for rank in recording.ranks if (it := rank.run.sample)}

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from distdebug.recording.model import Recording
 from distdebug.recording.reader import Reader, collector_paused
 from distdebug.text.controls import visible
 from distdebug.text.words import paragraphs
-from distdebug.views import report, stacks, timeline
+from distdebug.views import damage, report, stacks, timeline
 from distdebug.views.display import AnyView, labelled
 from distdebug.views.fsdp import Fsdp
 from distdebug.views.placement import Placement
@@ -61,9 +62,19 @@ class Session:
     def refresh(self, *, force: bool = False) -> None:
         with self.changed:
             was_closed = self.recording.closed
-            if self.reader.poll() or force or self.recording.closed != was_closed or self._may_change_with_time():
+            is_new = self.reader.poll(self._take_unwritten())
+            if is_new or force or self.recording.closed != was_closed or self._may_change_with_time():
                 self.verdict = self._diagnose()
+                if self.verdict.status != "running":
+                    self._on_settled()
                 self.changed.notify_all()
+
+    def _take_unwritten(self) -> list[tuple[int, ev.Event]]:
+        """Return the events that ranks have sent since the last call, because they could not write them."""
+        return []
+
+    def _on_settled(self) -> None:
+        """Called before anybody hears of a verdict other than "running"."""
 
     def _may_change_with_time(self) -> bool:
         """A launcher records its timeouts, so there only a finding or a pause can ripen without a new event."""
@@ -116,13 +127,14 @@ class Session:
                 details = report.pause_details(recording) if verdict.status == "paused" else ""
                 preface = paragraphs(report.preface(recording, verdict.status), details)
             notes += list(self._failures.values())
+            explained = any(finding.severity == "error" for finding in verdict.findings)
+            headline = damage.headline(recording, verdict.status, explained=explained)
             outcomes = {rank.number: rank.run.outcome for rank in recording.ranks if with_results}
             gpus, context = recording.manifest.simulated_gpus, self.context()
         reprs = {rank: outcome.result for rank, outcome in outcomes.items() if isinstance(outcome, ev.Finished)}
         results = self._results(reprs)
-        return self.labelled(
-            report.Report(verdict.status, verdict.findings, results, notes, gpus, preface, context, reprs)
-        )
+        made = report.Report(verdict.status, verdict.findings, results, notes, gpus, preface, context, reprs)
+        return self.labelled(replace(made, _headline=headline))
 
     def _results(self, reprs: dict[int, str]) -> dict[int, Any]:
         return dict(reprs)

@@ -7,6 +7,10 @@ from msgspec import Struct, field
 from distdebug.recording.events.provenance import Recipe
 from distdebug.recording.events.values import Event, Memory, Retention, Stack
 
+Status = Literal["running", "ok", "failed", "hung", "paused", "interrupted"]
+Family = Literal["crash", "desync", "deadlock", "stuck", "device", "silent", "slow"]
+Severity = Literal["error", "warning", "info"]
+
 
 class RunStarted(Event):
     """The launch's target, or one cell, was handed to some ranks."""
@@ -128,3 +132,24 @@ class InterruptFailed(Event):
 
 class Closed(Event):
     pass
+
+
+class Conclusion(Struct, frozen=True):
+    """A finding without its evidence."""
+
+    family: Family
+    rule: str
+    severity: Severity
+    ranks: list[int]
+    summary: str
+    hint: str
+    places: list[tuple[str, int]]
+
+
+class Concluded(Event):
+    """The launcher's verdict on the run. It is used only if a rank's file turns out to be incomplete."""
+
+    status: Status
+    findings: tuple[Conclusion, ...]
+    latest: dict[int, float]
+    """The time of each rank's latest event, by which a file that was cut between two records is known."""

@@ -104,8 +104,10 @@ def test_any_value_in_any_field_of_events(name, random, value):
     check_damaged(name, file)
 
 
-@pytest.mark.xfail(strict=True, reason="the reader drops what ranks wrote outside the launcher's times, with no note")
-@pytest.mark.parametrize(("event", "seconds"), [("RunStarted", 3600), ("Closed", -3600)])
+DROPPED = pytest.mark.xfail(strict=True, reason="the reader drops what ranks wrote after the close, with no note")
+
+
+@pytest.mark.parametrize(("event", "seconds"), [("RunStarted", 3600), pytest.param("Closed", -3600, marks=DROPPED)])
 def test_a_wrong_time_from_the_launcher_loses_no_op_without_a_note(event, seconds):
     file = copy_of("format-1", Random(0), "launcher.jsonl")
     write_records(file, [it | {"t": it["t"] + seconds * (it["event"] == event)} for it in read_records(file)])

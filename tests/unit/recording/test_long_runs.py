@@ -306,6 +306,28 @@ def test_a_lost_segment_is_damage():
     assert list(read(folder).damaged) == ["rank1.jsonl"]
 
 
+@pytest.mark.parametrize("fault", ["none", "batches", "crash"])
+def test_a_segment_that_is_cut_or_deleted_is_named_and_gets_nobody_blamed(fault):
+    job = Training(1).run(fault)
+    job.add(LAUNCHER, ev.Closed())
+    folder = job.write("cut", LIMIT)
+    whole = distdebug.load(folder.path).report()
+    *earlier, last = sorted(
+        folder.path.glob("rank1.jsonl*"),
+        key=lambda path: (path.suffix != ".jsonl", "-" not in path.name, len(path.name), path.name),
+    )
+    for file in (*earlier, last):
+        data = file.read_bytes()
+        between_records = data[: data.index(b"\n", len(data) // 2) + 1]
+        for version in (None, between_records[:-1], *[between_records] * (file != last)):
+            file.unlink() if version is None else file.write_bytes(version)
+            report = distdebug.load(folder.path).report()
+            file.write_bytes(data)
+            assert any("the record of rank 1 is incomplete" in note for note in report.notes), file
+            assert {it.summary for it in report.findings} <= {it.summary for it in whole.findings}, report
+            assert report.status == whole.status or "does not show how the run ended" in str(report), report
+
+
 @pytest.mark.parametrize("format", [1, 2])
 def test_a_recording_over_the_readers_limit_is_read_with_a_summary_of_its_middle(format, monkeypatch):
     job = Training(1).run("batches")

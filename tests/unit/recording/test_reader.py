@@ -25,11 +25,13 @@ def test_format_1_opens_whole(sample):
     assert "backward()" in str(job.stacks())
 
 
-def test_a_torn_last_record_is_left_out(sample):
+def test_a_torn_last_record_is_left_out_with_a_note(sample):
     before = distdebug.load(sample).report()
     with (sample / "rank0.jsonl").open("ab") as file:
         file.write(b'{"event":"Issued","id":9')
-    assert distdebug.load(sample).report() == before
+    after = distdebug.load(sample).report()
+    assert (after.status, after.findings) == (before.status, before.findings)
+    assert after.notes == ["rank0.jsonl is cut short, so the record of rank 0 is incomplete."]
 
 
 def test_damage_is_named_and_the_rest_is_shown(sample):
