@@ -65,6 +65,7 @@ class Attempt(WorkerGroup):
     def __init__(self, command: Command, first: Claim | None, infer_exit: Callable[[int], int]) -> None:
         super().__init__()
         self.first = first
+        self.outputs = command.outputs
         self._command = command
         self._infer_exit = infer_exit
         self.ranks = [self._place(rank) for rank in range(first.world_size if first else 1)]

@@ -18,10 +18,12 @@ from typing import Any
 import psutil
 
 from distdebug.errors import UsageError
-from distdebug.launcher.workers import environment_under_debugger, new_lifeline
+from distdebug.launcher.lifelines import new_lifeline
+from distdebug.launcher.output import Collector
+from distdebug.launcher.temporary import Janitor
+from distdebug.launcher.workers import environment_under_debugger
 from distdebug.options import Options
 from distdebug.rank import claims
-from distdebug.rank.output import LogClock
 from distdebug.recording.folder import COMMAND, Folder
 
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
@@ -68,13 +70,15 @@ class Command:
         """By process id, as the supervisor or a rank's parent has reported them."""
         self.is_gone = False
         """Whether every process under the command has ended."""
-        self.clock = LogClock(folder, COMMAND)
-        self.clock.stamp()
+        output = Collector(folder, COMMAND)
+        self.outputs = [output]
+        """The command's own, and then one for each process that has been given a rank."""
         self._pid: int | None = None
         self._serve = serve
         # Only its owner can enter this folder, and so reach the socket.
         fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
         self.meeting_place = tempfile.mkdtemp(prefix="distdebug-", dir=None if fits else "/tmp")
+        self._janitor = Janitor(self.meeting_place)
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.setblocking(True)
         self._listener.bind(claims.socket_path(self.meeting_place))
@@ -86,12 +90,13 @@ class Command:
             [sys.executable, "-I", "-S", _SUPERVISOR, *map(str, pipes), Path(psutil.__file__).parents[1], *words],
             env=self._environment(options),
             stdin=subprocess.DEVNULL,
-            stdout=self.clock.log,
-            stderr=self.clock.log,
+            stdout=output.writer.fileno(),
+            stderr=output.writer.fileno(),
             pass_fds=pipes,
             start_new_session=True,  # out of reach of Ctrl-C and Jupyter's stop button
         )
         their_lifeline.close()
+        output.writer.close()
         os.close(their_reports)
         threading.Thread(target=self._read_reports, args=(reports, on_exit), daemon=True).start()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -148,8 +153,9 @@ class Command:
             self._supervisor.wait(10)
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # wakes the thread that accepts, where close() would not
-        self.clock.close()
-        shutil.rmtree(self.meeting_place, ignore_errors=True)
+        for output in self.outputs:
+            output.finish()
+        self._janitor.remove()
 
 
 def _peer_pid(client: socket.socket) -> int:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import tempfile
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from distdebug.launcher.comparing import compared
 from distdebug.launcher.session import LiveSession
 from distdebug.launcher.stacks import SpyError, py_spy
 from distdebug.launcher.targets import checked_code
+from distdebug.launcher.temporary import temporary_folder
 from distdebug.rank import protocol as p
 from distdebug.rank.shipping import unwrap
 from distdebug.recording.events import Stack
@@ -81,7 +81,7 @@ def profile(session: LiveSession, seconds: float, ranks: Ranks) -> Profile:
 
 
 def _record(pid: int, seconds: int) -> str:
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_folder() as folder:
         output = Path(folder, "stacks")
         flags = ["--format=raw", "--threads", "--idle", "--nonblocking", "--full-filenames", "--rate=50"]
         py_spy(["record", *flags, f"--duration={seconds}", f"--pid={pid}", f"--output={output}"], seconds + 30)

@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 import psutil
 
 from distdebug.diagnose.waits import Stall, Standstill, is_spinning, stalls, standstill
-from distdebug.launcher import machine
+from distdebug.launcher import concluding, machine
 from distdebug.launcher.idleness import Idleness
 from distdebug.launcher.stacks import StackTaker
 from distdebug.launcher.workers import WorkerGroup
@@ -27,6 +27,11 @@ _SHORTEST_STANDSTILL = 3.0
 """Over less time, ranks that only get no turn on a crowded machine would look idle."""
 _STILL_FOR = 5.0
 """With no `hang_timeout`, how long all ranks have to be idle before the report says where they are."""
+_LOST_EVENTS = (
+    "The recording on disk is incomplete: the disk is full, a file is at its size limit, or the folder is gone. "
+    "The ranks told the launcher directly instead."
+)
+_LOST_OUTPUT = "Some output is lost, because its log could not be written."
 
 
 class Monitor:
@@ -48,6 +53,7 @@ class Monitor:
         self._on_tick = on_tick
         self._stopped = threading.Event()
         self._exited: set[int] = set()
+        self._has_restored = False
         self._memory: dict[int, tuple[int, int]] = {}
         """By rank, the first resident size and the recent peak, to explain a kill for lack of memory."""
         self._available = machine.available_memory()
@@ -109,7 +115,24 @@ class Monitor:
                 moot = recording.ranks[rank].run.outcome or recording.interrupted or self._stopped.is_set()
                 if outcome.ending and not moot:
                     self._session.reader.restore(rank, outcome.ending)
-                    self._append(ev.Notice("The recording is incomplete: its disk is full, or its folder is gone."))
+                    self._has_restored = True
+                    self._session.refresh(force=True)
+            self._report_losses()
+
+    def _report_losses(self) -> None:
+        """Say what could not be written. The files no longer give the verdict then, so that is recorded as well."""
+        recording, status = self._recording, self._session.verdict.status
+        lost_events = self._has_restored or any(worker.cannot_write for worker in self._workers.ranks)
+        lost_output = any(output.has_lost_output for output in self._workers.outputs)
+        for is_lost, text in ((lost_events, _LOST_EVENTS), (lost_output, _LOST_OUTPUT)):
+            if is_lost and (None, text) not in recording.notices:
+                self._append(ev.Notice(text))
+        if (
+            lost_events
+            and not self._stopped.is_set()
+            and not (recording.concluded and recording.concluded.status == status)
+        ):
+            concluding.record(self._session)
 
     def _measure_memory(self) -> None:
         self._available = machine.available_memory()

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from distdebug.errors import UsageError, shown_as
-from distdebug.launcher import breakpoints, definitions, interrupting, machine, repro, targets
+from distdebug.launcher import breakpoints, concluding, definitions, interrupting, machine, repro, targets
 from distdebug.launcher.monitor import Monitor
 from distdebug.launcher.stacks import StackTaker
 from distdebug.launcher.workers import LaunchedWorkers, WorkerGroup, gather
@@ -42,6 +42,8 @@ class LiveSession(Session):
     """Starts the ranks in the background. With a `target` they run it, and without one they wait for cells."""
 
     workers: WorkerGroup
+    _is_following = False
+    """Whether `workers` are the ranks of the recording's latest run."""
     after_step: Callable[[], None] | None = None
     """Shows what a paused `%%ranks` cell has displayed during a step."""
     joins_at_exit = False
@@ -86,10 +88,19 @@ class LiveSession(Session):
         self._start_monitor()
 
     def _start_monitor(self) -> None:
+        self._is_following = True
         self._monitor = Monitor(self, self.workers, self.stack_taker, self.options.hang_timeout, self._on_tick)
 
     def _on_tick(self) -> None:
         self._close_if_finished()
+
+    def _take_unwritten(self) -> list[tuple[int, ev.Event]]:
+        queues = enumerate(worker.unwritten for worker in self.workers.ranks) if self._is_following else ()
+        return [(rank, queue.popleft()) for rank, queue in queues for _ in range(len(queue))]
+
+    def _on_settled(self) -> None:
+        for output in self.workers.outputs if self._is_following else ():
+            output.catch_up()
 
     @property
     def _all_ranks(self) -> tuple[int, ...]:
@@ -328,6 +339,7 @@ class LiveSession(Session):
             except UsageError as error:
                 problem = ev.Notice(f"The restart runs the old code, as it was first launched. {error}")
             self.close()
+            concluding.set_status(self.folder, None)
             self.restarts += 1
             for rank in self._all_ranks:
                 write_line(self.folder, rank, _RESTARTED)
@@ -347,6 +359,9 @@ class LiveSession(Session):
             self._monitor.stop()
             with self.guard("recording"):
                 self.append(ev.Closed())
+                concluding.record(self)
+                concluding.set_status(self.folder, self.verdict.status)
+            self._is_following = False
             self.workers.end(grace)
             open_jobs.remove(self)
 

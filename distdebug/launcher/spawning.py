@@ -18,6 +18,8 @@ from multiprocessing import context, forkserver, popen_forkserver, reduction, re
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from distdebug.launcher.temporary import Janitor
+
 # Read when the interpreter starts or torch is imported, so a warm server serves only the values it began with.
 _READ_AT_IMPORT = (
     *("PYTHON", "LD_", "MALLOC_", "LANG", "LC_", "TZ"),
@@ -69,6 +71,13 @@ def _servers_for(env: Mapping[str, str], nproc: int) -> list[Any]:
             os.close(oldest._forkserver_alive_fd)
             threading.Thread(target=_reap, args=(oldest._forkserver_pid,), daemon=True).start()
     return servers
+
+
+def _make_temporary_folder() -> None:
+    """multiprocessing keeps the servers' and the ranks' sockets in a folder, which it removes only at a normal exit."""
+    if not multiprocessing.current_process()._config.get("tempdir"):  # type: ignore[attr-defined]
+        janitor = Janitor(util.get_temp_dir())
+        util.Finalize(None, janitor.remove, exitpriority=-101)  # after multiprocessing's own removal
 
 
 def _reap(pid: int) -> None:
@@ -141,6 +150,7 @@ class Spawner:
             "authkey": multiprocessing.current_process().authkey,
         }
         with _lock:
+            _make_temporary_folder()
             # The tracker removes the semaphores of killed ranks, which is its job and needs no warning.
             with _as_launcher({"PYTHONWARNINGS": "ignore:resource_tracker"}):
                 resource_tracker.ensure_running()

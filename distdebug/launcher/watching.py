@@ -14,6 +14,7 @@ from distdebug.diagnose import rendezvous, waits
 from distdebug.errors import UsageError
 from distdebug.launcher.attempt import Attempt
 from distdebug.launcher.command import Command, words_of
+from distdebug.launcher.output import Collector
 from distdebug.launcher.session import LiveSession
 from distdebug.options import MOST_RANKS, Options
 from distdebug.rank import channel
@@ -55,6 +56,7 @@ class WatchSession(LiveSession):
             self._begin_attempt(None)
 
     def _begin_attempt(self, first: Claim | None) -> None:
+        self._is_following = False
         self.workers = Attempt(self._command, first, self._infer_exit)
         ranks, recipe = range(len(self.workers.ranks)), ev.Recipe("command", args=tuple(map(printable, self._words)))
         self._recovered, self.frame_depth, self._copied = False, 0, {}
@@ -159,10 +161,13 @@ class WatchSession(LiveSession):
     def _admit(self, connection: Connection, process: psutil.Process, claim: Claim, rank: int) -> None:
         worker, run, home = self.workers.seat(rank, process, claim), self.recording.run.run, self._command.meeting_place
         Path(rank_marker(home, process.pid)).touch()
-        setup = p.Setup(rank, replace(self.options, nproc=self.nproc), self.folder, {}, 0, self._epoch)
+        pipes, output = [each.identity for each in self._command.outputs], Collector(self.folder, rank)
+        self._command.outputs.append(output)
+        options = replace(self.options, nproc=self.nproc)
+        setup = p.Setup(rank, options, self.folder, {}, 0, self._epoch, (output.reader, output.writer))
         files = (os.path.join(home, f"{name}-{run}") for name in ("signatures", "store"))
-        with worker.their_control as control:
-            channel.send(connection, p.Admission(setup, control, run, self.workers.root, os.getpid(), *files))
+        with worker.their_control as control, output.writer:
+            channel.send(connection, p.Admission(setup, control, run, self.workers.root, os.getpid(), pipes, *files))
 
     def _infer_exit(self, rank: int) -> int:
         return exit_status.likely_code(self.recording.ranks[rank], self.folder)
@@ -172,7 +177,6 @@ class WatchSession(LiveSession):
     def _on_tick(self) -> None:
         with self.read() as recording:
             if not self._closed and recording.run.is_command and not recording.interrupted:
-                self._command.clock.look()
                 self._release_ranks()
                 self._record_commands_exit()
                 self._time_rendezvous()
@@ -201,6 +205,7 @@ class WatchSession(LiveSession):
             return
         # A shell script may exit and leave ranks behind that have yet to join.
         if code or command.is_gone or len(joined) == len(ranks):
+            command.outputs[0].catch_up()
             lines = Log(self.folder, COMMAND).tail(_LINES_OF_OUTPUT) if code else []
             output = printable("\n".join(without_escapes(line.text) for line in lines))
             stack = self.stack_taker().files.parse_traceback(output.rpartition("Traceback (most recent")[2])

@@ -10,7 +10,6 @@ import tempfile
 import threading
 import time
 import uuid
-import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,10 +23,13 @@ from typing import Any
 
 import psutil
 
+from distdebug.launcher.lifelines import new_lifeline
+from distdebug.launcher.output import Collector
 from distdebug.launcher.spawning import Spawner
 from distdebug.options import Options
 from distdebug.rank import channel, entry
 from distdebug.rank import protocol as p
+from distdebug.recording.events import Event
 from distdebug.recording.folder import Folder
 from distdebug.recording.sources import LIBRARIES
 
@@ -36,23 +38,6 @@ STORE_PORT = "PET_MASTER_PORT"
 _TORCHRUN_ONLY = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 """How the variables begin that torchrun sets and `torch.multiprocessing.spawn` does not."""
 _MOST_UNTAKEN_DISPLAYS = 10_000
-_lifelines: "weakref.WeakSet[Connection]" = weakref.WeakSet()
-
-
-def _drop_lifelines() -> None:
-    """Close the lifelines in a fork of the notebook, which would keep the ranks alive after the notebook has died."""
-    for lifeline in list(_lifelines):
-        lifeline.close()
-
-
-os.register_at_fork(after_in_child=_drop_lifelines)
-
-
-def new_lifeline() -> "tuple[Connection, Connection]":
-    """Return a child's end of a pipe, and the launcher's, which no fork of the launcher keeps open."""
-    theirs, ours = Pipe(duplex=False)
-    _lifelines.add(ours)
-    return theirs, ours
 
 
 class Child:
@@ -124,6 +109,9 @@ class Worker(Child):
         self.shown: deque[p.Shown | p.Cleared] = deque(maxlen=_MOST_UNTAKEN_DISPLAYS)
         """What the latest run has displayed, and its cell has yet to take."""
         self.claimed: tuple[str, ...] = ()
+        self.unwritten: deque[Event] = deque()
+        """The events that the rank could not write, and the session has yet to take."""
+        self.cannot_write = False
         self._threads = [threading.Thread(target=loop, daemon=True) for loop in (self._send, self._receive)]
         for thread in self._threads:
             thread.start()
@@ -155,6 +143,9 @@ class Worker(Child):
                     self._on_reply()
                 elif isinstance(value, p.Claimed):
                     self.claimed = value.paths
+                elif isinstance(value, Event):
+                    self.cannot_write = True
+                    self.unwritten.append(value)
                 else:
                     self.shown.append(value)
         self._gone = True
@@ -187,6 +178,7 @@ class WorkerGroup(ABC):
         """Set whenever a rank replies or ends."""
         self.started = threading.Event()
         self.start_error: Exception | None = None
+        self.outputs: list[Collector] = []
 
     def processes(self) -> dict[int, psutil.Process]:
         """Return the ranks' processes that have started and are not known to have ended."""
@@ -233,10 +225,12 @@ class LaunchedWorkers(WorkerGroup):
                     own |= _sharing(number, self._shared_gpus) if self._shared_gpus else {}
                     if self._spawned:
                         own = {name: value for name, value in own.items() if not name.startswith(_TORCHRUN_ONLY)}
-                    setup = p.Setup(number, options, folder, env | own, port, epoch)
-                    self._start_one(
-                        rank, spawner.for_rank(number), entry.run_rank, setup, rank.their_control, signatures
-                    )
+                    self.outputs.append(output := Collector(folder, number))
+                    setup = p.Setup(number, options, folder, env | own, port, epoch, (output.reader, output.writer))
+                    with output.writer:
+                        self._start_one(
+                            rank, spawner.for_rank(number), entry.run_rank, setup, rank.their_control, signatures
+                        )
         except Exception as error:
             self.start_error = None if self._ending else error
         finally:
@@ -265,6 +259,8 @@ class LaunchedWorkers(WorkerGroup):
             child.poll(timeout=3)
         for rank in self.ranks:
             rank.hang_up()
+        for output in self.outputs:
+            output.finish()
 
 
 def _environment(options: Options, spawned: bool) -> dict[str, str]:

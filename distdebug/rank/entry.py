@@ -18,7 +18,7 @@ _PR_SET_PTRACER = 0x59616D61
 def run_rank(setup: Setup, control: Connection, signatures: Connection, lifeline: Connection) -> None:
     """`signatures` is a file. It comes as a Connection because multiprocessing knows how to hand those over."""
     _die_with_launcher(lifeline)
-    clock = capture(setup.folder, setup.rank)
+    output = capture(setup.folder, setup.rank, *setup.output)
     os.environ.clear()
     os.environ.update(setup.env)
     if launcher := multiprocessing.parent_process():
@@ -26,7 +26,7 @@ def run_rank(setup: Setup, control: Connection, signatures: Connection, lifeline
     _become_main_process()
     from distdebug.rank.server import Server
 
-    Server(setup, control, signatures.fileno(), clock).serve()
+    Server(setup, control, signatures.fileno(), output).serve()
 
 
 def run_store(listener: Connection, port: int, lifeline: Connection) -> None:

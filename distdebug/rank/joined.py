@@ -11,15 +11,15 @@ from distdebug.probes.c10d.groups import Groups
 from distdebug.rank import failures, targets
 from distdebug.rank import protocol as p
 from distdebug.rank.endings import UnseenExit
-from distdebug.rank.output import LogClock
+from distdebug.rank.output import RankOutput
 from distdebug.rank.server import Server
 from distdebug.recording import events as ev
 
 
 class JoinedServer(Server):
-    def __init__(self, admission: p.Admission, clock: LogClock) -> None:
+    def __init__(self, admission: p.Admission, output: RankOutput) -> None:
         signatures = os.open(admission.signatures, os.O_RDWR | os.O_CREAT, 0o600)
-        super().__init__(admission.setup, admission.control, signatures, clock, admission.root)
+        super().__init__(admission.setup, admission.control, signatures, output, admission.root)
         self._rendezvous.file = admission.store
         self._run = admission.run
         self._is_meeting = False

@@ -20,7 +20,7 @@ from distdebug.rank.claims import Claim, socket_path
 from distdebug.rank.entry import allow_py_spy
 from distdebug.rank.import_hooks import after_import
 from distdebug.rank.init_arguments import rendezvous_of
-from distdebug.rank.output import LogClock, take_over
+from distdebug.rank.output import RankOutput, take_over
 from distdebug.recording import events as ev
 from distdebug.recording.writer import EventWriter
 
@@ -34,7 +34,7 @@ class Member:
         self._pid = os.getpid()
         self._claim: Claim | None = None
         """The claim that the job has accepted."""
-        self._unserved: tuple[p.Admission, LogClock] | None = None
+        self._unserved: tuple[p.Admission, RankOutput] | None = None
         self._server: JoinedServer | None = None
         self._program: endings.Program | None = None
         self._exit: BaseException | None = None
@@ -53,7 +53,8 @@ class Member:
         os.set_inheritable(admission.control.fileno(), False)
         allow_py_spy(admission.launcher)
         self._claim = claim
-        self._unserved = admission, take_over(admission.setup.folder, admission.setup.rank)
+        setup = admission.setup
+        self._unserved = admission, take_over(setup.folder, setup.rank, admission.pipes, *setup.output)
         if self._program is None:
             self._program = endings.Program()
             self._hold_failed_scripts()
@@ -67,12 +68,12 @@ class Member:
 
     def _serve(self, _torch: object) -> None:
         if self._unserved and self._claim and self._program and os.getpid() == self._pid:
-            (admission, clock), self._unserved = self._unserved, None
+            (admission, output), self._unserved = self._unserved, None
             self._program.find()
             try:
                 from distdebug.rank.joined import JoinedServer
 
-                server = JoinedServer(admission, clock)
+                server = JoinedServer(admission, output)
                 # Probes cannot be taken out again, so they wait until it is certain which rank this is.
                 server.follow(with_probes=self._claim.certain)
                 self._server = server

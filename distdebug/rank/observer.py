@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -27,12 +28,12 @@ from distdebug.probes.recorder import Recorder
 from distdebug.rank import failures
 from distdebug.rank.output import copy_python_output
 from distdebug.rank.protocol import THREAD_PREFIX
+from distdebug.rank.unwritten import RelayingWriter
 from distdebug.recording import attempts, environment, nvml
 from distdebug.recording import events as ev
 from distdebug.recording.folder import node_id
 from distdebug.recording.model import SAMPLE_PERIOD
 from distdebug.recording.sources import SourceFiles
-from distdebug.recording.writer import EventWriter
 from distdebug.text.words import printable
 
 _TICK = 0.1
@@ -45,6 +46,12 @@ _UNSEEN_CODE = (
     "The program ended with `raise SystemExit`, whose exit code is not recorded: see the launcher's output. "
     "That of sys.exit() is."
 )
+
+
+@cache
+def _warn_of_loss(rank: int) -> None:
+    with suppress(OSError):
+        os.write(2, f"distdebug: rank {rank} can no longer write its recording, and goes on without it.\n".encode())
 
 
 def _program() -> FrameType | None:
@@ -64,7 +71,7 @@ class Observer:
         target = recipe.name if recipe else printable(os.path.basename(sys.argv[0]))
         folder = attempts.claim(out, rank, nproc, target)
         self.recorder = recorder = Recorder(
-            rank, EventWriter(folder.events(rank), options.bytes_for_each_rank, rank), files
+            rank, RelayingWriter(folder, rank, options.bytes_for_each_rank, lambda _event: _warn_of_loss(rank)), files
         )
         local_rank = int(given) if (given := os.environ.get("LOCAL_RANK", "")).isdecimal() else None
         recorder.write(ev.Started(os.getpid(), str(torch.__version__), node_id(), printable(os.getcwd()), local_rank))

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from distdebug.options import Options
 from distdebug.rank.sharing import Handles
-from distdebug.recording.events import Failed, Finished, Order, Recipe, Stack
+from distdebug.recording.events import Event, Failed, Finished, Order, Recipe, Stack
 from distdebug.recording.folder import Folder
 from distdebug.recording.sources import SourceFiles
 from distdebug.text.words import printable
@@ -29,6 +29,8 @@ class Setup:
     env: dict[str, str]
     port: int
     epoch: int
+    output: tuple[Connection, Connection]
+    """The reading and the writing end of the pipe for the rank's output."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Admission:
     """The folder that file names are relative to."""
     launcher: int
     """The id of the job's own process."""
+    pipes: list[tuple[int, int] | None]
+    """The identities of the pipes that lead to the job's other logs."""
     signatures: str
     store: str
     """These two are files that the ranks share."""
@@ -170,7 +174,8 @@ class Claimed:
     paths: tuple[str, ...]
 
 
-News = Shown | Cleared | Claimed
+News = Shown | Cleared | Claimed | Event
+"""An event is sent only if the rank cannot write it."""
 
 
 @dataclass(frozen=True)

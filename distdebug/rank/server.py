@@ -32,31 +32,29 @@ from distdebug.probes.pauses import Pauses
 from distdebug.probes.recorder import Recorder
 from distdebug.rank import channel, inspection, own_ranks, shards, shipping, targets
 from distdebug.rank import protocol as p
-from distdebug.rank.output import LogClock
+from distdebug.rank.output import RankOutput
 from distdebug.rank.runner import Runner
+from distdebug.rank.unwritten import RelayingWriter
 from distdebug.recording import events as ev
 from distdebug.recording.sources import SourceFiles
-from distdebug.recording.writer import EventWriter
 
 _TICK = 0.08
 _TICKS_FOR_EACH_SAMPLE = 6
-_TRUNCATED = "The start of rank {rank}'s log was erased, as `> /dev/stderr` does to a file. Use `>&2` or `>>` instead."
 
 
 class Server:
     def __init__(
-        self, setup: p.Setup, control: Connection, signatures_fd: int, clock: LogClock, root: str = ""
+        self, setup: p.Setup, control: Connection, signatures_fd: int, output: RankOutput, root: str = ""
     ) -> None:
         self._setup = setup
         self._control = control
-        self._clock = clock
-        self._sending = threading.Lock()
+        self._output = output
+        self._sending = threading.RLock()  # a signal handler may record an event
         self._for_main: queue.SimpleQueue[tuple[int, p.Command]] = queue.SimpleQueue()
         self._running = threading.Event()
-        self._writer = EventWriter(setup.folder.events(setup.rank), setup.options.bytes_for_each_rank, setup.rank)
+        self._writer = RelayingWriter(setup.folder, setup.rank, setup.options.bytes_for_each_rank, self._tell)
         self._recorder = Recorder(setup.rank, self._writer, SourceFiles(root or os.getcwd()))
         self._recorder.write(ev.Started(os.getpid(), str(torch.__version__)))
-        clock.on_truncation = lambda: self._recorder.write(ev.Notice(_TRUNCATED.format(rank=setup.rank)))
         options = setup.options
         settings = Settings(options.nproc, setup.folder, options.silent_checks, setup.rank, setup.epoch, signatures_fd)
         self._context = Context(self._recorder, settings)
@@ -133,9 +131,10 @@ class Server:
         for tick in itertools.count():
             self._running.wait()
             time.sleep(_TICK)
-            self._clock.look()
+            self._output.relieve()
             self._context.call(Probe.on_tick)
             if tick % _TICKS_FOR_EACH_SAMPLE == 0 and not self._context.get(Pauses).paused:
+                self._writer.check_file()
                 self._context.call(Probe.on_sample)
 
     def _answer(self, id: int, command: p.Command) -> None:
@@ -167,6 +166,7 @@ class Server:
         match command:
             case p.Run():
                 try:
+                    self._writer.check_file()
                     return runner.run(command)
                 finally:
                     self._running.clear()

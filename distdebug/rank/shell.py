@@ -20,6 +20,7 @@ from IPython.display import display
 from IPython.lib.pretty import pretty
 from traitlets.config import Config
 
+from distdebug.rank.output import log_size
 from distdebug.rank.protocol import Cleared, Shown
 from distdebug.text.syntax import is_python, keeping_lines, leading_blank_lines
 from distdebug.text.words import printable
@@ -32,18 +33,14 @@ class _Publisher(DisplayPublisher):
         self, data: Any, metadata: Any = None, *, transient: Any = None, update: bool = False, **_: Any
     ) -> None:
         bundle, metadata = json.loads(printable(json.dumps([data, metadata or {}], default=_text, ensure_ascii=False)))
-        self.shell.send(Shown(_log_size(), bundle, metadata, (transient or {}).get("display_id"), update))
+        self.shell.send(Shown(log_size(), bundle, metadata, (transient or {}).get("display_id"), update))
 
     def clear_output(self, wait: bool = False) -> None:
-        self.shell.send(Cleared(_log_size(), wait))
+        self.shell.send(Cleared(log_size(), wait))
 
 
 def _text(value: Any) -> str:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else repr(value)
-
-
-def _log_size() -> int:
-    return os.fstat(1).st_size
 
 
 class _LastExpression(DisplayHook):

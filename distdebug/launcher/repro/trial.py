@@ -7,14 +7,14 @@ import select
 import site
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import psutil
 
 from distdebug.export.checking import Outcome
 from distdebug.launcher import supervisor
-from distdebug.launcher.workers import new_lifeline
+from distdebug.launcher.lifelines import new_lifeline
+from distdebug.launcher.temporary import temporary_folder
 from distdebug.recording.environment import SECRET_NAME
 from distdebug.views.scrubbing import Scrubber
 
@@ -27,7 +27,7 @@ _REPLAY = Path(__file__).with_name("replay.py")
 
 def run(cells: list[str], seconds: float) -> Outcome:
     """Every process ends with this call, also if it is interrupted or this process is killed."""
-    with tempfile.TemporaryDirectory(prefix="distdebug-", ignore_cleanup_errors=True) as temporary:
+    with temporary_folder() as temporary:
         root = Path(temporary)
         for name in ("work", "home", "tmp"):
             (root / name).mkdir()

@@ -82,6 +82,6 @@ def test_nothing_outlives_a_kernel_that_is_shut_down_or_killed(now):
 
 
 def test_a_cell_with_a_note_shows_its_value_once(kernel):
-    kernel.run("%%ranks\nfor _ in range(2000): print('erased')")
-    status, text, _ = kernel.run("%%ranks\nimport os; os.ftruncate(1, 0); print(); 6 * 7")
-    assert status == "ok" and "was erased" in text and text.count("42") == 1
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))"
+    status, text, _ = kernel.run(f"%%ranks\nimport resource; {limit}; 6 * 7")
+    assert status == "ok" and "is incomplete" in text and text.count("42") == 1

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import watched
 from helpers import PRELUDE, SUM, check, ok, printed
 
 import distdebug
@@ -64,11 +65,26 @@ def test_a_probe_that_does_not_fit_says_so_and_the_rest_go_on():
     assert job.run(PRELUDE + "if rank: dist.barrier()").status == "hung"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, /dev/stderr is not opened anew")
-def test_a_log_that_the_rank_truncates_is_reported(script):
-    job = script("for _ in range(2000): print('erased')\nos.system('echo kept > /dev/stderr')\nprint(end='!')", 1)
-    assert "rank 0's log was erased" in str(job.wait()) and len(job.report().notes) == 1
-    assert job.logs(0) == "kept\n!" and "kept" in str(job.logs())
+def test_opening_stderr_anew_erases_nothing_and_keeps_the_order(script):
+    body = """
+        for n in range(0, 60, 3):
+            print(n)
+            os.system(f"echo {n + 1} > /dev/stderr")
+            with open("/dev/stdout", "w") as again:
+                print(n + 2, file=again)
+        os.write(1, b"x" * 2**20)
+        os.kill(os.getpid(), 9)
+    """
+    job = script(body, 1)
+    assert job.wait().status == "failed"
+    assert printed(job, 0).split() == [*map(str, range(60)), "x" * 2**20]
+
+
+def test_a_watched_command_and_its_ranks_may_open_stderr_anew():
+    watched.write("print('one'); os.system('echo two > /dev/stderr'); print('three')")
+    job = watched.watch(["sh", "-c", f"echo before; {sys.executable} train.py; echo after > /dev/stderr"])
+    assert job.wait().status == "ok"
+    assert (job.logs(1), job.logs("command")) == ("one\ntwo\nthree\n", "before\nafter\n")
 
 
 def test_a_report_shows_a_result_whose_repr_raises():

@@ -1,0 +1,41 @@
+"""Keeps a rank's events from being lost in silence when its file can no longer be written."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from distdebug.recording.events import Event
+from distdebug.recording.folder import Folder
+from distdebug.recording.writer import EventWriter
+
+
+class RelayingWriter(EventWriter):
+    """From the first event that does not reach the file, gives each to `relay` instead."""
+
+    def __init__(self, folder: Folder, rank: int, limit: float, relay: Callable[[Event], None]) -> None:
+        super().__init__(folder.events(rank), limit, rank)
+        self._marker, self._relay = folder.full(rank), relay
+        self._is_marked = False
+        self._checked = (0, 0)
+        """The file's inode and size at the latest check."""
+        with suppress(OSError):
+            self._marker.unlink()
+
+    def write(self, event: Event) -> None:
+        if self.error is None:
+            super().write(event)
+            if self.error is None:
+                return
+        if not self._is_marked:
+            self._is_marked = True
+            with suppress(OSError):  # an empty file fits where nothing else does
+                self._marker.touch()
+        self._relay(event)
+
+    def check_file(self) -> None:
+        """Writes to a file that was deleted, moved or emptied succeed, but the launcher does not see them."""
+        with suppress(OSError):  # the program closed the descriptor, which the next write finds
+            file, (inode, size) = os.fstat(self._fd), self._checked
+            self._checked = file.st_ino, file.st_size
+            if not (file.st_nlink and self._path.exists()) or (file.st_ino == inode and file.st_size < size):
+                self.error = FileNotFoundError()
