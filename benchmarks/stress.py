@@ -1,12 +1,15 @@
-"""Runs a training job again and again, with a fault at a random moment: python benchmarks/stress.py [RUNS [SEED]]
+"""Runs a training job again and again, with a fault at a random moment.
+
+    python benchmarks/stress.py [RUNS [SEED [WAY...]]]
 
 No run may leave a process, a port or a descriptor behind, lose a line that was written, leave a recording that cannot
-be read, or blame the wrong rank. A run's seed fixes its fault, its victim and its delay.
+be read, or blame the wrong rank. A run's seed fixes its way to start, its fault, its victim and its delay.
 """
 
 import gc
 import os
 import random
+import runpy
 import signal
 import subprocess
 import sys
@@ -19,6 +22,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from harness import ENVIRONMENT, free_port
 
 import distdebug
 
@@ -37,10 +41,13 @@ for n, batch in enumerate(torch.utils.data.DataLoader(torch.randn(200_000, 4), 2
     os.write(tally, b".")
 """
 SUM = "import torch, torch.distributed as dist; t = torch.ones(1); dist.all_reduce(t); t.item()"
-KERNEL = """
-import sys, distdebug
-distdebug.launch("train.py", int(sys.argv[2]), args=sys.argv[1:2], out=sys.argv[1]).wait()
+SPAWNER = """
+import sys, loopback, stress, torch.multiprocessing as mp
+mp.start_processes(stress.as_rank, (sys.argv[1], int(sys.argv[2]), sys.argv[3]), int(sys.argv[2]), start_method="fork")
 """
+KERNEL = "import sys, stress; stress.Run(int(sys.argv[1]), sys.argv[2]).launch().wait()"
+NO_ROOM = "(limits := __import__('resource')).setrlimit(limits.RLIMIT_FSIZE, (1, -1))"
+WAYS = ("launch", "spawn", "watch")
 PATIENCE = 60
 
 
@@ -57,8 +64,15 @@ def is_alive(process):
     return False
 
 
+def as_rank(rank, name, nproc, port):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(nproc), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    sys.argv[1:] = [name]
+    runpy.run_path("train.py", run_name="__main__")
+
+
 class Run:
-    def __init__(self, seed):
+    def __init__(self, seed, way):
+        self.seed, self.way = seed, way
         self.random = random.Random(seed)
         self.name = f"run{seed}"
         self.nproc = self.random.randint(2, 4)
@@ -71,7 +85,12 @@ class Run:
         return path.stat().st_size if path.exists() else 0
 
     def launch(self, **options):
-        return distdebug.launch("train.py", self.nproc, args=[self.name], out=self.name, **options)
+        if self.way == "launch":
+            return distdebug.launch("train.py", self.nproc, args=[self.name], out=self.name, **options)
+        arguments = (self.name, self.nproc, free_port())
+        if self.way == "spawn":
+            return distdebug.spawn(as_rank, arguments, self.nproc, out=self.name, **options)
+        return distdebug.watch([sys.executable, "-c", SPAWNER, *arguments], env=ENVIRONMENT, out=self.name, **options)
 
     def train_for_a_while(self, launcher=None):
         eventually(lambda: all(map(self.tally, range(self.nproc))))
@@ -121,19 +140,42 @@ def worker_killed(run):
 
 
 def kernel_killed(run):
-    with subprocess.Popen([sys.executable, "-c", KERNEL, run.name, str(run.nproc)]) as kernel:
-        try:
-            run.train_for_a_while(psutil.Process(kernel.pid))
-        finally:
-            kernel.kill()
-    eventually(lambda: not any(map(is_alive, run.family)))
-    assert not [each for each in distdebug.load(run.name).report().findings if each.severity == "error"]
+    with tempfile.TemporaryDirectory() as temporary:
+        env = os.environ | ENVIRONMENT | {"TMPDIR": temporary}
+        with subprocess.Popen([sys.executable, "-c", KERNEL, str(run.seed), run.way], env=env) as kernel:
+            try:
+                run.train_for_a_while(psutil.Process(kernel.pid))
+            finally:
+                kernel.kill()
+        eventually(lambda: not any(map(is_alive, run.family)))
+        # A watched command's own processes are killed too, and leave what they would leave under any launcher.
+        left = [
+            name
+            for name in os.listdir(temporary)
+            if name.startswith("distdebug-" if run.way == "watch" else ("distdebug-", "pymp-"))
+        ]
+        assert not left, left
+    report = distdebug.load(run.name).report()
+    assert "The launcher died" in str(report) and all(each.severity != "error" for each in report.findings), report
+
+
+def rank_killed_with_no_room(run):
+    """The ranks can write no more events, as on a full disk, and then one of them dies."""
+    with run.launch() as job:
+        victim = run.training(job)
+        job.eval(NO_ROOM, timeout=PATIENCE)
+        time.sleep(run.delay)
+        victim.kill()
+        run.blames_the_victim(job, "signal")
 
 
 def interrupted_starting(run):
     with run.launch() as job:
         time.sleep(run.delay)
-        run.works_again(job)
+        if run.way == "watch":  # a command whose ranks are not all there is ended
+            assert job.interrupt().status == "interrupted"
+        else:
+            run.works_again(job)
 
 
 def interrupted_training(run):
@@ -156,7 +198,7 @@ def interrupted_recovering(run):
 
 
 FAULTS = [rank_killed, worker_killed, interrupted_starting, interrupted_training, interrupted_recovering] * 3
-FAULTS += [rank_stopped, rank_stopped, kernel_killed]
+FAULTS += [rank_stopped, rank_stopped, kernel_killed, rank_killed_with_no_room]
 
 
 def holdings():
@@ -167,10 +209,10 @@ def holdings():
     return children, len(ports), process.num_fds()
 
 
-def stress(seed, fault=None):
+def stress(seed, fault=None, way="launch"):
     Path("train.py").write_text(SCRIPT)
     distdebug.launch(int, 2).wait()  # the fork server stays, and is no leak
-    before, run = holdings(), Run(seed)
+    before, run = holdings(), Run(seed, way)
     fault = fault or run.random.choice(FAULTS)
     fault(run)
     eventually(lambda: holdings() == before and not any(is_alive(p) for p in run.family if p not in before[0]))
@@ -178,20 +220,21 @@ def stress(seed, fault=None):
     return fault.__name__
 
 
-def main(runs=500, first=0):
+def main(runs=500, first=0, *ways):
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    passed, failed = Counter(), []
+    passed, failed, ways = Counter(), [], ways or WAYS
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for seed in range(first, first + runs):
+            way = ways[seed % len(ways)]
             try:
-                passed[stress(seed)] += 1
+                passed[f"{way}: {stress(seed, way=way)}"] += 1
             except Exception:
                 failed.append(seed)
-                print(f"Seed {seed} failed:\n{traceback.format_exc()}", flush=True)
+                print(f"Seed {seed} failed under {way}:\n{traceback.format_exc()}", flush=True)
     print(f"{passed.total()} of {runs} runs passed: {dict(passed)}. Failed seeds: {failed or 'none'}.")
     sys.exit(bool(failed))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:3]), *sys.argv[3:])

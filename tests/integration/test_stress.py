@@ -25,7 +25,8 @@ def test_each_fault(fault):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_faults_at_random():
-    assert len({stress.stress(seed) for seed in range(40)}) > 4
+    assert len({stress.stress(seed, way=("launch", "spawn")[seed % 2]) for seed in range(20)}) > 4
+    assert stress.stress(0, stress.rank_killed, "watch") and stress.stress(1, stress.kernel_killed, "watch")
 
 
 def test_eight_jobs_at_once_with_both_cores_busy_raise_no_false_alarm():
