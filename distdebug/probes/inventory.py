@@ -48,7 +48,8 @@ def leaves(
 
 def of_model(model: Any, optimizers: Iterable[Any] = ()) -> Iterator[Item]:
     root = unwrapped(model)
-    states = {id(p): state for optimizer in optimizers for p, state in list(optimizer.state.items())}
+    # After a load, ZeroRedundancyOptimizer has None for the parameters of other ranks.
+    states = {id(p): state for optimizer in optimizers for p, state in list(optimizer.state.items()) if state}
     registered = {id(module) for module in root.modules()}
     for raw_path, module in root.named_modules():
         prefix = plain_path(raw_path) + "." if plain_path(raw_path) else ""

@@ -121,7 +121,10 @@ class _DeviceError:
         origin = origins.origin_of(item.tensor)
         if item.role == "optimizer":
             states = (
-                (at, t) for it, at in self._optimizers.items() for state in it.state.values() for t in state.values()
+                (at, t)
+                for it, at in self._optimizers.items()
+                for state in filter(None, it.state.values())
+                for t in state.values()
             )
             origin = next((at for at, each in states if each is tensor), origin)
         wrapped = self._context.models.wrapped.items()
