@@ -24,7 +24,7 @@ COMMAND = -1
 """Stands in for a rank's number to name the log of a watched command, which has the output of all but its ranks."""
 _LARGEST_MANIFEST = 2**20
 FILE_NAME = re.compile(
-    r"distdebug\.json|notes\.jsonl|(launcher|rank\d{1,5})\.jsonl(\.(1-)?\d{1,12})?|command\.(log|times)|"
+    r"distdebug\.json|latest-save|notes\.jsonl|(launcher|rank\d{1,5})\.jsonl(\.(1-)?\d{1,12})?|command\.(log|times)|"
     r"rank\d{1,5}\.(log|times|fault|worker-fault|full)"
 )
 Loss = Literal["missing", "cut", "gap", "unwritten"]
@@ -104,6 +104,11 @@ class Folder:
     @property
     def notes(self) -> Path:
         return self.path / "notes.jsonl"
+
+    @property
+    def saves(self) -> Path:
+        """Where a rank that saves a checkpoint tells the others, so that all fingerprint the steps after it."""
+        return self.path / "latest-save"
 
     def events(self, rank: int) -> Path:
         return self._of(rank, "jsonl")

@@ -265,10 +265,15 @@ def _within(budget: float, events: list[ev.Event]) -> list[bytes]:
     sizes = {kind: sum(len(lines[index]) for index in indices) for kind, indices in kinds.items()}
     while sum(sizes.values()) > budget and (long := [it for it in kinds if len(kinds[it]) > 2 * _FEWEST_KEPT]):
         kind = max(long, key=sizes.__getitem__)
-        end = max(len(kinds[kind]) * 3 // 8, _FEWEST_KEPT)
-        kinds[kind] = kinds[kind][:end] + kinds[kind][-end:]
+        kinds[kind] = _thinned(kinds[kind], events)
         sizes[kind] = sum(len(lines[index]) for index in kinds[kind])
     return [lines[index] for index in sorted(chosen.union(*kinds.values()))]
+
+
+def _thinned(indices: list[int], events: list[ev.Event]) -> list[int]:
+    """Drop a quarter of some events: the most dispensable, and among those that are alike, the ones in the middle."""
+    ranked = sorted((events[it].dispensability, min(n, len(indices) - 1 - n), it) for n, it in enumerate(indices))
+    return sorted(index for *_, index in ranked[: 2 * max(len(indices) * 3 // 8, _FEWEST_KEPT)])
 
 
 def _roots(events: list[ev.Event]) -> set[int]:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from distdebug.probes.base import Context, Observation, Probe
 from distdebug.probes.c10d.groups import Groups
 from distdebug.probes.process.threads import Threads
+from distdebug.probes.training.resumes import Resumes
 from distdebug.recording import events as ev
 from distdebug.recording.signatures import TRANSFERS
 from distdebug.text.words import group_ranks, printable
@@ -57,7 +58,8 @@ class Checkpoints(Probe):
             self._overlapped = True
             self.recorder.write(ev.SaveOverlapped(saves[0].site, call.id))
 
-    def _async_save(self, *_args: Any, process_group: Any = None, no_dist: bool = False, **_kwargs: Any) -> Observation:
+    def _async_save(self, *_args: Any, process_group: Any = None, no_dist: bool = False, **kwargs: Any) -> Observation:
+        self.context.get(Resumes).saved(_identity(kwargs.get("checkpoint_id") or _path(kwargs.get("storage_writer"))))
         future, _ = yield None
         if future and not no_dist and (group := self.context.get(Groups).find(process_group or dist.group.WORLD)):
             save = _BackgroundSave(self.recorder.here(), group.event.id, future)
@@ -69,8 +71,7 @@ class Checkpoints(Probe):
         handle = given.get("process_group") or dist.group.WORLD
         alone = given.get("no_dist") or not isinstance(handle, dist.ProcessGroup)
         group = (self.recorder.rank,) if alone else tuple(dist.get_process_group_ranks(handle))
-        path = str(getattr(given.get("storage_writer") or given.get("storage_reader"), "checkpoint_id", ""))
-        resolved = os.fsencode(path if "://" in path else os.path.realpath(path))
+        path = _path(given.get("storage_writer") or given.get("storage_reader"))
         self._counts[action, group] += 1
         began = ev.Checkpointing(
             self.recorder.here(),
@@ -78,12 +79,15 @@ class Checkpoints(Probe):
             self._counts[action, group],
             group,
             printable(path),
-            hashlib.sha256(resolved).hexdigest()[:16],
+            _identity(path),
             coordinated=given.get("use_collectives", True),
             thread=self.context.get(Threads).current.identity,
         )
         self.recorder.write(began)
         _, error = yield None
+        if error is None:
+            resumes = self.context.get(Resumes)
+            resumes.saved(_identity(path)) if action == "save" else resumes.restored("checkpoint", _identity(path))
         if failures := getattr(error, "failures", None):
             # torch keys them by the rank within the group.
             errors = {group[0 if alone else rank]: self._error(*failure) for rank, failure in failures.items()}
@@ -95,3 +99,12 @@ class Checkpoints(Probe):
         error = self.recorder.error(exception)
         error.stack = self.recorder.stack((frame.filename, frame.lineno or 0, frame.name) for frame in frames)
         return error
+
+
+def _path(storage: Any) -> str:
+    return str(getattr(storage, "checkpoint_id", ""))
+
+
+def _identity(checkpoint_id: Any) -> str:
+    path = str(checkpoint_id)
+    return hashlib.sha256(os.fsencode(path if "://" in path else os.path.realpath(path))).hexdigest()[:16]

@@ -7,6 +7,7 @@ format number and a step in `migrations`.
 # ruff: noqa: F403
 from distdebug.recording.events.checks import *
 from distdebug.recording.events.collectives import *
+from distdebug.recording.events.fingerprints import *
 from distdebug.recording.events.launcher import *
 from distdebug.recording.events.models import *
 from distdebug.recording.events.process import *

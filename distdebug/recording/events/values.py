@@ -238,3 +238,8 @@ class Retention(Enum):
 class Event(Struct, tag=True, tag_field="event", kw_only=True, omit_defaults=True):
     retention: ClassVar[Retention] = Retention.KEPT
     t: float = field(default_factory=time.time)
+
+    @property
+    def dispensability(self) -> int:
+        """When a kind of event has no room, those with the highest number go first."""
+        return 0

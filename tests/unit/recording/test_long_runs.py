@@ -336,3 +336,11 @@ def test_a_recording_over_the_readers_limit_is_read_with_a_summary_of_its_middle
         monkeypatch.setattr(reader, name, value)
     recording = read(job.write("whole"))
     assert recording.dropped and facts(recording) == facts(job.recording)
+
+
+def test_the_fingerprints_just_after_each_save_outlast_the_others():
+    with closing(EventWriter(Path("rank0.jsonl"), LIMIT)) as writer:
+        for n in range(1000):
+            writer.write(ev.StepFingerprint(update=n, since_checkpoint=n % 100 + 1, weights=[10**9] * 10))
+    kept = {event.update for event in _events_in(Path("rank0.jsonl")) if isinstance(event, ev.StepFingerprint)}
+    assert len(kept) < 200 and kept >= {save + step for save in range(0, 1000, 100) for step in (0, 1)}
