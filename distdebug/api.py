@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from distdebug import loading
+from distdebug.diffing import report as diffing
 from distdebug.errors import RankError, UsageError
+from distdebug.export.compared import ComparisonReport
 from distdebug.job import Job, RecordedJob, job_of
 from distdebug.launcher import attaching, definitions, targets
 from distdebug.launcher.session import LiveSession, current_session
@@ -104,6 +106,17 @@ def load(path: AnyPath | Sequence[AnyPath] | bytes, *, hang_timeout: float | Non
     timeout = checked("hang_timeout", hang_timeout)
     folder = loading.open_any(path if isinstance(path, bytes) else [Path(each).expanduser() for each in paths])
     return RecordedJob(Session(folder, timeout))
+
+
+def diff(first: RecordedJob | AnyPath, second: RecordedJob | AnyPath) -> ComparisonReport:
+    """Compare two runs, such as one and its resumption, and explain the first step in which they part.
+
+    Each is a job, a loaded recording, or anything that `load` opens.
+    """
+    jobs = [each if isinstance(each, RecordedJob) else load(each) for each in (first, second)]
+    if jobs[0].path.resolve() == jobs[1].path.resolve():
+        raise UsageError(f"diff takes two recordings, and both of these are {jobs[0].path}.")
+    return diffing.diff(*(job._session for job in jobs))
 
 
 def attach(pid: int) -> RecordedJob:

@@ -105,6 +105,10 @@ class ComparisonReport(Report):
     def _text(self) -> str:
         return paragraphs(self._preface, *map(str, self.findings), "\n".join(self.notes))
 
+    def _repr_png_(self) -> str | None:
+        """For viewers that show no HTML."""
+        return self._png or None
+
     def _repr_html_(self) -> str:
         picture = f'<img alt="The comparison, step by step" src="data:image/png;base64,{self._png}">'
         return super()._repr_html_() + picture * bool(self._png)

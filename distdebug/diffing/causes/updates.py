@@ -1,0 +1,157 @@
+"""Why the update differs: its learning rate, its optimizer or its gradients."""
+
+import re
+
+from distdebug.diagnose.findings import Finding
+from distdebug.diffing.pairs import Pair, Tensors
+from distdebug.diffing.parting import Parting, is_shortened, names_of, on_all_ranks
+from distdebug.recording import events as ev
+from distdebug.text.words import listing
+
+
+def _loads(parting: Parting) -> dict[int, ev.Frame | None]:
+    return parting.loaded_at(lambda step: step.table.loaded)
+
+
+def _load(parting: Parting) -> ev.Frame | None:
+    """Return the line that restored the optimizer which steps, or else any other."""
+    return next(iter(_loads(parting).values()), None) or parting.load("optimizer")
+
+
+def is_rate_in_lost_state(parting: Parting) -> bool:
+    """Whether the schedulers were restored, so that a wrong learning rate comes of the optimizer's lost state."""
+    events = [(pair.first.event, pair.second.event) for pair in parting.pairs.values()]
+    return parting.is_resume and all(a.schedulers and a.schedulers == b.schedulers for a, b in events)
+
+
+def rates(parting: Parting) -> Finding | None:
+    if not (found := parting.where(lambda pair: pair.rates)):
+        return None
+    rank, ((group, a, b), *_) = next(iter(found.items()))
+    pair = parting.pairs[rank]
+    ours, theirs = pair.first.event.schedulers, pair.second.event.schedulers
+    names = [name for name in theirs if ours.get(name, theirs[name]) != theirs[name]]
+    why = [
+        f"The last_epoch of `{it}` is {theirs[it]} in {parting.second}, and {ours[it]} in the other." for it in names
+    ]
+    if not parting.is_resume:
+        hint = "give both runs the same learning rate and schedule, and step the scheduler equally often."
+    elif names and abs(ours[names[0]] - theirs[names[0]]) == 1:
+        hint = "save the checkpoint after scheduler.step(), and do not step the scheduler again when you resume."
+    elif names:
+        hint = "save scheduler.state_dict() too, and pass it to scheduler.load_state_dict on every rank."
+    elif theirs:
+        why = ["The scheduler has counted as many steps in both runs."]
+        hint = "build the scheduler with the same arguments, and then load its state and the optimizer's on every rank."
+    else:
+        hint = "restore the optimizer's state, which holds the learning rate, and the step count that sets it."
+    why.append(parting.not_loaded(_loads(parting), found, "the optimizer's load_state_dict"))
+    of = f" of parameter group {group}" * (len(pair.second.event.rates) > 1)
+    digits = 4 if f"{a:.4g}" != f"{b:.4g}" else 8
+    what = f"the learning rate{of} is {b:.{digits}g} in {parting.second}, and {a:.{digits}g} in {parting.first}"
+    variables = "|".join(re.escape(name.rpartition(".")[2]) for name in names or theirs)
+    line = parting.alignment.second.find_line(
+        rf"\b({variables})\.step\(" if variables else r"""\[["']lr["']\] *\*?= """
+    )
+    return parting.finding("lr", found, what, why, hint, line, _load(parting))
+
+
+def held(parting: Parting) -> Finding | None:
+    if not (found := parting.where(lambda pair: pair.stepped_once)):
+        return None
+    tensors = on_all_ranks(found)
+    lacks = tensors[0][1].about.group < 0
+    tensors = [(a, b) for a, b in tensors if (b.about.group < 0) == lacks]
+    if any(bool(a.about.tied) != bool(b.about.tied) for a, b in tensors):
+        return _untied(parting, found)
+    why = [f"Only the optimizer that steps in {parting.first if lacks else parting.second} holds {names_of(tensors)}."]
+    hint = (
+        "give both optimizers the same parameters, after anything that replaces them, such as a load with assign=True. "
+        "If optimizers take turns, restore the counter that chooses between them."
+    )
+    what = "the optimizer updates different parameters"
+    return parting.finding("optimizer", found, what, why, hint, parting.load("optimizer") or parting.load("weights"))
+
+
+def _untied(parting: Parting, found: dict[int, list[Tensors]]) -> Finding:
+    a, b = next((a, b) for a, b in on_all_ranks(found) if bool(a.about.tied) != bool(b.about.tied))
+    tied, run = (a, parting.first) if a.about.tied else (b, parting.second)
+    what = f"the weights `{tied.about.name}` and `{tied.about.tied}` are tied only in {run}"
+    why = ["In the other run they are two tensors, which get gradients of their own."]
+    hint = "tie them again after the load, and before you make the optimizer. assign=True and to_empty untie weights."
+    return parting.finding("weights", found, what, why, hint, parting.load("weights"))
+
+
+def optimizer(parting: Parting) -> Finding | None:
+    def look(pair: Pair) -> bool:
+        counts = pair.first.event.count != pair.second.event.count and pair.stepped
+        states = pair.states and parting.is_exact and not parting.is_late
+        return bool(pair.results and (states or counts or pair.settings))
+
+    if not (found := parting.where(look)):
+        return None
+    pair = parting.pairs[min(found)]
+    a, b = pair.first.event.count or 0, pair.second.event.count or 0
+    states = [(ours.state or {}, theirs.state or {}) for ours, theirs in pair.states]
+    keys = list(dict.fromkeys(key for x, y in states for key in (*x, *y) if x.get(key) != y.get(key)))
+    moments = [(x.get(key, 0), y.get(key, 0)) for x, y in states for key in keys if key != "step"]
+    hint = "save optimizer.state_dict() after the step, and pass it to optimizer.load_state_dict on every rank."
+    why = [f"{listing([f'`{key}`' for key in keys], 4)} differ{'s' * (len(keys) == 1)} for {names_of(pair.states)}."]
+    why, what = why * bool(keys), "the optimizer's state differs"
+    if not (keys or a != b):
+        what, hint = "the optimizer's options differ", "make both optimizers with the same options."
+    elif moments and not any(theirs for _, theirs in moments):
+        what = f"the optimizer of {parting.second} starts without its state"
+        absent = parting.not_loaded(_loads(parting), found, "the optimizer's load_state_dict")
+        why.append(absent or "It called load_state_dict, but that state was empty, or the optimizer is a newer one.")
+        if not absent and any(rank.run.events(ev.Checkpointing) for rank in parting.alignment.second.recording.ranks):
+            why.append("dcp.load fills only the keys that it is given, and a new optimizer's state_dict() has none.")
+            hint = "use get_state_dict and set_state_dict, from torch.distributed.checkpoint.state_dict."
+    elif moments and is_shortened(each for each in moments if each[0] != each[1]):
+        why.append(f"In {parting.second} their low bits are all zero, as after a cast to bfloat16 or float16.")
+        hint = "save the optimizer's state in full precision."
+    elif a == b and parting.is_resume:
+        why.append("The step count agrees, so the values may be those of other parameters, or of another rank's shard.")
+        hint = "save each rank's own state, and give the optimizer its parameters in the same order in both runs."
+    why += [f"Its step count is {b:g} in {parting.second}, and {a:g} in the other."] * (a != b)
+    why += (f"`{key}` is {y} in {parting.second}, and {x} in the other." for key, (x, y) in pair.settings.items())
+    return parting.finding("optimizer", found, what, why, hint, _load(parting))
+
+
+def gradients(parting: Parting) -> Finding | None:
+    if not (found := parting.where(lambda pair: None if pair.is_close or pair.scales_differ else pair.gradients)):
+        return None
+    ranks = parting.where(lambda pair: pair.computes_differently) or found
+    pair, tensors = parting.pairs[min(ranks)], on_all_ranks(found)
+    hint = "look for state that no checkpoint holds, such as a step counter in the loss or a model's plain attribute."
+    hint = hint if parting.is_resume else "look at what differs between the two runs' code or arguments on these lines."
+    if frozen := [(a, b) for a, b in tensors if a.about.trainable != b.about.trainable]:
+        why = f"requires_grad differs for {names_of(frozen)}, and no checkpoint holds that."
+        hint, tensors = "freeze and unfreeze the same parameters as the other run had by this step.", frozen
+    elif pair.parting:
+        why = "The model's output differs, although its weights and inputs agree."
+    elif pair.losses_differ:
+        why = f"The model's output agrees, but the loss is {pair.second.loss:.6g} against {pair.first.loss:.6g}."
+    elif pair.first.loss is None or pair.second.loss is None:
+        why = "The weights agree, and the step's forwards were not seen in both runs."
+    else:
+        why = "The loss agrees, so the cause is in the backward, the clipping, or gradients left from an earlier step."
+        hint = f"check that both runs call zero_grad before this backward. Otherwise, {hint}"
+    step = pair.second
+    lines = [
+        *(step.line(each.site) for each in (pair.parting or step.event.forwards)[-1:]),
+        step.line(step.event.backward),
+    ]
+    return parting.finding("gradients", ranks, f"the gradients differ: {names_of(tensors)}", [why], hint, *lines)
+
+
+def result(parting: Parting) -> Finding | None:
+    found = parting.where(lambda pair: pair.results)
+    if not found or any(pair.gradients for pair in parting.pairs.values()):
+        return None
+    a, b = (step.table.optimizer for step in (parting.pairs[min(found)].first, parting.pairs[min(found)].second))
+    why = ["The weights, the gradients, the learning rate and optimizer.state all agree before it."]
+    why += [f"The optimizer is {b} in {parting.second}, and {a} in the other."] * (a != b)
+    hint = "look for what the optimizer keeps outside its state_dict(), and for random numbers that it draws."
+    what = f"the optimizer's update differs: {names_of(on_all_ranks(found))}"
+    return parting.finding("optimizer", found, what, why, hint, _load(parting))
