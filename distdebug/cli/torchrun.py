@@ -12,9 +12,9 @@ import click
 import psutil
 
 from distdebug.errors import UsageError
-from distdebug.launcher.workers import STORE_PORT
 from distdebug.options import MOST_RANKS, Function
 from distdebug.recording import nvml
+from distdebug.recording.environment import STORE_PORT
 
 _WATCH = "Put `distdebug watch` in front of your torchrun command."
 _RECORD = "Keep torchrun, and put `-m distdebug record --out DIR` in front of the script's name."
@@ -66,7 +66,9 @@ CONTEXT = {"allow_interspersed_args": False, "token_normalize_func": _full_name}
 def _nproc(_context: click.Context, _parameter: click.Parameter, value: str) -> int:
     if value in ("auto", "gpu", "cpu"):
         gpus = nvml.visible_count() if value != "cpu" else 0
-        return gpus if gpus or value == "gpu" else min(os.cpu_count() or 1, MOST_RANKS)
+        if value == "gpu" and not gpus:
+            raise click.BadParameter("no GPU was found. Give a number of ranks.")
+        return gpus or min(os.cpu_count() or 1, MOST_RANKS)
     if value == "xpu":
         raise UsageError(f"--nproc-per-node=xpu {_ITSELF}")
     try:
@@ -80,22 +82,17 @@ nproc_option = click.option(
     "--nproc-per-node",
     "nproc",
     default="2",
-    envvar="PET_NPROC_PER_NODE",
     callback=_nproc,
     metavar="N",
     help="Number of ranks, or auto, gpu or cpu as for torchrun. [default: 2]",
 )
 
 
-def _variable(flag: str) -> str:
-    return "PET_" + flag.replace("-", "_").upper()
-
-
 def other_flags(command: Function) -> Function:
-    """Give a command the rest of torchrun's flags, and their `PET_` variables. `Torchrun.take` reads their values."""
+    """Give a command the rest of torchrun's flags. `Torchrun.take` reads their values."""
     for name in _HIDDEN:
         kind: dict[str, Any] = {"is_flag": True} if name in _SWITCHES else {"type": _TYPES.get(name, click.STRING)}
-        command = click.option(f"--{name}", *_SHORT.get(name, ()), hidden=True, envvar=_variable(name), **kind)(command)
+        command = click.option(f"--{name}", *_SHORT.get(name, ()), hidden=True, **kind)(command)
     return command
 
 
@@ -123,7 +120,6 @@ class Torchrun:
 def _refuse_what_needs_torchrun(flags: Mapping[str, Any]) -> None:
     for name, value in flags.items():
         typed = f"--{name}" if value is True else f"--{name}={value}"
-        typed = f"{_variable(name)}={value}" if os.environ.get(_variable(name)) == value else typed
         if name in _LIMITED and not re.fullmatch(_LIMITED[name][0], str(value)):
             raise UsageError(f"{typed} {_LIMITED[name][1]}")
         if name in _ADDRESSES and not _is_this_machine(_split(value)[0]):

@@ -29,12 +29,11 @@ from distdebug.launcher.spawning import Spawner
 from distdebug.options import Options
 from distdebug.rank import channel, entry
 from distdebug.rank import protocol as p
+from distdebug.recording.environment import STORE_PORT
 from distdebug.recording.events import Event
 from distdebug.recording.folder import Folder
 from distdebug.recording.sources import LIBRARIES
 
-STORE_PORT = "PET_MASTER_PORT"
-"""torchrun's variable for `--master-port`. In the option `env`, it chooses the port of the job's store."""
 _TORCHRUN_ONLY = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 """How the variables begin that torchrun sets and `torch.multiprocessing.spawn` does not."""
 _MOST_UNTAKEN_DISPLAYS = 10_000

@@ -15,6 +15,8 @@ SECRET_NAME = re.compile(
     r"(?i)token(?!iz|s\b|s_)|secret|passw|passphrase|credential|api_?key|cookie|(^|_)(key|pass|auth|pat|dsn)($|_)"
 )
 HEAD = 12
+STORE_PORT = "PET_MASTER_PORT"
+"""torchrun's variable for `--master-port`. In the option `env`, it chooses the port of the job's store."""
 _ALLOWED = re.compile(
     r"(NCCL|GLOO|TORCH|TORCHDYNAMO|PYTORCH|CUDA|CUBLAS|OMP|MKL|FSDP|ACCELERATE)_\w+|"
     r"PYTHONHASHSEED|TOKENIZERS_PARALLELISM|ENABLE_NCCL_BASE_COLLECTIVES|USE_HUB_KERNELS"
@@ -29,6 +31,7 @@ _SHORT_PASSWORD = re.compile(r"(?i)pass(w(or)?d|phrase)=(?!(true|false|yes|off|n
 
 def configured(options: Mapping[str, str | int | float | None], given: Mapping[str, str]) -> ev.Configured:
     """Describe a job's options and environment. `given` are the variables that it adds to this process's."""
+    given = {name: value for name, value in given.items() if name != STORE_PORT}  # a repro takes any free port
     env = {**os.environ, **given}
     allowed = {
         printable(name): printable(value)

@@ -48,8 +48,10 @@ def strings_in(data):
 
 
 def test_run_follows_torchruns_flags(ran):
-    _, printed, port = ran
+    path, printed, port = ran
     assert re.search(rf"(?m)^\[1\] .* {port}$", printed) and "[0] " not in printed
+    distdebug.load(path).export("a.ipynb")
+    assert "PET_MASTER_PORT" not in Path("a.ipynb").read_text()
 
 
 def test_control_characters_are_shown_as_escapes(ran):

@@ -71,9 +71,10 @@ def test_what_run_cannot_do_is_refused(run, flags, words):
     assert words in run(flags)
 
 
-def test_torchruns_variables_count_as_its_flags(run, monkeypatch):
+def test_the_variables_that_a_cluster_sets_for_torchrun_do_not_stop_a_local_run(run, monkeypatch):
+    expected = run("")
     monkeypatch.setenv("PET_NNODES", "2")
-    assert "PET_NNODES=2 asks for several nodes" in run("")
+    assert run("") == expected
 
 
 def test_a_port_that_is_taken_is_refused(run):
