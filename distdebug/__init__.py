@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from distdebug._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from distdebug.api import attach, check_placement, current, diff, launch, load, spawn, start, watch
+    from distdebug.api import attach, check_placement, current, diff, launch, load, spawn, start, verify, watch
     from distdebug.diagnose.findings import Finding, Location
     from distdebug.errors import RankError, UsageError
     from distdebug.job import Job
@@ -34,6 +34,7 @@ __all__ = [
     "span",
     "spawn",
     "start",
+    "verify",
     "watch",
 ]
 

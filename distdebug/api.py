@@ -17,8 +17,10 @@ from distdebug.launcher.watching import WatchSession
 from distdebug.notebook.jobs import notebook_jobs
 from distdebug.options import MOST_RANKS, AnyPath, Options, checked, positive, takes_command_options, takes_options
 from distdebug.recording import events as ev
+from distdebug.verification import report as verification
 from distdebug.views.display import labelled
 from distdebug.views.placement import Placement
+from distdebug.views.report import Report
 from distdebug.views.session import Session
 
 
@@ -82,6 +84,24 @@ def watch(command: str | Sequence[Any], **options: Any) -> Job:
     that becomes a rank joins the job. After a failure or a hang the ranks stay for inspection until `close`.
     """
     return _handed_out(WatchSession(Options.of(1, **options), command))
+
+
+@takes_options
+def verify(
+    target: Callable[..., Any] | AnyPath,
+    nproc: int = 2,
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    steps: int = 4,
+    **options: Any,
+) -> Report:
+    """Check that a function or a torchrun script trains on `nproc` ranks what one process would with one big batch.
+
+    The first `steps` optimizer steps run on the ranks, and then again in one process on the same samples. The report
+    says where the gradients, learning rates or updates first differ, and why. It waits until it knows.
+    """
+    return verification.verify(Options.of(nproc, **options), *targets.target_of(target, args, kwargs), steps)
 
 
 def _handed_out(session: LiveSession) -> Job:

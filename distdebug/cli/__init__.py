@@ -8,7 +8,7 @@ import click
 from distdebug._version import __version__
 from distdebug.errors import UsageError
 
-_NAMES = ("watch", "run", "record", "attach", "report", "diff", "export", "lab", "doctor", "clean")
+_NAMES = ("watch", "run", "verify", "record", "attach", "report", "diff", "export", "lab", "doctor", "clean")
 
 
 class _Commands(click.Group):

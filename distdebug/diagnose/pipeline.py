@@ -76,6 +76,12 @@ class Pipeline:
             return []
 
 
+def first_answer(stage: Stage, subject: Any) -> list[Finding]:
+    """Ask a stage's rules about something other than a recording."""
+    answers = (answer for rule in RULES if rule.stage is stage for _, answer in _answer(rule, subject))
+    return next(answers, [])
+
+
 def _answer(rule: Rule, subject: Any) -> list[tuple[int, list[Finding]]]:
     result = rule.check(subject)
     found = [result] if isinstance(result, Explanation) else list(result or ())

@@ -50,6 +50,8 @@ class Stage(Enum):
     """For ranks that do not work together at all, if no other silent bug was found."""
     SLOW = auto()
     """For lost time. For a job with no error: now and then while it runs, and once it has ended."""
+    VERIFY = auto()
+    """Under `verify`, given each step as `Compared` with one process. Only the first rule that answers counts."""
 
     @property
     def first_answer_only(self) -> bool:

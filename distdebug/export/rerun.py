@@ -68,6 +68,16 @@ def cells(contents: Contents) -> Iterator[Cell]:
             yield _command(command, contents, names.job)
 
 
+def verifying(contents: Contents, steps: int) -> Iterator[Cell]:
+    """Yield the cells that run `verify` again on the job that it made this recording of."""
+    names = Names.of(contents)
+    yield from _files(contents)
+    yield from map(Cell, filter(None, [_assignments(contents)]))
+    yield from _definitions(contents.recording.provenance.commands[0].recipe, ())
+    setup, _, call = _start(contents, names).partition(f"{names.job} = distdebug.launch(")
+    yield Cell(f"{setup}distdebug.verify({call.removesuffix(')')}, steps={steps})")
+
+
 def generated(contents: Contents) -> list[str]:
     """Return the code that does not come from a cell or a file of the user's."""
     return [cell.code for cell in cells(contents) if not cell.origin]

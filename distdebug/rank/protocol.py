@@ -13,6 +13,7 @@ from distdebug.rank.sharing import Handles
 from distdebug.recording.events import Event, Failed, Finished, Order, Recipe, Stack
 from distdebug.recording.folder import Folder
 from distdebug.recording.sources import SourceFiles
+from distdebug.recording.traces import Plan
 from distdebug.text.words import printable
 
 THREAD_PREFIX = "distdebug "
@@ -92,6 +93,8 @@ class Script:
     path: str
     args: tuple[str, ...]
     is_module: bool = False
+    plan: Plan | None = None
+    """Set under `verify`."""
 
     def recipe(self) -> Recipe:
         name = self.path if self.is_module else SourceFiles(os.getcwd()).label(os.path.abspath(self.path))
@@ -107,6 +110,7 @@ class Function:
     """Call it as `torch.multiprocessing.spawn` does: with the rank first, and with no process group."""
     file: str = ""
     """The file name that the function was compiled under."""
+    plan: Plan | None = None
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,10 @@ class Runner:
         target, files = command.target, self._recorder.files
         value: Any = None
         exit_stack: ev.Stack = ()
+        if not isinstance(target, Cell) and target.plan:
+            from distdebug.rank.verify import reference  # here, because other jobs need none of it
+
+            reference.install(self._context, target.plan)
         try:
             if isinstance(target, Script):
                 with differences.noted(self._recorder, targets.script_path(target)):

@@ -68,3 +68,10 @@ def check(report, status, rule, ranks, *mentions):
 def ok(report):
     assert (report.status, [f for f in report.findings if f.severity != "info"]) == ("ok", []), report
     return report.results
+
+
+def agrees(report, steps="4 steps"):
+    """`verify` found the job equal to one process. Returns the report's notes."""
+    assert (report.status, report.findings) == ("ok", []), report
+    assert report.notes[0].startswith(f"The job trains what one process would, in its first {steps}."), report
+    return "\n".join(report.notes)

@@ -1,0 +1,45 @@
+"""`distdebug verify`."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from distdebug.cli import torchrun
+from distdebug.cli.flags import option_flags
+from distdebug.cli.report import conclude, json_option, strict_option
+from distdebug.launcher import targets
+from distdebug.options import Options
+from distdebug.verification import report
+
+
+@click.command(context_settings=torchrun.CONTEXT)
+@torchrun.nproc_option
+@click.option("--steps", type=int, default=4, metavar="K", help="Optimizer steps to compare. [default: 4]")
+@click.option("-m", "--module", is_flag=True, help="Run SCRIPT as a module, like python -m.")
+@torchrun.other_flags
+@option_flags()
+@json_option
+@strict_option
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def verify(
+    steps: int, module: bool, json_path: Path | None, strict: bool, script: str, args: tuple[str, ...], **given: Any
+) -> None:
+    """Check that SCRIPT trains on several ranks what it would in one process. It is run more than once."""
+    asked = torchrun.Torchrun.take(given)
+    options = Options.of(**given, env=asked.env, out=asked.out)
+    target = targets.module_target(script, args) if module else targets.target_of(script, args, None)[0]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the ranks end and the tensors are deleted
+    try:
+        result = report.verify(options, target, script, steps, _announce)
+    except KeyboardInterrupt:
+        _announce("Interrupted before the comparison was complete.")
+        sys.exit(130)
+    sys.exit(conclude(result, json_path, strict))
+
+
+def _announce(text: str) -> None:
+    click.echo(f"[distdebug] {text}", err=True)
