@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from msgspec import structs
+
 from distdebug.diagnose import branches
 from distdebug.diagnose.divergence import Divergence, Side
 from distdebug.diagnose.failure import Failure
@@ -64,7 +66,7 @@ def _guard(divergence: Divergence, runner: Side) -> Frame | None:
     if runner.op is None or depth is None:
         return None
     # The skipper may be on the runner's line by now, so the runner is compared with a rank outside that forward.
-    outside = replace(runner, op=replace(runner.op, stack=stack[:depth]))
+    outside = replace(runner, op=structs.replace(runner.op, stack=stack[:depth]))
     return branches.guard(divergence.job.source, runner, outside)
 
 
