@@ -81,7 +81,7 @@ def _check_size(members: Collection[zipfile.ZipInfo], whole: int, name: str) -> 
         raise UsageError(f"{name} is packed by a method that has no limit on its memory: unzip it first.")
     if (total := sum(member.file_size for member in members)) > LARGEST:
         raise UsageError(f"{name} unpacks to {size(total)}, over the limit of {size(LARGEST)}: unzip it first.")
-    events = [member for member in members if member.filename.endswith(".jsonl")]
+    events = [member for member in members if ".jsonl" in member.filename.rpartition("/")[2]]
     packed = min(sum(member.compress_size for member in events), whole)
     if (total := sum(member.file_size for member in events)) > max(_ALWAYS_FITS, _MOST_EXPANSION * packed):
         raise UsageError(

@@ -24,8 +24,8 @@ COMMAND = -1
 """Stands in for a rank's number to name the log of a watched command, which has the output of all but its ranks."""
 _LARGEST_MANIFEST = 2**20
 FILE_NAME = re.compile(
-    r"distdebug\.json|latest-save|notes\.jsonl|(launcher|rank\d{1,5})\.jsonl(\.(1-)?\d{1,12})?|command\.(log|times)|"
-    r"rank\d{1,5}\.(log|times|fault|worker-fault|full)"
+    r"distdebug\.json|latest-save|notes\.jsonl|(launcher|rank\d{1,5})\.jsonl(\.(1-)?\d{1,12}|\.draft)?|"
+    r"command\.(log|times)|rank\d{1,5}\.(log|times|fault|worker-fault|full)"
 )
 Loss = Literal["missing", "cut", "gap", "unwritten"]
 """How a stream of events is incomplete. With a gap, its end is there and an earlier part is not."""

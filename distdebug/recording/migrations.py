@@ -49,6 +49,11 @@ def upgrade(lines: bytes, format: int) -> bytes:
     return _CHANGED.sub(_upgrade_line, b"\n" + lines)[1:] if format == 1 else lines
 
 
+def lacks_summaries(format: int) -> bool:
+    """Whether a format's writers never shortened their files, whatever the user wanted."""
+    return format == 1
+
+
 def _upgrade_line(line: re.Match[bytes]) -> bytes:
     try:
         return b"\n" + msgspec.json.encode(_from_format_1(msgspec.json.decode(line[0])))

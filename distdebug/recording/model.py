@@ -64,6 +64,8 @@ class Recording:
         """The times between which details have been forgotten."""
         self.dropped = 0
         """How many stretches the ranks' files have dropped. A live job has forgotten those by itself."""
+        self.is_only_end = False
+        """Whether what came before `trimmed` was not even counted."""
         self.trim_at = 0
         self.sample_spacing = SAMPLE_PERIOD if manifest.observed else 0.0
         self.version = 0

@@ -2,10 +2,7 @@
 
 import gc
 import heapq
-import io
 import math
-import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import cache
@@ -13,99 +10,19 @@ from itertools import islice
 from pathlib import Path
 
 from distdebug.errors import UsageError
-from distdebug.recording import clocks, damage, exit_status, migrations, segments, trimming
-from distdebug.recording.decoding import DAMAGED, Batch, Record, decode
+from distdebug.recording import clocks, damage, endings, exit_status, migrations, segments, trimming
+from distdebug.recording.decoding import Batch, Record
 from distdebug.recording.events import Closed, Configured, Event, Interrupted, RunStarted
 from distdebug.recording.folder import Folder
 from distdebug.recording.model import Recording
-from distdebug.recording.summary import summarize
+from distdebug.recording.tails import BLOCK, Tail
 from distdebug.recording.writer import EventWriter
 from distdebug.text.words import size
 
-LONGEST_RECORD = 2**24
 LARGEST = 2**31
 """The most bytes of events that are read at once. In memory they take about five times as much."""
 _READ_OF_LARGER = 2**24
 _LEAST_READ = 2**16
-_BLOCK = 2**16
-
-
-class _Tail:
-    """The part of one writer's events that has not been read yet."""
-
-    def __init__(self, path: Path, rank: int | None, format: int) -> None:
-        self.path = path
-        self._format = format
-        self.rank = rank
-        self.offset = self.size = 0
-        """These are of the first file."""
-        self.ends = 0
-        """If it is set, the next read has only so many bytes from the start and from the end, and a summary between."""
-        self._name, self._home = str(path), path.parent
-        self._follower = segments.Follower(path)
-        self._later: deque[bytes] = deque()
-        """Lines from the later files. They are taken at once, since their writer may delete those."""
-
-    @property
-    def unread(self) -> int:
-        return self.size - self.offset + sum(map(len, self._later))
-
-    def measure(self, parts_in: Callable[[Path], dict[str, segments.Parts]] = lambda _: {}) -> bool:
-        """Fix how far the next read goes. Returns whether there is more than before."""
-        before = self.unread
-        if parts := parts_in(self._home).get(self.path.name):
-            self._later += (block for lines in self._follower.read(parts) for block in _in_blocks(lines))
-        with suppress(OSError):  # the rank has not started, or the folder was removed
-            self.size = os.stat(self._name).st_size
-        return self.unread > before
-
-    def skip(self) -> None:
-        self.measure(segments.parts_in)
-        self.offset = self.size
-        self._later.clear()
-
-    def batches(self) -> Iterator[Batch]:
-        ends, self.ends = self.ends, 0
-        blocks = iter(self._next_block, b"")
-        return map(decode, self._with_summary(blocks, ends) if ends else blocks)
-
-    def _with_summary(self, blocks: Iterator[bytes], ends: int) -> Iterator[bytes]:
-        def until(unread: int) -> Iterator[bytes]:
-            while self.unread > unread and (block := next(blocks, None)):
-                yield block
-
-        yield from (start := list(until(self.unread - ends)))
-        yield summarize(start, until(ends + _BLOCK), self.rank or 0, 2 * ends)
-        yield from blocks
-
-    def _next_block(self) -> bytes:
-        """Return more whole lines, if there are any. A generator would hold on to a block for each of many ranks."""
-        if block := self._from_first_file():
-            return migrations.upgrade(block, self._format)
-        return self._later.popleft() if self._later else b""
-
-    def _from_first_file(self) -> bytes:
-        length = _BLOCK
-        while self.offset < self.size:
-            try:
-                with open(self._name, "rb", buffering=0) as file:
-                    data = os.pread(file.fileno(), min(length, self.size - self.offset), self.offset)
-            except OSError:
-                self.offset = self.size
-                return DAMAGED
-            whole = data.rfind(b"\n") + 1
-            if whole or len(data) >= LONGEST_RECORD:
-                self.offset += whole or len(data)
-                return data[:whole] or DAMAGED
-            if len(data) < length:  # a last line without its newline is torn, or still being written
-                break
-            length *= 4
-        return b""
-
-
-def _in_blocks(lines: bytes) -> Iterator[bytes]:
-    file = io.BytesIO(lines)
-    return iter(lambda: file.read(_BLOCK) + file.readline(), b"")
 
 
 class Reader:
@@ -121,6 +38,7 @@ class Reader:
         """Called just before the ranks are freed from a run that is over, or given the next."""
         self.journal_limit = math.inf
         """The most bytes that the launcher's events take on disk."""
+        self._needs_middle = False
         self._rewind()
 
     def _rewind(self) -> None:
@@ -133,10 +51,10 @@ class Reader:
         self.recording.clear()
         self._rewind()
 
-    def _tail(self, path: Path, rank: int | None = None) -> _Tail:
-        return _Tail(path, rank, self.recording.manifest.format)
+    def _tail(self, path: Path, rank: int | None = None) -> Tail:
+        return Tail(path, rank, self.recording.manifest.format)
 
-    def _rank_tail(self, rank: int) -> _Tail:
+    def _rank_tail(self, rank: int) -> Tail:
         return self._tail(self.folder.events(rank), rank)
 
     def poll(self, unwritten: Iterable[tuple[int, Event]] = ()) -> bool:
@@ -167,19 +85,16 @@ class Reader:
         if not self._aligned:
             self._align()
         tails = [tail for tail in self._measure() if tail.unread]
-        if (unread := sum(tail.unread for tail in tails)) > LARGEST:
-            if any(tail.offset for tail in tails):  # a summary has to begin at the start
+        if (unread := sum(tail.unread for tail in tails)) > LARGEST and any(tail.offset for tail in tails):
+            self._start_again()  # a summary has to begin at the start
+            return self._read()
+        with collector_paused() if unread > BLOCK else nullcontext():
+            is_from_end = unread > LARGEST and self._shorten(tails, unread)
+            (self._read_in_turns if self.recording.manifest.observed else self._read_in_time_order)(tails)
+            if is_from_end and self.recording.damaged:  # the end refers to something in the middle
+                self._needs_middle = True
                 self._start_again()
                 return self._read()
-            ends = max(_READ_OF_LARGER // (2 * len(tails)), _LEAST_READ)
-            if sum(min(tail.unread, 2 * (ends + _BLOCK)) for tail in tails) > LARGEST:
-                raise UsageError(
-                    f"{self.folder.path} holds {size(unread)} of events, over the limit of {size(LARGEST)}."
-                )
-            for tail in tails:
-                tail.ends = ends * (tail is not self._notes)
-        with collector_paused() if unread > _BLOCK else nullcontext():
-            (self._read_in_turns if self.recording.manifest.observed else self._read_in_time_order)(tails)
             if self.recording.dropped > self._lined_up:
                 self._lined_up = self.recording.dropped
                 trimming.line_up(self.recording)
@@ -188,7 +103,29 @@ class Reader:
                 gc.unfreeze()
         return None
 
-    def _measure(self) -> list[_Tail]:
+    def _shorten(self, tails: list[Tail], unread: int) -> bool:
+        """Have the next read summarize the middle of each file, or skip it. Returns whether it is skipped."""
+        ends = max(_READ_OF_LARGER // (2 * len(tails)), _LEAST_READ)
+        if sum(min(tail.unread, 2 * (ends + BLOCK)) for tail in tails) > LARGEST:
+            raise UsageError(f"{self.folder.path} holds {size(unread)} of events, over the limit of {size(LARGEST)}.")
+        self.recording.is_only_end = is_skipped = self._skip_middle(ends)
+        for tail in tails:
+            tail.ends = ends * (tail is not self._notes and not tail.taken)
+        return is_skipped
+
+    def _skip_middle(self, ends: int) -> bool:
+        if self._needs_middle or not migrations.lacks_summaries(self.recording.manifest.format):
+            return False
+        journal = self._tail(self.folder.journal)
+        journal.measure()
+        if sum(isinstance(event, RunStarted) for batch in journal.batches() for event in batch) > 1:
+            return False
+        batches = endings.joined([endings.Ends(n, *tail.first_and_last(ends)) for n, tail in enumerate(self._ranks)])
+        for n, tail in enumerate(self._ranks):
+            tail.taken, tail.offset = ([batches[n]], tail.offset) if batches else ([], 0)
+        return bool(batches)
+
+    def _measure(self) -> list[Tail]:
         while True:
             # A watched command's ranks are counted only when the first has joined.
             self._ranks += map(self._rank_tail, range(len(self._ranks), len(self.recording.ranks)))
@@ -211,7 +148,7 @@ class Reader:
         """Add an event that a rank could not write to disk, and sent to the launcher instead."""
         self.recording.apply(rank, event)
 
-    def _read_in_time_order(self, tails: list[_Tail]) -> None:
+    def _read_in_time_order(self, tails: list[Tail]) -> None:
         for tail, event in heapq.merge(*map(_stream, tails), key=lambda pair: getattr(pair[1], "t", 0)):
             if isinstance(event, (RunStarted, Configured)) or (isinstance(event, Interrupted) and not event.midway):
                 self._end_run(event.t)
@@ -226,7 +163,7 @@ class Reader:
             self._is_past_end = True
             self.recording.apply(None, Closed(t=t))
 
-    def _read_in_turns(self, tails: list[_Tail]) -> None:
+    def _read_in_turns(self, tails: list[Tail]) -> None:
         """With no launcher, one rank's events never depend on another's, and sorting millions would be slow."""
         turns = {tail: tail.batches() for tail in tails}
         while turns:
@@ -238,7 +175,7 @@ class Reader:
                     clocks.shift(_events(batch), -offset)
                 self._apply(tail, batch if tail.rank is None else self.recording.take_ops(tail.rank, batch))
 
-    def _apply(self, tail: _Tail, batch: Iterable[Record]) -> None:
+    def _apply(self, tail: Tail, batch: Iterable[Record]) -> None:
         apply, rank = self.recording.apply, tail.rank
         for event in batch:
             try:
@@ -276,7 +213,7 @@ def _events(batch: Batch) -> Iterator[Event]:
     return (event for event in batch if isinstance(event, Event))
 
 
-def _stream(tail: _Tail) -> Iterator[tuple[_Tail, Record]]:
+def _stream(tail: Tail) -> Iterator[tuple[Tail, Record]]:
     return ((tail, event) for batch in tail.batches() for event in batch)
 
 

@@ -127,6 +127,12 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
 
 
 def _what_was_dropped(recording: Recording) -> str:
+    if recording.is_only_end:
+        seconds = max(rank.last_heard for rank in recording.ranks) - recording.trimmed
+        return (
+            f"This recording is too large to read whole, so the report is from its last {seconds:,.0f} s. "
+            "Counts of steps cover only those, and an earlier fault may not show."
+        )
     ops = sum(rank.run.dropped_ops.total() for rank in recording.ranks)
     steps = sum(step.times for rank in recording.ranks for step in rank.run.folded_steps)
     of_run = f" In this run, {count(ops, 'op')} and {count(steps, 'step')} are counted but not shown."

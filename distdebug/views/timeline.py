@@ -33,6 +33,7 @@ def window(recording: Recording, findings: list[Finding], bounds: Sequence[float
     sampled = any(len(near(r.phases.training, start, end)) + len(near(r.ops, start, end)) > most for r in ranks)
     forgotten = start < recording.trimmed and end > recording.kept_until
     sampled |= forgotten
+    kept = "the recording was not read" if recording.is_only_end else "only those shares are kept"
     stacked = len(ranks) <= 24
     # A power of two, so that slots stay put as the job runs and their sums can be kept.
     slot = 2.0 ** math.ceil(math.log2(max(end - start, 1e-4) / (160 if stacked else 32)))
@@ -52,8 +53,7 @@ def window(recording: Recording, findings: list[Finding], bounds: Sequence[float
         f"Downsampled: each column shows how {length} was shared between the phases. Zoom in to see every range."
         * sampled,
         f"Downsampled: only a rank's {most} longest spans are shown." * thinned,
-        f"From {recording.kept_until - zero:.0f} s to {recording.trimmed - zero:.0f} s only those shares are kept."
-        * forgotten,
+        f"From {recording.kept_until - zero:.0f} s to {recording.trimmed - zero:.0f} s {kept}." * forgotten,
         *microbatches.bubble_notes(recording, start, end),
         *tracks.gpu_notes(recording),
         *tracks.busy_only_waiting(recording),

@@ -59,11 +59,11 @@ def test_an_export_of_a_damaged_recording_is_still_known_to_be_damaged():
     assert distdebug.load(job.export("copy.zip")).report() == job.report()
 
 
-def bomb(method=zipfile.ZIP_DEFLATED, megabytes=40):
+def bomb(method=zipfile.ZIP_DEFLATED, megabytes=40, name="rank0.jsonl"):
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", method) as archive:
         archive.write(SAMPLES / "format-1" / "distdebug.json", "distdebug.json")
-        archive.writestr("rank0.jsonl", b'{"event":"Resumed","t":1}\n' * (megabytes * 2**20 // 26))
+        archive.writestr(name, b'{"event":"Resumed","t":1}\n' * (megabytes * 2**20 // 26))
     return data.getvalue()
 
 
@@ -77,6 +77,12 @@ def test_a_notebook_that_expands_too_far_is_refused_within_a_gigabyte():
         text=True,
     )
     assert done.returncode == 2 and "of events, over the limit of 50 times" in done.stderr
+
+
+def test_segments_count_towards_that_limit():
+    Path("run.zip").write_bytes(bomb(megabytes=20, name="rank0.jsonl.1"))
+    with pytest.raises(distdebug.UsageError, match="over the limit of 50 times"):
+        distdebug.load("run.zip")
 
 
 def test_a_zip_is_refused_if_unpacking_it_could_take_any_amount_of_memory():

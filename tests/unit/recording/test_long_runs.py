@@ -12,12 +12,14 @@ from random import Random
 
 import msgspec
 import pytest
+from click.testing import CliRunner
 from made_up import LAUNCHER, MadeUpJob
 
 import distdebug
+from distdebug.cli import main
 from distdebug.diagnose import assess
 from distdebug.recording import events as ev
-from distdebug.recording import reader, segments, summary, trimming
+from distdebug.recording import reader, segments, summary, tails, trimming
 from distdebug.recording.decoding import decode
 from distdebug.recording.folder import Folder
 from distdebug.recording.reader import Reader
@@ -328,14 +330,58 @@ def test_a_segment_that_is_cut_or_deleted_is_named_and_gets_nobody_blamed(fault)
             assert report.status == whole.status or "does not show how the run ended" in str(report), report
 
 
-@pytest.mark.parametrize("format", [1, 2])
-def test_a_recording_over_the_readers_limit_is_read_with_a_summary_of_its_middle(format, monkeypatch):
-    job = Training(1).run("batches")
-    job.recording.manifest.format = format
-    for name, value in {"LARGEST": 50_000, "_READ_OF_LARGER": 0, "_LEAST_READ": 4000, "_BLOCK": 1000}.items():
+@pytest.fixture
+def _over_the_limit(monkeypatch):
+    for name, value in {"LARGEST": 50_000, "_READ_OF_LARGER": 0, "_LEAST_READ": 4000, "BLOCK": 1000}.items():
         monkeypatch.setattr(reader, name, value)
+    monkeypatch.setattr(tails, "BLOCK", 1000)
+
+
+@pytest.mark.usefixtures("_over_the_limit")
+@pytest.mark.parametrize(
+    ("format", "fault"), [(2, "batches"), (2, "crash"), (1, "batches"), (1, "none"), (1, "old recv")]
+)
+def test_a_recording_over_the_readers_limit_is_read_with_a_summary_of_its_middle(format, fault):
+    job = Training(1).run(fault)
+    job.recording.manifest.format = format
     recording = read(job.write("whole"))
-    assert recording.dropped and facts(recording) == facts(job.recording)
+    assert recording.dropped and not recording.is_only_end and facts(recording) == facts(job.recording)
+
+
+@pytest.mark.usefixtures("_over_the_limit")
+@pytest.mark.parametrize("fault", ["send", "crash"])
+def test_format_1_over_the_limit_is_reported_from_its_end_if_that_is_enough(fault):
+    job = Training(1).run(fault)
+    job.recording.manifest.format = 1
+    loaded = distdebug.load(job.write("whole").path)
+    recording, (verdict, _, _, counts, _) = read(Folder(loaded.path)), facts(job.recording)
+    assert recording.is_only_end and len(recording.ranks[0].ops) < 20
+    assert (loaded.report().status, loaded.report().findings) == (verdict.status, verdict.findings)
+    assert facts(recording)[3:] == (counts, {})
+    assert "the report is from its last" in str(loaded.report()) and "was not read" in str(loaded.timeline())
+
+
+@pytest.mark.usefixtures("_over_the_limit")
+@pytest.mark.parametrize("defined", ["site", "call"])
+def test_the_middle_is_read_after_all_if_the_end_refers_to_it(defined):
+    job = Training(1)
+    for _ in range(2):
+        job.epoch(60)
+        if defined == "site":
+            job.step(job.ranks, "optimizer", 9, since=job.now)
+        else:
+            job.exchange(job.ranks, "broadcast", line=9)
+    job.add(0, ev.Failed(1, ev.Error("ValueError", "no", ())))
+    job.recording.manifest.format = 1
+    recording = read(job.write("whole"))
+    assert not recording.is_only_end and facts(recording) == facts(job.recording)
+
+
+def test_clean_deletes_a_recording_whose_rank_was_killed_while_it_summarized():
+    folder = Training(1).run("none").write("cut", LIMIT)
+    Path(f"{folder.events(0)}.draft").touch()
+    CliRunner().invoke(main, ["clean", "--keep", "0", "."], catch_exceptions=False)
+    assert not folder.path.exists()
 
 
 def test_the_fingerprints_just_after_each_save_outlast_the_others():
