@@ -92,17 +92,21 @@ class Context:
 
     def call(self, hook: Callable[Concatenate["Probe", P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Call a hook, such as `Probe.on_forward`, on each probe that defines it. Returns the answers."""
-        listeners = self._listeners.get(hook)
-        if listeners is None:
-            methods = ((probe, getattr(type(probe), hook.__name__)) for probe in self.probes)
-            listeners = self._listeners[hook] = [(probe, method) for probe, method in methods if method is not hook]
         answers = []
-        for probe, method in listeners:
+        for probe, method in self.listeners(hook):
             try:
                 answers.append(method(probe, *args, **kwargs))
             except Exception as error:
                 probe.turn_off(error)
         return answers
+
+    def listeners(self, hook: Callable[..., Any]) -> "list[tuple[Probe, Any]]":
+        """Return the probes that define a hook, each with its function."""
+        found = self._listeners.get(hook)
+        if found is None:
+            methods = ((probe, getattr(type(probe), hook.__name__)) for probe in self.probes)
+            found = self._listeners[hook] = [(probe, method) for probe, method in methods if method is not hook]
+        return found
 
     def set_probes(self, probes: "list[Probe]") -> None:
         self.probes, self._listeners = probes, {}
@@ -212,7 +216,7 @@ class Probe:
         """Make a function of this probe safe to give to torch as a hook. It is skipped outside the job's own code."""
 
         def hook(*args: Any) -> None:
-            recorder = self.recorder  # its `active` is spelled out, because this runs for every module
+            recorder = self.recorder  # its `active` is spelled out, which saves a call
             if not (is_compiling() or self.off) and recorder.in_rank and not recorder.thread.inspecting:
                 try:
                     function(*args)

@@ -63,6 +63,11 @@ def storage_id(tensor: Any) -> int:
 
 
 @cache
+def device_name(device: Any) -> str:
+    return str(device)
+
+
+@cache
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from distdebug.probes.frames import outwards, variables
-from distdebug.probes.tensors import dtype_name, tensors_in
+from distdebug.probes.tensors import device_name, dtype_name, tensors_in
 from distdebug.recording.events import Shape
 
 
@@ -68,7 +68,7 @@ class Arguments(NamedTuple):
 
 def read_arguments(layout: Layout, args: tuple[Any, ...], names: list[str], members: tuple[int, ...]) -> Arguments:
     data, named = tensors_in(args[layout.data]), dict(zip(names, args, strict=False))
-    device = str(data[0].device) if data else "cpu"
+    device = device_name(data[0].device) if data else "cpu"
     if "barrier" in layout.op or not data:
         return Arguments(layout.op, device)
     expects: tuple[int, ...] = ()

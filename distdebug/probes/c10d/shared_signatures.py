@@ -67,6 +67,8 @@ class SharedSignatures:
 
     def conflict(self, posted: list[tuple[int, int]]) -> bool:
         """Call this after a system call, whose fence makes one of two racing ranks see the other."""
-        return any(
-            0 < other ^ cell <= _VALUE_MASK for row, cell in posted for other in self._cells[row : row + self._nproc]
-        )
+        for row, cell in posted:
+            for other in self._cells[row : row + self._nproc]:
+                if 0 < other ^ cell <= _VALUE_MASK:
+                    return True
+        return False

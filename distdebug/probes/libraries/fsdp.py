@@ -141,15 +141,18 @@ class FsdpProbe(Probe):
             self._pauses.stop_if_due()
             vars(handle)[attribute] = state
         unit.recomputed = False
-        recomputing = state.name.startswith("FORWARD") and before.name != "IDLE" and in_backward()
-        cut_short = state.name == "IDLE" and (self.recorder.interrupted.is_set() or _forward_has_raised())
-        self.recorder.write(ev.Transition(unit.event.id, before.name, state.name, recomputing, cut_short))
+        old, new = before._name_, state._name_  # an Enum's `name` takes two calls
+        recomputing = new.startswith("FORWARD") and old != "IDLE" and in_backward()
+        cut_short = new == "IDLE" and (self.recorder.interrupted.is_set() or _forward_has_raised())
+        self.recorder.write(ev.Transition(unit.event.id, old, new, recomputing, cut_short))
         self._transitions += 1
-        diverges = self._pauses.is_stepped and self._differs_from_peers(unit.event.path, state.name)
+        if not self._pauses.is_stepped:
+            return
+        diverges = self._differs_from_peers(unit.event.path, new)
         if self._pauses.wanted("fsdp"):
-            self._pauses.pass_transition(unit.event, state.name, diverges=diverges)
+            self._pauses.pass_transition(unit.event, new, diverges=diverges)
             # Nothing follows from IDLE, and the gather that follows a divergence would never end.
-            if state.name == "IDLE" or diverges:
+            if new == "IDLE" or diverges:
                 self._pauses.stop_if_due()
 
     def _differs_from_peers(self, path: str, state: str) -> bool:
@@ -169,7 +172,7 @@ class FsdpProbe(Probe):
         if error is None and (unit := self._unit(handle)) and self.is_unsharded(handle) != unit.unsharded:
             unit.unsharded = not unit.unsharded
             self.recorder.write(ev.UnitAction(unit.event.id, "gather" if unit.unsharded else "free"))
-            if unit.unsharded and not unit.prefetching:
+            if self._pauses.is_stepped and unit.unsharded and not unit.prefetching:
                 self._pauses.pass_gather(unit.event)
                 self._pauses.stop_if_due()
 

@@ -28,10 +28,15 @@ class Readings(Probe):
 
     def scalars(self, scalars: Sequence[Any], receive: Receiver) -> None:
         """Pass the values of some scalar tensors to `receive`. None reads as 0."""
-        groups = _alike(scalars)
         with unobserved():
+            at_once = not self._waiting and all(each is None or each.is_cpu for each in scalars)
+            values = [0 if each is None else each.tolist() for each in scalars] if at_once else []
+            groups = [] if at_once else _alike(scalars)
             vectors = [torch.stack([scalars[index] for index in group]) for group in groups]
-        self._read(vectors, lambda values: receive(_in_order(len(scalars), groups, values)))
+        if at_once:
+            receive(values)
+        else:
+            self._read(vectors, lambda values: receive(_in_order(len(scalars), groups, values)))
 
     def checksums(self, tensors: Sequence[Any], receive: Receiver) -> None:
         """Pass a checksum of each tensor to `receive`. One that cannot be read has the checksum 0.

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules import module as nn_module
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -41,10 +41,11 @@ class Steps(Probe):
         self._optimizer_began = 0.0
 
     def install(self) -> None:
+        before, after = self._module_hooks()
         # Global hooks leave no trace on the user's models, which may be copied or pickled.
         for handle in (
-            nn_module.register_module_forward_pre_hook(self._outside_forwards(self.guarded(self._before_forward))),
-            nn_module.register_module_forward_hook(self.guarded(self._after_forward), always_call=True),
+            nn_module.register_module_forward_pre_hook(before),
+            nn_module.register_module_forward_hook(after, always_call=True),
             register_optimizer_step_pre_hook(self.guarded(self._before_optimizer)),
             register_optimizer_step_post_hook(self.guarded(self._after_optimizer)),
         ):
@@ -54,12 +55,28 @@ class Steps(Probe):
         self.patches.replace(spans, "recorder", self._span)
         self.observe(torch.autograd, "backward", self._backward)
 
-    def _outside_forwards(self, hook: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-        """Skip a hook for submodules, as cheaply as can be."""
-        nesting = self._nesting
-        return uncompiled(
-            lambda module, args: None if is_dynamo_compiling() or nesting.outermost else hook(module, args)
-        )
+    def _module_hooks(self) -> tuple[Callable[..., None], Callable[..., None]]:
+        """Make the hooks that run around every module. They do as little as can be for a submodule."""
+        nesting, context = self._nesting, self.context
+        begin, end = self.guarded(self._before_forward), self.guarded(self._after_forward)
+
+        def before(module: Any, args: Any) -> None:
+            if not is_dynamo_compiling() and nesting.outermost is None:
+                begin(module, args)
+
+        def after(module: Any, _args: Any, output: Any) -> None:
+            if is_dynamo_compiling() or (outermost := nesting.outermost) is None:
+                return
+            if outermost == id(module):
+                end(module, output)
+            elif not (self.off or is_compiling()):
+                for probe, method in context.listeners(Probe.on_inner_output):
+                    try:
+                        method(probe, module, output)
+                    except Exception as error:
+                        probe.turn_off(error)
+
+        return uncompiled(before), uncompiled(after)
 
     def on_recovery(self) -> list[str]:
         self._nesting.outermost, self.joined = None, False  # an interrupt skips the hook that ends a forward
@@ -90,12 +107,7 @@ class Steps(Probe):
         # A global hook is not given the keyword arguments, but its caller has them.
         self.context.call(Probe.on_forward, Forward(module, model, step, args, variables(frames[0]).get("kwargs", {})))
 
-    def _after_forward(self, module: Any, _inputs: Any, output: Any) -> None:
-        if (outermost := self._nesting.outermost) is None:
-            return
-        if outermost != id(module):
-            self.context.call(Probe.on_inner_output, module, output)
-            return
+    def _after_forward(self, module: Any, output: Any) -> None:
         self.context.call(Probe.on_output, module, output)
         error, earlier = sys.exc_info()[1], self._nesting.handling
         self._nesting.outermost = self._nesting.handling = None
@@ -130,7 +142,7 @@ class Steps(Probe):
 
     @contextmanager
     def _span(self, name: str) -> Iterator[None]:
-        if torch.compiler.is_compiling() or not self.recorder.active:
+        if is_compiling() or not self.recorder.active:
             yield
             return
         self.record("span", printable(shorten(name, 100)))
