@@ -22,7 +22,7 @@ _CHUNK = 1 << 20
 _INTERRUPTED = 130
 _PATIENCE = 30.0
 """Seconds after the first Ctrl-C from which on another one ends the command at once."""
-_REMIND_EVERY = 10.0
+_COPY_EVERY, _REPORT_EVERY, _REMIND_EVERY = 0.2, 1.0, 10.0
 
 
 def follow(start: Callable[[], LiveSession], json_path: Path | None, strict: bool, quiet: Container[int] = ()) -> None:
@@ -69,11 +69,17 @@ class _Interrupts:
 
 
 def _follow(session: LiveSession, stream: "_Stream", interrupts: _Interrupts) -> None:
-    reminded = 0.0
+    reminded = reported = 0.0
     announced = set()
-    while not interrupts.came and (not session.settle(0.1) or session.verdict.status == "paused"):
+    while not interrupts.came:
+        with session.changed:  # the monitor keeps the verdict up to date
+            has_stopped = session.changed.wait_for(lambda: session.verdict.status != "running", _COPY_EVERY)
+        if has_stopped and session.settle(0) and session.verdict.status != "paused":
+            return
         stream.copy()
-        report = session.report(with_results=False)
+        if not has_stopped and time.monotonic() - reported < _REPORT_EVERY:
+            continue
+        report, reported = session.report(with_results=False), time.monotonic()
         if report.status == "paused":
             click.echo("[distdebug] Going on past a breakpoint: only a notebook can stop at one.", err=True)
             job_of(session).resume(timeout=0)

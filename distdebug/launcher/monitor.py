@@ -110,7 +110,7 @@ class Monitor:
         recording = self._recording
         with self._session.changed:
             outcomes = self._workers.outcomes(range(len(self._workers.ranks)), timeout=0)
-            self._session.refresh()
+            self._session.refresh(routine=True)
             for rank, outcome in outcomes.items():
                 moot = recording.ranks[rank].run.outcome or recording.interrupted or self._stopped.is_set()
                 if outcome.ending and not moot:

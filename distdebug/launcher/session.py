@@ -239,7 +239,8 @@ class LiveSession(Session):
 
     def settle(self, timeout: float | None) -> bool:
         """Wait until the status is no longer "running". Returns False if the time ran out first."""
-        with self.read():
+        with self.changed:
+            self.refresh(routine=True)
             settled = self.changed.wait_for(lambda: self.verdict.status != "running", timeout)
         self._close_if_finished()
         return settled

@@ -175,8 +175,8 @@ class WatchSession(LiveSession):
     # What the monitor does after each refresh
 
     def _on_tick(self) -> None:
-        with self.read() as recording:
-            if not self._closed and recording.run.is_command and not recording.interrupted:
+        with self.changed:  # the monitor has just refreshed the recording
+            if not self._closed and self.recording.run.is_command and not self.recording.interrupted:
                 self._release_ranks()
                 self._record_commands_exit()
                 self._time_rendezvous()

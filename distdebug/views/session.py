@@ -1,5 +1,6 @@
 """A recording that is kept up to date, with its diagnosis. Jobs, widgets and exports all read through a session."""
 
+import math
 import os
 import threading
 import time
@@ -28,6 +29,8 @@ from distdebug.views.placement import Placement
 from distdebug.views.scrubbing import Context
 from distdebug.views.timeline_data import Window
 
+_ROUTINE_REST = 1.0
+
 
 class Session:
     """The read-only part of a job. The launcher's `LiveSession` adds the processes."""
@@ -42,6 +45,7 @@ class Session:
         self.on_restart: list[Callable[[], None]] = []
         self._hang_timeout = hang_timeout
         self._paced = Paced()
+        self._is_stale, self._diagnosed = False, -math.inf
         self._failures: dict[str, str] = {}
 
     @property
@@ -59,15 +63,26 @@ class Session:
             self.refresh()
             yield self.recording
 
-    def refresh(self, *, force: bool = False) -> None:
+    def refresh(self, *, force: bool = False, routine: bool = False) -> None:
+        """Read what is new. A `routine` refresh diagnoses a job that just trains at most once a second."""
         with self.changed:
             was_closed = self.recording.closed
-            is_new = self.reader.poll(self._take_unwritten())
-            if is_new or force or self.recording.closed != was_closed or self._may_change_with_time():
+            self._is_stale |= self.reader.poll(self._take_unwritten()) or force or self.recording.closed != was_closed
+            if routine and time.monotonic() < self._diagnosed + _ROUTINE_REST and self._just_trains():
+                return
+            if self._is_stale or self._may_change_with_time():
                 self.verdict = self._diagnose()
+                self._is_stale, self._diagnosed = False, time.monotonic()
                 if self.verdict.status != "running":
                     self._on_settled()
                 self.changed.notify_all()
+
+    def _just_trains(self) -> bool:
+        """Whether every rank is at work, so that no hang and no crash is waiting to be found."""
+        if self.verdict.status != "running" or any(it.severity == "error" for it in self.verdict.findings):
+            return False
+        runs = (rank.run for rank in self.recording.ranks)
+        return all((it.ops or it.steps) and not (it.wait or it.outcome or it.paused or it.rendezvous) for it in runs)
 
     def _take_unwritten(self) -> list[tuple[int, ev.Event]]:
         """Return the events that ranks have sent since the last call, because they could not write them."""
@@ -98,11 +113,14 @@ class Session:
 
     def append(self, event: ev.Event) -> None:
         """Record an event of the launcher's."""
-        with self.read():
+        # A resource sample changes no verdict, and diagnosing a long hung run again is not cheap.
+        is_sample = isinstance(event, ev.Sampled)
+        with self.changed:
+            self.refresh(routine=is_sample)
             event.t = time.time()  # later than all that has been read
             self.reader.append(event)
-            # A resource sample changes no verdict, and diagnosing a long hung run again is not cheap.
-            self.refresh(force=not isinstance(event, ev.Sampled))
+            if not is_sample:
+                self.refresh(force=True)
 
     def annotate(self, note: ev.Noted) -> None:
         try:
