@@ -26,7 +26,9 @@ def conclusion(recording: Recording, status: ev.Status, findings: list[Finding])
 def reconcile(job: Analysis, status: ev.Status, findings: list[Finding]) -> tuple[ev.Status, list[Finding]]:
     """Correct the verdict that the rules gave on a damaged recording."""
     recording, unknown = job.recording, _unknown_ranks(job)
-    if (concluded := recording.concluded) and (recording.damage.ranks or not recording.abandoned):
+    concluded, seen = recording.concluded, recording.manifest.status
+    is_outdated = recording.damage.journal and concluded and seen not in (None, concluded.status)
+    if concluded and not is_outdated and (recording.damage.ranks or not recording.abandoned):
         is_cut_off = recording.closed and concluded.status in ("running", "paused")
         return "interrupted" if is_cut_off else concluded.status, [
             _recalled(it, findings, len(job.ranks)) for it in concluded.findings
@@ -35,7 +37,7 @@ def reconcile(job: Analysis, status: ev.Status, findings: list[Finding]) -> tupl
         findings = [finding for finding in findings if _stands(finding, job, unknown)]
         if status in ("failed", "hung") and not any(finding.severity == "error" for finding in findings):
             status = _plain_status(job)
-    if recording.damage.journal and (seen := recording.manifest.status):
+    if recording.damage.journal and seen:
         return seen, [finding for finding in findings if seen != "ok" or finding.severity != "error"]
     return status, findings
 

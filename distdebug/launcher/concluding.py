@@ -20,14 +20,8 @@ def record(session: Session) -> None:
 
 def set_status(folder: Folder, status: Status | None) -> None:
     """Put the status in the manifest, for when the launcher's file is lost."""
-    draft = folder.manifest.with_suffix(".draft")  # so that a reader never sees half of it
-    with suppress(OSError, UsageError):
-        try:
-            before = folder.manifest.stat()
-            draft.write_bytes(
-                msgspec.json.encode(msgspec.structs.replace(folder.read_manifest(), status=status)) + b"\n"
-            )
-            os.utime(draft, ns=(before.st_atime_ns, before.st_mtime_ns))  # recordings are sorted by this time
-            draft.replace(folder.manifest)
-        finally:
-            draft.unlink(missing_ok=True)
+    # In place and with one write, because a full disk has no room for a new file.
+    with suppress(OSError, UsageError), folder.manifest.open("r+b", buffering=0) as file:
+        before, manifest = os.fstat(file.fileno()), msgspec.structs.replace(folder.read_manifest(), status=status)
+        file.write(msgspec.json.encode(manifest).ljust(before.st_size - 1) + b"\n")
+        os.utime(file.fileno(), ns=(before.st_atime_ns, before.st_mtime_ns))  # recordings are sorted by this time

@@ -15,7 +15,7 @@ class RelayingWriter(EventWriter):
     def __init__(self, folder: Folder, rank: int, limit: float, relay: Callable[[Event], None]) -> None:
         super().__init__(folder.events(rank), limit, rank)
         self._marker, self._relay = folder.full(rank), relay
-        self._is_marked = False
+        self._is_marked = self._is_closed = False
         self._checked = (0, 0)
         """The file's inode and size at the latest check."""
         with suppress(OSError):
@@ -26,11 +26,17 @@ class RelayingWriter(EventWriter):
             super().write(event)
             if self.error is None:
                 return
+        if self._is_closed:  # the process is no longer this rank
+            return
         if not self._is_marked:
             self._is_marked = True
             with suppress(OSError):  # an empty file fits where nothing else does
                 self._marker.touch()
         self._relay(event)
+
+    def close(self) -> None:
+        self._is_closed = True
+        super().close()
 
     def check_file(self) -> None:
         """Writes to a file that was deleted, moved or emptied succeed, but the launcher does not see them."""

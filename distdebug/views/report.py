@@ -109,7 +109,8 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
     late = {rank: exited.signal or f"code {exited.code}" for rank, exited in exits.items()}
     found += [f"After its code had ended, {who(ranks)} exited with {how}." for ranks, how in group_ranks(late)]
     found += tracks.busy_only_waiting(recording) if status in ("running", "hung") else []
-    if absent := recording.unrecorded - set(recording.unjoined):
+    unwritten = {rank for rank, loss in recording.damage.ranks.items() if loss == "unwritten"}
+    if absent := recording.unrecorded - set(recording.unjoined) - unwritten:
         advice = _FOR_ABSENT.get(recording.manifest.source, "Add the other nodes' files.")
         found.append(f"There is no record of {who(absent)}, and a fault there would not show. {advice}")
     found += _without_launcher(recording, status) if recording.manifest.observed else []

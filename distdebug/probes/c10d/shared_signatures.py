@@ -9,13 +9,18 @@ A collision can hide a mismatch, which the diagnosis still finds; inventing one 
 
 import mmap
 import os
+import sys
 from hashlib import blake2b
 
 from distdebug.probes.base import Context
+from distdebug.recording.events import Notice
 
 _ROWS = 1 << 14
 _VALUE_MASK = (1 << 16) - 1
 _SIZE_MASK = (1 << 44) - 1
+_NO_ROOM = (
+    "There is no room in the temporary folder, so an op that differs from its peers' is issued and not held back."
+)
 
 Term = tuple[int, int]
 """The digests of a term's name and of this rank's value for it."""
@@ -26,6 +31,13 @@ def digest(value: object) -> int:
     return int.from_bytes(blake2b(repr(value).encode(), digest_size=7).digest(), "little")
 
 
+def _allocate(fd: int, length: int) -> None:
+    if sys.platform == "linux":  # a write to a hole that the disk cannot fill would be a SIGBUS
+        os.posix_fallocate(fd, 0, length)
+    else:
+        os.ftruncate(fd, length)
+
+
 class SharedSignatures:
     def __init__(self, context: Context) -> None:
         """A rank that distdebug did not launch has a table of its own, and so never sees a conflict."""
@@ -33,7 +45,11 @@ class SharedSignatures:
         self._rank, self._nproc = (0, 1) if fd is None else (context.recorder.rank, context.settings.nproc)
         length = _ROWS * self._nproc * 8
         if fd is not None:
-            os.ftruncate(fd, length)
+            try:
+                _allocate(fd, length)
+            except OSError:  # a full disk must not stop the job
+                context.recorder.write(Notice(_NO_ROOM))
+                fd = None
         self._cells = memoryview(mmap.mmap(-1 if fd is None else fd, length)).cast("Q")
 
     def post(self, terms: list[Term], seq: int) -> list[tuple[int, int]]:

@@ -63,10 +63,24 @@ def test_ranks_that_cannot_write_are_not_taken_for_stuck_and_their_hang_is_found
         assert "ranks 0-1 could not write" in str(saved)
 
 
-def test_a_watched_rank_that_cannot_write_has_its_crash_reported():
-    job = watch_program(f"init(rank)\n{NO_ROOM}print('kept')\nassert rank  # here\ndist.barrier()")
-    check(job.wait(), "failed", "exception", [0])
-    assert printed(job, 0).startswith("kept\n")
+def test_a_watched_rank_that_cannot_write_from_its_start_has_its_crash_reported():
+    start = "dist.init_process_group('gloo', rank=rank, world_size=2)"
+    job = watch_program(f"{NO_ROOM}{start}\nprint('kept')\nassert rank  # here\ndist.barrier()")
+    finding = check(job.wait(), "failed", "exception", [0])
+    assert printed(job, 0).startswith("kept\n") and "probe failed" not in str(job.report())
+    assert distdebug.load(job.export("copy.zip")).report().findings[0].summary == finding.summary
+
+
+def test_a_launcher_with_no_room_for_its_own_file_still_records_the_status(script):
+    with script(f"{NO_ROOM}dist.barrier()\nwhile not os.path.exists('go'): time.sleep(0.01)\n1 / 0", out="run") as job:
+        journal = Path("run/launcher.jsonl")
+        eventually(lambda: b"Concluded" in journal.read_bytes())
+        so_far = journal.read_bytes()
+        Path("go").touch()
+        assert job.wait().status == "failed"
+    journal.write_bytes(so_far)
+    code, report, text = report_of("run")
+    assert (code, report["status"]) == (1, "failed") and "launcher.jsonl is cut short" in text
 
 
 def test_a_recorded_rank_that_cannot_write_says_so_and_is_not_blamed(cluster):
