@@ -36,6 +36,7 @@ _LIMITED = {
     "virtual-local-rank": (r"False", _ITSELF),
     "signals-to-handle": (r"(SIG(TERM|INT|HUP|QUIT),?)*", f"needs torchrun to pass signals on. {_RECORD}"),
     "shutdown-timeout": (r"0", f"needs torchrun to end the ranks. {_RECORD}"),
+    "print-completion": (r"", "starts no job: give it to torchrun itself."),
 }
 _ADDRESSES = ("master-addr", "rdzv-endpoint", "local-addr")
 _SWITCHES = ("standalone", "run-path", "no-python", "virtual-local-rank")
@@ -46,6 +47,7 @@ _HIDDEN = (
     *_ADDRESSES,
     *("standalone", "run-path", "master-port", "rdzv-id", "role", "log-dir", "redirects", "tee", "local-ranks-filter"),
     *("rdzv-conf", "monitor-interval"),  # these time torchrun's agents, and no rank can tell
+    "log-line-prefix-template",  # each line has its rank in front anyway
 )
 _STDOUT_AND_STDERR = 3
 
