@@ -43,7 +43,6 @@ def diff(first: Session, second: Session) -> ComparisonReport:
         notes=remarks,
         simulated_gpus=max(run.recording.manifest.simulated_gpus for run in both),
         _preface="" if findings else "The runs agree.",
-        _configured=second.recording.provenance.configured,
         _heading="Two runs, compared",
         _sessions=sessions,
         _draw=partial(_draw, result) if result else None,

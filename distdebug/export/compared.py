@@ -46,7 +46,6 @@ class ComparisonReport(Report):
     """Returns a matplotlib Figure. None if there is nothing to show."""
     _cells: Callable[[list[Copy]], Iterable[Cell]] = field(compare=False)
     """Given a copy of each of the `_sessions`, returns the cells that follow the report, the picture and the code."""
-    _configured: object = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         labelled(self, simulated=bool(self.simulated_gpus))

@@ -7,6 +7,7 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 
 from distdebug.diagnose.reference import Compared, Gaps
+from distdebug.text.controls import visible
 from distdebug.text.words import shorten
 
 _SMALLEST, _LARGEST = 1e-7, 1.0
@@ -31,7 +32,8 @@ def draw(steps: Sequence[Compared]) -> Any:
     left.set_title("Gradient, against one batch" if whole else "Gradient", fontsize=10)
     right.set_title("Update, from the job's gradient", fontsize=10)
     shown = range(0, len(names), -(-len(names) // _MOST_LABELS))
-    left.set_yticks(shown, [shorten(first.label(names[row]), 44) for row in shown], fontsize=8, parse_math=False)
+    labels = [shorten(visible(first.label(names[row])), 44) for row in shown]
+    left.set_yticks(shown, labels, fontsize=8, parse_math=False)
     bar = figure.colorbar(image, ax=right, fraction=0.06)
     bar.set_label(f"relative error (blue is rounding, up to {tolerance:g})" if tall > 3.5 else "relative error", size=8)
     bar.ax.tick_params(labelsize=8)

@@ -45,7 +45,6 @@ def verify(
         notes=notes,
         simulated_gpus=options.simulate_gpus,
         _preface=paragraphs(f"{report.title(recording)} against one process, recorded in {job.session.location}"),
-        _configured=recording.provenance.configured,
         _heading="A distributed job against one process",
         _sessions=[job.session],
         _draw=partial(_draw, shown) if (shown := _shown(runs)) else None,
