@@ -188,6 +188,17 @@ def next_batch(device): return torch.rand(4, 8, device=device)
         ["in the forward of microbatch 0", "drop_last=True", "Pipeline bubble", "<Figure>"],
         {"def batches(samples): return samples.split(BATCH)[:-1]": "only 32 of the 44"},
     ),
+    "15": Lesson(
+        [],
+        ["Finished.", "target tokens, and each took its own mean", "<Figure>"],
+        {
+            """
+def loss_of(logits, tags):
+    dist.all_reduce(count := (tags != -100).sum())
+    return nn.functional.cross_entropy(logits, tags, reduction="sum") / count
+""": "exactly 0.50 times"
+        },
+    ),
 }
 
 
