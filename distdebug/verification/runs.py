@@ -16,6 +16,7 @@ from distdebug.views.report import Report
 from distdebug.views.session import Session
 
 _POLL = 0.02
+_LEAST_PATIENCE = 5.0
 _BATCHES = {"merged": "the ranks' batches merged", "in turn": "the ranks' batches in turn", "whole": "one batch a step"}
 
 
@@ -101,13 +102,22 @@ def _follow(session: LiveSession) -> Run:
     def read() -> list[Trace]:
         return [traces.read(scratch, rank) for rank in range(session.nproc)]
 
-    try:
-        while not (traces.has_ended(scratch) and _has_caught_up(read())):
+    def wait_for(condition: Callable[[], bool]) -> None:
+        while not condition():
             if session.settle(_POLL) and session.verdict.status != "paused":
-                break
+                return
             if session.verdict.status == "paused":
                 session.go(ev.Order("end"), tuple(range(session.nproc)), 0)
+
+    try:
+        began = time.monotonic()
+        wait_for(lambda: traces.has_ended(scratch))
+        # The other ranks need part of a step at most, but a teacher or an actor never takes one.
+        deadline = time.monotonic() + max(time.monotonic() - began, _LEAST_PATIENCE)
+        wait_for(lambda: _has_caught_up(read()) or time.monotonic() > deadline)
         run = Run(session, session.report(with_results=False), read())
+        if run.ending and run.report.status == "hung":  # they wait for a rank that verify has stopped
+            run = replace(run, report=Report("running", []))
         if run.report.status == "running":
             session.append(ev.Notice(f"verify ended the job after {run.steps} optimizer steps."))
         return run
@@ -117,5 +127,5 @@ def _follow(session: LiveSession) -> Run:
 
 def _has_caught_up(ranks: list[Trace]) -> bool:
     """Whether every rank has written the steps of the first to be stopped. The others may be waiting for it."""
-    wanted = min(len(rank.steps) for rank in ranks if rank.ending)
+    wanted = min((len(rank.steps) for rank in ranks if rank.ending), default=0)
     return all(len(rank.steps) >= wanted for rank in ranks)

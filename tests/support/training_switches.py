@@ -84,7 +84,7 @@ class Net(nn.Module):
         self.norm = nn.BatchNorm1d(16) if on("batchnorm") else nn.LayerNorm(16)
         layers = nn.Linear(16, 32), nn.Tanh(), nn.Dropout(0.5 * on("dropout")), nn.Linear(32, 16)
         self.block = SplitByHand() if on("split") else nn.Sequential(*layers)
-        self.head = nn.Linear(16, 4)
+        self.heads = nn.ModuleList(nn.Linear(16, 4) for _ in range(1 + on("own-heads")))
 
     def forward(self, x):
         hidden = self.block(self.norm(self.embed(x)))
@@ -92,7 +92,7 @@ class Net(nn.Module):
             hidden = hidden + torch.randn_like(hidden)
         if on("shuffled-forward"):
             hidden = hidden + hidden[torch.randperm(len(hidden))]
-        return self.head(hidden)
+        return self.heads[rank * on("own-heads")](hidden)
 
 
 model = Net().to(device)
@@ -108,7 +108,7 @@ elif on("fsdp1"):
     model.block = FullyShardedDataParallel(model.block, use_orig_params=on("orig"), device_id=device)
     model = FullyShardedDataParallel(model, use_orig_params=on("orig"), device_id=device)
 elif not on("tp", "split", "by-hand"):
-    model = nn.parallel.DistributedDataParallel(model)
+    model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=on("own-heads"))
 if on("compiled"):
     model = torch.compile(model)
 

@@ -29,7 +29,7 @@ def cannot_verify(step: Compared) -> Explanation | None:
         return _schedule_by_dataset(step)
     if step.unclipped.factor is not None:  # neither chance nor other inputs give an exact multiple
         return _constant_batch_size(step)
-    return _apart(step) or _other_inputs(step) or _random(step) or _split_by_hand(step)
+    return _apart(step) or _other_inputs(step) or _other_path(step) or _random(step) or _split_by_hand(step)
 
 
 def _apart(step: Compared) -> Explanation | None:
@@ -58,6 +58,18 @@ def _other_inputs(step: Compared) -> Explanation | None:
         hint = "move that into the dataset, or turn it off while you verify."
     summary = f"cannot tell: {step.when} one process gave the model other inputs than the ranks did together."
     return step.explain(summary, why, hint, "forward")
+
+
+def _other_path(step: Compared) -> Explanation | None:
+    gaps = step.gradients.by_name.items()
+    if not (unused := [name for name, gap in gaps if gap.distance() and not gap.norm]):
+        return None
+    return step.explain(
+        f"cannot tell: {step.when} the job trains {step.named(unused)}, which one process did not use.",
+        "The ranks take different ways through the model, as with a task for each batch. One batch can take only one.",
+        "have all ranks take the same way in a step, while you verify.",
+        "forward",
+    )
 
 
 def _random(step: Compared) -> Explanation | None:

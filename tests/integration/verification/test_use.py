@@ -93,6 +93,14 @@ def test_what_cannot_be_compared_is_a_warning(ending, said):
     assert check(report, "ok", "cannot-verify", [0, 1], said).severity == "warning"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("hang_timeout", [None, 3])
+def test_a_rank_that_never_steps_is_not_waited_for(hang_timeout):
+    source = "model = model.module\nif rank == 0: train(lambda step: dist.barrier())\nwhile True: dist.barrier()"
+    report = distdebug.verify(write(source), hang_timeout=hang_timeout)
+    check(report, "ok", "cannot-verify", [0, 1], "some ranks never took an optimizer step")
+
+
 def test_a_job_that_crashes_gets_its_own_finding():
     report = distdebug.verify(write("train(lambda step: 1 / (1 - rank))"))
     check(report, "failed", "exception", [1], "ZeroDivisionError")

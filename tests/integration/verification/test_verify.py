@@ -106,6 +106,7 @@ def test_a_bug_is_named_with_its_line(switches, rule, said):
     [
         ("shuffled-forward", "cannot-verify", "the step draws random numbers"),
         slow("own-slices", "cannot-verify", "No DataLoader feeds the model"),
+        slow("own-heads", "cannot-verify", "the job trains `heads.1`, which one process did not use"),
         slow("over-constant", "cannot-verify", "divided by the constant 6"),
         slow("accumulate undivided", "undivided-accumulation", "2.00 times that of one big batch"),
     ],
