@@ -232,6 +232,15 @@ def watched():
     return job
 
 
+def long(target):
+    """A zip of the raw folder, since an export would join the segments and the summary of each rank."""
+    body = "model = DDP(net)\noptimizer = sgd(model)\nfor batch in DataLoader(torch.rand(500 + rank, 2) + rank):\n"
+    with launch(body + "    step(optimizer, model(batch))\ndist.barrier()", recording_limit="1MB") as job:
+        pass
+    anonymize(job.path)
+    shutil.make_archive(target.with_suffix(""), "zip", job.path)
+
+
 def anonymize(folder):
     """Replace this machine's name and paths in a recording."""
     places = {
@@ -268,6 +277,7 @@ MAKERS = {
     "fsdp-walk.zip": exported(fsdp_walk),
     "interrupted.zip": exported(cells),
     "watched.zip": exported(watched),
+    "long.zip": long,
     "repro.ipynb": exported(repro),
     "record-interrupted": record,
     "record-hang": record_hang,

@@ -40,7 +40,7 @@ def test_eight_jobs_at_once_with_both_cores_busy_raise_no_false_alarm():
             assert job.logs(1).endswith("line 19\n")
 
 
-@pytest.mark.parametrize(("limit", "tolerance"), [(None, 0.01), ("1MB", 0.1)])
+@pytest.mark.parametrize(("limit", "tolerance"), [(None, 0.01), pytest.param("1MB", 0.1, marks=pytest.mark.slow)])
 def test_a_long_run_is_trimmed_and_its_hang_still_explained(script, monkeypatch, limit, tolerance):
     monkeypatch.setattr(trimming, "MOST_RECORDS", 600)
     body = """
@@ -91,3 +91,27 @@ def test_a_rank_stopped_inside_a_collective_is_the_one_waited_for(cells):
     victim.resume()
     eventually(lambda: job.interrupt().status == "interrupted")  # it first answers the interrupt that it slept through
     assert ok(job.run(SUM)) == {0: 300, 1: 300, 2: 300}
+
+
+@pytest.mark.slow
+def test_a_long_recording_keeps_what_diff_needs_of_a_checkpoint_in_its_middle(script):
+    body = """
+        torch.manual_seed(0)
+        model = DDP(nn.Linear(2, 2))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+        if {resumes}:
+            model.load_state_dict(torch.load("300.pt"))
+        for step in range(301, 305) if {resumes} else range(1, 801):
+            optimizer.zero_grad()
+            model(torch.ones(2) * (step % 7 + rank)).sum().backward()
+            optimizer.step()
+            if step % 100 == 0 and rank == 0:
+                torch.save(model.state_dict(), f"{{step}}.pt")
+    """
+    first = script(body.format(resumes=False), recording_limit="1MB")
+    ok(first.wait())
+    assert "This recording is long" in str(distdebug.load(first.path).report())
+    second = script(body.format(resumes=True))
+    ok(second.wait())
+    (finding,) = distdebug.diff(first.path, second).to_dict()["findings"]
+    assert finding["differs"] == "optimizer" and "301" in finding["summary"]

@@ -27,7 +27,8 @@ def records_in(path):
     """Return each event of a sample as a line of JSON in the current format."""
     job = distdebug.load(path)
     version = json.loads((job.path / "distdebug.json").read_text())["format"]
-    return [line for file in job.path.glob("*.jsonl") for line in upgrade(file.read_bytes(), version).splitlines()]
+    lines = (line for file in job.path.glob("*.jsonl*") for line in upgrade(file.read_bytes(), version).splitlines())
+    return [line for line in lines if line]
 
 
 @every_sample
