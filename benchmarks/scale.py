@@ -88,9 +88,9 @@ def disk_use(path):
         return disk_use(path)
 
 
-def write_format_1(path, nproc, collectives):
-    """It keeps everything, and is over the reader's limit."""
-    folder = folder_in(path, nproc, 1, "record")
+def write_whole(path, format, nproc=2, collectives=10**7):
+    """The files keep everything, and are over the reader's limit."""
+    folder = folder_in(path, nproc, format, "record")
     with folder.events(0).open("wb") as file:
         file.write(encode(definitions(nproc)))
         for first in range(1, collectives, 1000):
@@ -107,7 +107,9 @@ CASES = {
     "8192": ("8,192 ranks, 1,000 ops each", partial(write, nproc=8192)),
     "long": ("2 ranks, 10 million ops each", partial(write_long, nproc=2, collectives=10**7)),
     "long-8": ("8 ranks, 1 million ops each", partial(write_long, nproc=8, collectives=10**6)),
-    "format-1": ("2 ranks, 10 million ops each, in format 1", partial(write_format_1, nproc=2, collectives=10**7)),
+    "long-64": ("64 ranks, 1 million ops each", partial(write_long, nproc=64, collectives=10**6)),
+    "format-1": ("2 ranks, 10 million ops each, in format 1", partial(write_whole, format=1)),
+    "unlimited": ("2 ranks, 10 million ops each, with no limit", partial(write_whole, format=FORMAT)),
 }
 
 
@@ -117,7 +119,7 @@ def diagnose(path):
     finding = distdebug.load(path).report().findings[0]
     seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-    print(f"\n    {cpu:.1f} s of CPU ({seconds:.1f} s in all), {peak:.0f} MB: {finding.summary}")
+    print(f"    {cpu:.1f} s of CPU ({seconds:.1f} s in all), {peak:.0f} MB: {finding.summary}")
 
 
 def main(names=CASES):
@@ -126,8 +128,9 @@ def main(names=CASES):
         with tempfile.TemporaryDirectory() as folder:
             print(f"  {title}", end=" ", flush=True)
             make(folder)
-            sys.stdout.flush()
-            subprocess.run([sys.executable, __file__, "--diagnose", folder], check=True)
+            print(flush=True)
+            for _ in range(3):
+                subprocess.run([sys.executable, __file__, "--diagnose", folder], check=True)
 
 
 if __name__ == "__main__":
