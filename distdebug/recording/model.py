@@ -58,6 +58,8 @@ class Recording:
         self.faults: list[ev.Faulted] = []
         """Of the launch, and of the cells since the last that trained or communicated without a finding."""
         self._memberships: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self._highest: dict[int, float] = {}
+        """The highest rank in each of those, by its id. It is infinite if the record is damaged."""
         self._gpu_numbers: dict[tuple[str, int], int] = {}
         self.call_keys: dict[Hashable, int] = {}
         self.kept_until = self.trimmed = 0.0
@@ -133,7 +135,8 @@ class Recording:
 
     def has_ended(self, rank: Rank) -> bool:
         """Whether the rank will issue nothing more in this run."""
-        return bool(rank.run.outcome or rank.exited) or rank.number not in self.run.ranks
+        is_left_out = len(self.run.ranks) < len(self.ranks) and rank.number not in self.run.ranks
+        return bool(rank.run.outcome or rank.exited) or is_left_out
 
     def apply(self, writer: int | None, event: ev.Event) -> None:
         """Take in the next event of a rank, or of the launcher if `writer` is None."""
@@ -255,7 +258,9 @@ class Recording:
             case ev.Site():
                 rank.sites[event.id] = event.stack
             case ev.Group():
-                event.members = self._memberships.setdefault(event.members, event.members)
+                event.members = members = self._memberships.setdefault(event.members, event.members)
+                if id(members) not in self._highest:
+                    self._highest[id(members)] = max(members) if min(members, default=-1) >= 0 else math.inf
                 rank.groups[event.id] = event
             case ev.Mesh():
                 _require_groups(rank, event.groups)
@@ -392,8 +397,7 @@ class Recording:
         group, stack = rank.groups[call.group], rank.sites[call.site]
         if call.thread:  # its own stack does not say which of the user's lines started it
             stack = rank.sites[call.thread.site] + stack
-        fits = group.members and min(group.members) >= 0 and max(group.members) < len(self.ranks)
-        if not fits and call.op not in signatures.CREATIONS:
+        if self._highest[id(group.members)] >= len(self.ranks) and call.op not in signatures.CREATIONS:
             raise LookupError("its group's record is damaged")
         # The signatures of these depend on who issues them.
         own = rank.number if call.op in ("all_to_all", "init_process_group") else None
