@@ -14,6 +14,8 @@ from distdebug.launcher import targets
 from distdebug.options import Options
 from distdebug.verification import report
 
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+
 
 @click.command(context_settings=torchrun.CONTEXT)
 @torchrun.nproc_option
@@ -32,13 +34,22 @@ def verify(
     asked = torchrun.Torchrun.take(given)
     options = Options.of(**given, env=asked.env, out=asked.out)
     target = targets.module_target(script, args) if module else targets.target_of(script, args, None)[0]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the ranks end and the tensors are deleted
+    for number in _STOPS:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _interrupt_once)
     try:
         result = report.verify(options, target, script, steps, _announce)
     except KeyboardInterrupt:
         _announce("Interrupted before the comparison was complete.")
         sys.exit(130)
     sys.exit(conclude(result, json_path, strict))
+
+
+def _interrupt_once(*_: object) -> None:
+    """A second KeyboardInterrupt would cut short the ending of the ranks."""
+    for number in _STOPS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def _announce(text: str) -> None:

@@ -4,6 +4,7 @@ The job writes its tensors and samples as blobs. The reference, which is the sam
 and adds to its own trace how its gradients and updates compare.
 """
 
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -184,15 +185,20 @@ def scratch_in(recording: Path) -> Path:
 
 def write(scratch: Path, rank: int, trace: Trace) -> None:
     draft = scratch / f"rank{rank}.draft"  # so that the launcher never sees half of it
-    draft.write_bytes(msgspec.msgpack.encode(trace))
-    draft.replace(draft.with_suffix(".trace"))
+    with suppress(OSError) if trace.ending else nullcontext():  # an empty file still tells of the end
+        draft.write_bytes(msgspec.msgpack.encode(trace))
+        draft.replace(draft.with_suffix(".trace"))
     if trace.ending:
         draft.with_suffix(".ended").touch()
 
 
 def read(scratch: Path, rank: int) -> Trace:
     path = scratch / f"rank{rank}.trace"
-    return msgspec.msgpack.decode(path.read_bytes(), type=Trace) if path.exists() else Trace()
+    is_over = path.with_suffix(".ended").exists()
+    trace = msgspec.msgpack.decode(path.read_bytes(), type=Trace) if path.exists() else Trace()
+    if is_over and not trace.ending:
+        trace.ending = Ending("limit", None, "the disk has no room for the steps' tensors")
+    return trace
 
 
 def ranks_in(scratch: Path) -> range:

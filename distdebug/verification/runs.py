@@ -1,12 +1,12 @@
 """Runs the job for its first steps, and then the references that it needs."""
 
-import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from distdebug.diagnose.reference import Compared
 from distdebug.launcher.session import LiveSession
+from distdebug.launcher.temporary import Janitor
 from distdebug.options import Options
 from distdebug.rank import protocol as p
 from distdebug.recording import events as ev
@@ -66,6 +66,7 @@ def run_all(
     announce(f"Running {name} on {options.nproc} ranks.")
     session = LiveSession(options, replace(target, plan=plan), name)
     scratch = traces.scratch_in(session.folder.path)
+    janitor = Janitor(str(scratch))
 
     def reference(feeding: Feeding, repeats: int) -> Run:
         announce(f"Running it as one process, with {_BATCHES[feeding]}.")
@@ -79,7 +80,7 @@ def run_all(
             _add_references(runs, reference)
         return runs
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        janitor.remove()
 
 
 def _add_references(runs: Runs, reference: Callable[[Feeding, int], Run]) -> None:

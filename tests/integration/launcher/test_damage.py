@@ -4,6 +4,7 @@ from pathlib import Path
 from random import Random
 
 import pytest
+import stress
 from damaging import check_each_file, report_of
 from helpers import check, eventually, ok, printed
 from watched import watch_program
@@ -81,6 +82,13 @@ def test_a_launcher_with_no_room_for_its_own_file_still_records_the_status(scrip
     journal.write_bytes(so_far)
     code, report, text = report_of("run")
     assert (code, report["status"]) == (1, "failed") and "launcher.jsonl is cut short" in text
+
+
+@pytest.mark.slow
+def test_verify_with_no_room_for_its_tensors_blames_nobody():
+    Path("train.py").write_text(stress.SCRIPT.replace("    optimizer.step()", f"    {NO_ROOM}    optimizer.step()"))
+    (finding,) = distdebug.verify("train.py", args=["run"]).findings
+    assert finding.rule == "cannot-verify" and "no room" in finding.summary
 
 
 def test_a_recorded_rank_that_cannot_write_says_so_and_is_not_blamed(cluster):
