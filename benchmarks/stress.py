@@ -3,7 +3,8 @@
     python benchmarks/stress.py [RUNS [SEED [WAY...]]]
 
 No run may leave a process, a port or a descriptor behind, lose a line that was written, leave a recording that cannot
-be read, or blame the wrong rank. A run's seed fixes its way to start, its fault, its victim and its delay.
+be read, or blame the wrong rank. A run's seed fixes its fault, its victim and its delay. The runs take the ways in
+turn: launch, spawn, watch and verify, unless some are given.
 """
 
 import gc
@@ -18,6 +19,7 @@ import threading
 import time
 import traceback
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,18 +29,23 @@ from harness import ENVIRONMENT, free_port
 import distdebug
 
 SCRIPT = """
-import itertools, os, sys, torch, torch.distributed as dist
+import os, sys, time, torch, torch.distributed as dist
+sys.dont_write_bytecode = True  # under a limit on file sizes, Python would leave half a .pyc
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-tally = os.open(f"{sys.argv[1]}.tally{rank}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+name = sys.argv[1] + ".alone" * (dist.get_world_size() == 1)
+os.symlink(str(os.getpid()), f"{name}.pid{rank}")
+tally = os.open(f"{name}.tally{rank}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 for n, batch in enumerate(torch.utils.data.DataLoader(torch.randn(200_000, 4), 2, num_workers=1)):
     model(batch).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
     print(f"line {n}")
     os.write(tally, b".")
+    if name.endswith(".alone"):  # verify's reference would be done before the fault
+        time.sleep(600)
 """
 SUM = "import torch, torch.distributed as dist; t = torch.ones(1); dist.all_reduce(t); t.item()"
 SPAWNER = """
@@ -46,8 +53,8 @@ import sys, loopback, stress, torch.multiprocessing as mp
 mp.start_processes(stress.as_rank, (sys.argv[1], int(sys.argv[2]), sys.argv[3]), int(sys.argv[2]), start_method="fork")
 """
 KERNEL = "import sys, stress; stress.Run(int(sys.argv[1]), sys.argv[2]).launch().wait()"
-NO_ROOM = "(limits := __import__('resource')).setrlimit(limits.RLIMIT_FSIZE, (1, -1))"
-WAYS = ("launch", "spawn", "watch")
+NO_ROOM = "(limits := __import__('resource')).setrlimit(limits.RLIMIT_FSIZE, (8192, -1))"  # the tally still fits
+WAYS = ("launch", "spawn", "watch", "verify")
 PATIENCE = 60
 
 
@@ -70,6 +77,20 @@ def as_rank(rank, name, nproc, port):
     runpy.run_path("train.py", run_name="__main__")
 
 
+class Verification:
+    """Runs `verify` in a thread, so that a fault can treat it as a job."""
+
+    def __init__(self, run, steps=1000, **options):
+        self._pool = ThreadPoolExecutor()
+        self.wait = self._pool.submit(run.verify, steps, **options).result
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._pool.shutdown(wait=False)
+
+
 class Run:
     def __init__(self, seed, way):
         self.seed, self.way = seed, way
@@ -84,7 +105,12 @@ class Run:
         path = Path(f"{self.name}.tally{rank}")
         return path.stat().st_size if path.exists() else 0
 
+    def verify(self, steps, **options):
+        return distdebug.verify("train.py", self.nproc, args=[self.name], steps=steps, out=self.name, **options)
+
     def launch(self, **options):
+        if self.way == "verify":
+            return Verification(self, **options)
         if self.way == "launch":
             return distdebug.launch("train.py", self.nproc, args=[self.name], out=self.name, **options)
         arguments = (self.name, self.nproc, free_port())
@@ -97,10 +123,17 @@ class Run:
         time.sleep(self.delay)
         self.family = (launcher or psutil.Process()).children(recursive=True)
 
-    def training(self, job):
+    def training(self):
         """Returns the victim's process."""
         self.train_for_a_while()
-        return psutil.Process(job.eval("os.getpid()", self.victim, timeout=PATIENCE)[self.victim])
+        return psutil.Process(int(os.readlink(f"{self.name}.pid{self.victim}")))
+
+    def reference(self):
+        """Returns the process that verify compares the job with."""
+        eventually(Path(f"{self.name}.alone.tally0").exists)
+        time.sleep(self.delay)
+        self.family = psutil.Process().children(recursive=True)
+        return psutil.Process(int(os.readlink(f"{self.name}.alone.pid0")))
 
     def blames_the_victim(self, job, *rules):
         for report in (job.wait(PATIENCE), distdebug.load(self.name).report()):
@@ -116,6 +149,7 @@ class Run:
     def check_recording(self):
         job = distdebug.load(self.name)
         assert "damaged" not in repr(job) and job.report().status != "running", job
+        assert not Path(self.name, "verify").exists(), "verify left its tensors behind"
         for rank in range(self.nproc):
             lines = [line for line in job.logs(rank).splitlines() if line.startswith("line ")][: self.tally(rank)]
             assert lines == [f"line {n}" for n in range(self.tally(rank))], f"rank {rank} lost a line"
@@ -123,19 +157,19 @@ class Run:
 
 def rank_killed(run):
     with run.launch() as job:
-        run.training(job).send_signal(run.random.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV]))
+        run.training().send_signal(run.random.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV]))
         run.blames_the_victim(job, "signal")
 
 
 def rank_stopped(run):
     with run.launch(hang_timeout=2) as job:
-        run.training(job).suspend()
+        run.training().suspend()
         run.blames_the_victim(job, "stuck")
 
 
 def worker_killed(run):
     with run.launch() as job:
-        run.training(job).children()[0].kill()
+        run.training().children()[0].kill()
         run.blames_the_victim(job, "worker-died")
 
 
@@ -149,11 +183,8 @@ def kernel_killed(run):
                 kernel.kill()
         eventually(lambda: not any(map(is_alive, run.family)))
         # A watched command's own processes are killed too, and leave what they would leave under any launcher.
-        left = [
-            name
-            for name in os.listdir(temporary)
-            if name.startswith("distdebug-" if run.way == "watch" else ("distdebug-", "pymp-"))
-        ]
+        ours = "distdebug-" if run.way == "watch" else ("distdebug-", "pymp-")
+        left = [name for name in os.listdir(temporary) if name.startswith(ours)]
         assert not left, left
     report = distdebug.load(run.name).report()
     assert "The launcher died" in str(report) and all(each.severity != "error" for each in report.findings), report
@@ -162,7 +193,7 @@ def kernel_killed(run):
 def rank_killed_with_no_room(run):
     """The ranks can write no more events, as on a full disk, and then one of them dies."""
     with run.launch() as job:
-        victim = run.training(job)
+        victim = run.training()
         job.eval(NO_ROOM, timeout=PATIENCE)
         time.sleep(run.delay)
         victim.kill()
@@ -180,14 +211,14 @@ def interrupted_starting(run):
 
 def interrupted_training(run):
     with run.launch() as job:
-        run.training(job)
+        run.training()
         run.works_again(job)
 
 
 def interrupted_recovering(run):
     """The stop button is pressed a second time, while the first interrupt is at work."""
     with run.launch() as job:
-        run.training(job)
+        run.training()
         again = threading.Timer(run.delay / 4, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
         with suppress(KeyboardInterrupt):
             again.start()
@@ -197,8 +228,32 @@ def interrupted_recovering(run):
         run.works_again(job)
 
 
+def reference_killed(run):
+    with Verification(run, steps=3) as verification:
+        run.reference().kill()
+        report = verification.wait(PATIENCE)
+    assert [each.rule for each in report.findings] == ["cannot-verify"] and "SIGKILL" in str(report), report
+
+
+def interrupted_verifying(run):
+    """The stop button is pressed while the job trains, or while the reference does."""
+    is_late = run.random.random() < 0.5
+
+    def press():
+        try:
+            run.reference() if is_late else run.training()
+        finally:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with suppress(KeyboardInterrupt):
+        threading.Thread(target=press).start()
+        raise AssertionError(f"verify was not interrupted: {run.verify(3 if is_late else 1000)}")
+
+
 FAULTS = [rank_killed, worker_killed, interrupted_starting, interrupted_training, interrupted_recovering] * 3
 FAULTS += [rank_stopped, rank_stopped, kernel_killed, rank_killed_with_no_room]
+VERIFY_FAULTS = [rank_killed, worker_killed, reference_killed, interrupted_verifying, interrupted_verifying] * 2
+VERIFY_FAULTS += [rank_stopped, kernel_killed]
 
 
 def holdings():
@@ -211,9 +266,10 @@ def holdings():
 
 def stress(seed, fault=None, way="launch"):
     Path("train.py").write_text(SCRIPT)
-    distdebug.launch(int, 2).wait()  # the fork server stays, and is no leak
+    for nproc in (1, 2) if way == "verify" else (2,):  # the fork servers stay, and are no leak
+        distdebug.launch(int, nproc).wait()
     before, run = holdings(), Run(seed, way)
-    fault = fault or run.random.choice(FAULTS)
+    fault = fault or run.random.choice(VERIFY_FAULTS if way == "verify" else FAULTS)
     fault(run)
     eventually(lambda: holdings() == before and not any(is_alive(p) for p in run.family if p not in before[0]))
     run.check_recording()
@@ -222,6 +278,7 @@ def stress(seed, fault=None, way="launch"):
 
 def main(runs=500, first=0, *ways):
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    began = time.monotonic()
     passed, failed, ways = Counter(), [], ways or WAYS
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
@@ -232,7 +289,10 @@ def main(runs=500, first=0, *ways):
             except Exception:
                 failed.append(seed)
                 print(f"Seed {seed} failed under {way}:\n{traceback.format_exc()}", flush=True)
-    print(f"{passed.total()} of {runs} runs passed: {dict(passed)}. Failed seeds: {failed or 'none'}.")
+    print(
+        f"{passed.total()} of {runs} runs passed in {time.monotonic() - began:.0f} s: {dict(sorted(passed.items()))}."
+    )
+    print(f"Failed seeds: {failed or 'none'}.")
     sys.exit(bool(failed))
 
 

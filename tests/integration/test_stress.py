@@ -26,7 +26,22 @@ def test_each_fault(fault):
 @pytest.mark.timeout(600)
 def test_faults_at_random():
     assert len({stress.stress(seed, way=("launch", "spawn")[seed % 2]) for seed in range(20)}) > 4
-    assert stress.stress(0, stress.rank_killed, "watch") and stress.stress(1, stress.kernel_killed, "watch")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("way", "fault"),
+    [
+        ("watch", "rank_killed"),
+        ("watch", "kernel_killed"),
+        ("verify", "worker_killed"),
+        ("verify", "kernel_killed"),
+        ("verify", "reference_killed"),
+        ("verify", "interrupted_verifying"),
+    ],
+)
+def test_faults_under_watch_and_verify(way, fault):
+    assert stress.stress(1, getattr(stress, fault), way) == fault
 
 
 def test_eight_jobs_at_once_with_both_cores_busy_raise_no_false_alarm():
