@@ -38,7 +38,8 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 name = sys.argv[1] + ".alone" * (dist.get_world_size() == 1)
 os.symlink(str(os.getpid()), f"{name}.pid{rank}")
 tally = os.open(f"{name}.tally{rank}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-for n, batch in enumerate(torch.utils.data.DataLoader(torch.randn(200_000, 4), 2, num_workers=1)):
+loader = torch.utils.data.DataLoader(torch.randn(200_000, 4), 2, num_workers=1, multiprocessing_context="fork")
+for n, batch in enumerate(loader):
     model(batch).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
