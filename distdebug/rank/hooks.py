@@ -86,7 +86,12 @@ class _Hooks:
         """Run a child of multiprocessing, which reports its own exceptions and may skip exit handlers."""
         claim = vars(process).pop("_distdebug_claim", None)
         wrap(process, "run", partial(self._run, claim))
-        code = original(process, *args, **kwargs)
+        try:
+            code = original(process, *args, **kwargs)
+        except KeyboardInterrupt as error:  # while multiprocessing waited for the child's threads
+            if self._member:
+                self._member.end(error)
+            raise
         if self._member:
             self._member.end(None)
         return code

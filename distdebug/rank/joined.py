@@ -76,7 +76,6 @@ class JoinedServer(Server):
         else:
             if self._script:  # Python has removed it by now, and without it the script's classes look like a cell's
                 vars(sys.modules["__main__"]).setdefault("__file__", self._script)
-            targets.flush_files()
             handler = signal.getsignal(signal.SIGINT)
             self._runner.end_followed(self._run, ending)
             self._running.clear()

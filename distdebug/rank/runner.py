@@ -81,15 +81,20 @@ class Runner:
 
     def end_followed(self, run: int, error: BaseException | None) -> None:
         """Record how that program has ended."""
+        self._interruptible = False  # an interrupt is repeated until the rank is idle, and would now end the process
         signal.signal(signal.SIGINT, self._on_interrupt)
+        targets.flush_files()
         exit_stack: ev.Stack = ()
         if error is None or is_success(error):
             exit_stack, error = self._recorder.error(error).stack if error else (), None
             try:
-                self._wait_for_backends()
+                try:
+                    self._interruptible = True
+                    self._wait_for_backends()
+                finally:
+                    self._interruptible = False
             except BaseException as late:
                 error = late
-        self._interruptible = False
         self._context.get(Pauses).end()
         if not self._recorder.interrupted.is_set():
             self.failure = error

@@ -294,3 +294,25 @@ def test_launch_stops_a_script_that_starts_its_own_ranks(start):
     report = distdebug.launch("train.py", 1, env={"PYTHONPATH": environment()["PYTHONPATH"]}).wait()
     check(report, "failed", "own-ranks", [0], "distdebug watch python train.py", "train.py:4")
     assert not Path("trained").exists()
+
+
+def test_an_interrupt_that_is_repeated_while_a_rank_ends_does_not_kill_it():
+    main = """
+        import io, signal
+        class Signalling(io.BytesIO):
+            def flush(self):
+                if os.path.exists("interrupted"):
+                    signal.raise_signal(signal.SIGINT)
+        global file
+        file = io.TextIOWrapper(Signalling())
+        init(rank)
+        try:
+            print("in", flush=True)
+            time.sleep(600)
+        finally:
+            open("interrupted", "w").close()
+    """
+    job = watch_program(main)
+    eventually(lambda: all("in\n" in job.logs(rank) for rank in range(2)))
+    assert job.interrupt().status == "interrupted"
+    assert ok(job.run(SUM)) == {0: 200, 1: 200}
