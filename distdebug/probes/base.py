@@ -20,14 +20,8 @@ from distdebug.recording.issuers import Caller
 P = ParamSpec("P")
 T = TypeVar("T")
 
-
-class Outcome(NamedTuple):
-    """How an observed call ended."""
-
-    result: Any = None
-    error: BaseException | None = None
-
-
+Outcome = tuple[Any, BaseException | None]
+"""How an observed call ended: its result, and its error."""
 Observation = Generator[BoundArguments | None, Outcome, None]
 
 
@@ -246,9 +240,9 @@ class Probe:
             try:
                 result = original(*args, **kwargs)
             except BaseException as error:
-                self._resume(steps, Outcome(error=error))
+                self._resume(steps, (None, error))
                 raise
-            self._resume(steps, Outcome(result))
+            self._resume(steps, (result, None))
             return result
 
         self.patches.replace_function(owner, name, observed)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from distdebug.probes.tensors import dtype_name
+from distdebug.probes.tensors import device_name, dtype_name
 from distdebug.probes.wrappers import plain_path, unwrapped, wrappers_in
 from distdebug.recording import events as ev
 
@@ -25,7 +25,7 @@ class Item(NamedTuple):
     def entry(self) -> ev.Entry:
         tensor = self.tensor
         shape = () if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
-        return ev.Entry(self.path, self.role, str(tensor.device), dtype_name(tensor.dtype), shape)
+        return ev.Entry(self.path, self.role, device_name(tensor.device), dtype_name(tensor.dtype), shape)
 
 
 def leaves(

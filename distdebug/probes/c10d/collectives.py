@@ -131,7 +131,7 @@ class Collectives(Probe):
         if issuance.request_at and (request := issuance.request(frames)):
             site, issuance = request.site, Issuance(request.caller)
         call, channel, terms, size = self._plan(site, group.event, arguments, issuance, unit, module, microbatch)
-        if self._pauses.wanted("collective") and group.batch is None:
+        if self._pauses.is_stepped and self._pauses.wanted("collective") and group.batch is None:
             why = purpose(call)
             self._pauses.reach(
                 "collective", f"about to issue {call.op} #{group.counts[channel] + 1}{why and f' ({why})'}"
@@ -141,14 +141,14 @@ class Collectives(Probe):
                 group.any_source_tags.add(call.tag)
             if call.tag in group.any_source_tags:  # which send it pairs with is anyone's guess
                 terms = []
-        group.counts[channel] += 1
+        seq = group.counts[channel] = group.counts[channel] + 1
         self.context.call(Probe.on_op, call, tensors)
         error = sys.exc_info()[1]
         handling = self.recorder.error(error, callers=True) if error and call.is_direct else None
-        seq = group.counts[channel]
         if size is not None and terms:
             self._signatures.post_size(terms[0][0], seq, size)
-        op, conflict = self._pending.begin(call, channel, seq, terms, issuance.loop_key(frames), handling)
+        key = "" if issuance.key_at is None else issuance.loop_key(frames)
+        op, conflict = self._pending.begin(call, channel, seq, terms, key, handling)
         conflict = conflict and (size is None or not self._pending.fits(call, seq, terms, size))
         if conflict and group.batch is None:  # a batch cannot be abandoned halfway
             self._pending.hold(op)

@@ -4,31 +4,31 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from distdebug.probes.base import Context
 from distdebug.probes.c10d.shared_signatures import SharedSignatures, Term
 from distdebug.recording import events as ev
 
 
-@dataclass(slots=True, eq=False)
-class PendingOp:
+class PendingOp(Struct, eq=False):  # a Struct is made without running any Python
     id: int
     call: ev.Call
     channel: str
     on_host: bool = True
     is_complete: Callable[[], bool] | None = None
-    handles: list[Any] = field(default_factory=list)
+    handles: list[Any] = []
     """The op's Work and futures. While they are kept, torch hands the user these same objects."""
-    keys: list[int] = field(default_factory=list)
+    keys: list[int] = []
     """The ids of its handles and the addresses of its output storages, by which a wait finds the op."""
     find_source: Callable[[], int] | None = None
     find_reached: Callable[[], float | None] | None = None
     """Gives the time at which a GPU reached the op, once the op is complete."""
 
 
-class Block(NamedTuple):
+class Block(Struct, frozen=True):
     """A thread is inside a call that returns only when these ops are complete."""
 
     ops: list[PendingOp]
@@ -117,11 +117,11 @@ class PendingOps:
     def forget(self, op: PendingOp) -> bool:
         """Stop following an op. Returns whether it was still pending."""
         with self.lock:
-            if not self.has(op):
+            ops = self.channels.get(op.channel)
+            if ops is None or ops.pop(op.id, None) is None:
                 return False
             self.detach(op)
-            del self.channels[op.channel][op.id]
-            if not self.channels[op.channel]:
+            if not ops:
                 del self.channels[op.channel]
             return True
 

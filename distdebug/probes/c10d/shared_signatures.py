@@ -54,7 +54,7 @@ class SharedSignatures:
 
     def post(self, terms: list[Term], seq: int) -> list[tuple[int, int]]:
         posted = []
-        for name, value in terms:
+        for name, value in terms if self._nproc > 1 else ():
             key = hash((name, seq)) & (2**64 - 1)  # hashes of ints are not salted
             row, cell = key % _ROWS * self._nproc, key & ~_VALUE_MASK | value & _VALUE_MASK
             self._cells[row + self._rank] = cell

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 
 from distdebug.probes.base import Context, Observation, Probe
 from distdebug.probes.c10d.backend import backends_in
@@ -164,7 +165,7 @@ class Waits(Probe):
         ops = (op for op in pending.all() if op.on_host and op.call.issuer in (ev.Issuer.DDP, ev.Issuer.JOIN))
         if native and (of_ddp := list(ops)):
             return Block(of_ddp, "blocked", self._still_since)
-        return next((block._replace(kind="soft") for block in blocks.values()), None)
+        return next((replace(block, kind="soft") for block in blocks.values()), None)
 
     def _others_may_issue(self, frames: dict[int, FrameType]) -> bool:
         """Whether another of the program's threads has issued ops, or runs code that could."""

@@ -29,14 +29,14 @@ class Readings(Probe):
     def scalars(self, scalars: Sequence[Any], receive: Receiver) -> None:
         """Pass the values of some scalar tensors to `receive`. None reads as 0."""
         with unobserved():
-            at_once = not self._waiting and all(each is None or each.is_cpu for each in scalars)
-            values = [0 if each is None else each.tolist() for each in scalars] if at_once else []
-            groups = [] if at_once else _alike(scalars)
-            vectors = [torch.stack([scalars[index] for index in group]) for group in groups]
-        if at_once:
+            values = [0 if it is None else it.tolist() for it in scalars] if self._is_at_hand(scalars) else None
+        if values is not None:
             receive(values)
-        else:
-            self._read(vectors, lambda values: receive(_in_order(len(scalars), groups, values)))
+            return
+        groups = _alike(scalars)
+        with unobserved():
+            vectors = [torch.stack([scalars[index] for index in group]) for group in groups]
+        self._read(vectors, lambda values: receive(_in_order(len(scalars), groups, values)))
 
     def checksums(self, tensors: Sequence[Any], receive: Receiver) -> None:
         """Pass a checksum of each tensor to `receive`. One that cannot be read has the checksum 0.
@@ -45,6 +45,12 @@ class Readings(Probe):
         """
         with unobserved():
             bits = [_bits(tensor) for tensor in tensors]
+            at_hand = self._is_at_hand(bits)
+            values = [0 if it is None else it.sum(dtype=it.dtype).tolist() for it in bits if at_hand]
+        if at_hand:
+            receive(values)
+            return
+        with unobserved():
             chunks = [chunk for group in _alike(bits) for chunk in _chunks(group, bits)]
             sums = [(block_sums if bits[it[0]].is_cuda else _sums)([bits[index] for index in it]) for it in chunks]
         count, layouts = len(bits), [(counts, 8 * vector.element_size()) for vector, counts in sums]
@@ -54,6 +60,10 @@ class Readings(Probe):
             receive(_in_order(count, chunks, totals))
 
         self._read([vector for vector, _ in sums], add_up)
+
+    def _is_at_hand(self, tensors: Sequence[Any]) -> bool:
+        """Whether these can be read at once, and without overtaking an earlier reading."""
+        return not self._waiting and all(each is None or each.is_cpu for each in tensors)
 
     def _read(self, vectors: list[Any], receive: Receiver) -> None:
         """Numbers come at once from the CPU, and from a GPU once it has got that far. They keep their order."""
