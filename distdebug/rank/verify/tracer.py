@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from distdebug.probes import inventory
 from distdebug.probes.base import Context, Forward, Observation, Probe
-from distdebug.probes.frames import outwards, position
+from distdebug.probes.frames import is_from_signal_handler, outwards, position
 from distdebug.probes.origins import storage
 from distdebug.probes.sharding import axes_in
 from distdebug.probes.tensors import in_backward, plain, unobserved
@@ -82,7 +82,7 @@ class Tracer(Probe):
             if name.endswith("_loss") or "cross_entropy" in name:
                 self.observe(functional, name, self._loss)
         self.context.set_probes([*self.context.probes, self])
-        self._write()
+        self.guarded(self._write)()
 
     # What the job and the reference do differently
 
@@ -264,6 +264,8 @@ class Tracer(Probe):
             self.step.lines[what] = line
 
     def turn_off(self, error: Exception) -> NoReturn:
+        if is_from_signal_handler(error):  # such as the death of a DataLoader worker, which is the job's failure
+            raise error
         is_ours = not isinstance(error, CannotCompareError)
         cause = f"distdebug could not follow the step ({type(error).__name__}: {error})" if is_ours else str(error)
         self.stop("limit", cause)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from random import Random
+from textwrap import dedent
 
 import pytest
 import stress
@@ -89,6 +90,20 @@ def test_verify_with_no_room_for_its_tensors_blames_nobody():
     Path("train.py").write_text(stress.SCRIPT.replace("    optimizer.step()", f"    {NO_ROOM}    optimizer.step()"))
     (finding,) = distdebug.verify("train.py", args=["run"]).findings
     assert finding.rule == "cannot-verify" and "no room" in finding.summary
+
+
+def test_verify_takes_what_a_signal_handler_raises_in_its_hook_for_the_jobs_failure():
+    main = """
+        import signal
+        def handler(*_): raise RuntimeError("a worker died")
+        class Setting(float):
+            def __float__(self): signal.raise_signal(signal.SIGUSR1)
+        signal.signal(signal.SIGUSR1, handler)
+        optimizer.param_groups[0]["read by verify"] = Setting()
+    """
+    Path("train.py").write_text(stress.SCRIPT.replace("name = ", f"{dedent(main)}name = "))
+    report = distdebug.verify("train.py", args=["run"])
+    assert report.status == "failed" and "a worker died" in report.findings[0].summary
 
 
 def test_a_recorded_rank_that_cannot_write_says_so_and_is_not_blamed(cluster):
