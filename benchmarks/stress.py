@@ -267,8 +267,9 @@ def holdings():
 
 def stress(seed, fault=None, way="launch"):
     Path("train.py").write_text(SCRIPT)
-    for nproc in (1, 2) if way == "verify" else (2,):  # the fork servers stay, and are no leak
-        distdebug.launch(int, nproc).wait()
+    distdebug.launch(int, 2).wait()  # the fork servers stay, and are no leak
+    if way in ("spawn", "verify"):  # these use servers with no OMP_NUM_THREADS
+        distdebug.spawn(int, nprocs=2).wait()
     before, run = holdings(), Run(seed, way)
     fault = fault or run.random.choice(VERIFY_FAULTS if way == "verify" else FAULTS)
     fault(run)

@@ -25,7 +25,7 @@ def test_each_fault(fault):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_faults_at_random():
-    assert len({stress.stress(seed, way=("launch", "spawn")[seed % 2]) for seed in range(20)}) > 4
+    assert len({stress.stress(seed, way=("launch", "spawn")[seed % 2]) for seed in range(40)}) > 4
 
 
 @pytest.mark.slow
