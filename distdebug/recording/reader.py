@@ -39,6 +39,8 @@ class Reader:
         self.journal_limit = math.inf
         """The most bytes that the launcher's events take on disk."""
         self._needs_middle = False
+        self._parts_in = cache(segments.parts_in)
+        """Lists a folder once for all the files in it. It is cleared for each pass."""
         self._rewind()
 
     def _rewind(self) -> None:
@@ -129,7 +131,8 @@ class Reader:
         while True:
             # A watched command's ranks are counted only when the first has joined.
             self._ranks += map(self._rank_tail, range(len(self._ranks), len(self.recording.ranks)))
-            tails, parts_in = [*self._ranks, self._notes, self._journal], cache(segments.parts_in)
+            tails, parts_in = [*self._ranks, self._notes, self._journal], self._parts_in
+            parts_in.cache_clear()
             try:
                 # Until the journal stands still, so that neither a rank's event nor the launcher's precedes its cause.
                 if not [tail.measure(parts_in) for tail in tails][-1]:

@@ -48,7 +48,7 @@ class Parts:
         return max([self.summarized, *self.segments])
 
 
-def parts_in(folder: Path) -> dict[str, Parts]:
+def parts_in(folder: Path | str) -> dict[str, Parts]:
     """Return the parts of each stream that has any, by the name of its first file."""
     found: dict[str, Parts] = {}
     with suppress(OSError):  # the folder was removed

@@ -29,19 +29,19 @@ class Tail:
         """If it is set, the next read has only so many bytes from the start and from the end, and a summary between."""
         self.taken: list[Batch] = []
         """Events that were read ahead, with which the next read begins."""
-        self._name, self._home = str(path), path.parent
+        self._name, self._file, self._home = str(path), path.name, str(path.parent)  # a Path is slow to hash
         self._follower = segments.Follower(path)
         self._later: deque[bytes] = deque()
         """Lines from the later files. They are taken at once, since their writer may delete those."""
 
     @property
     def unread(self) -> int:
-        return self.size - self.offset + sum(map(len, self._later))
+        return self.size - self.offset + (sum(map(len, self._later)) if self._later else 0)
 
-    def measure(self, parts_in: Callable[[Path], dict[str, segments.Parts]] = lambda _: {}) -> bool:
+    def measure(self, parts_in: Callable[[str], dict[str, segments.Parts]] = lambda _: {}) -> bool:
         """Fix how far the next read goes. Returns whether there is more than before."""
         before = self.unread
-        if parts := parts_in(self._home).get(self.path.name):
+        if parts := parts_in(self._home).get(self._file):
             self._later += (block for lines in self._follower.read(parts) for block in _in_blocks(lines))
         with suppress(OSError):  # the rank has not started, or the folder was removed
             self.size = os.stat(self._name).st_size

@@ -3,8 +3,8 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from distdebug.recording import events as ev
 from distdebug.recording.folder import COMMAND, Folder
 from distdebug.recording.logs import Log
 from distdebug.recording.model import Recording
+from distdebug.recording.provenance import Command
 from distdebug.text import controls, secrets
 from distdebug.text.secrets import NAMED, Found, Known, Text
 from distdebug.text.secrets import REMOVED as REMOVED
@@ -43,15 +44,21 @@ class Context:
     events: Sequence[ev.Event] = ()
     folder: Folder | None = None
     nproc: int = 0
+    commands: Sequence[Command] = ()
+    sources: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, recording: Recording, folder: Folder) -> "Context":
+        """Only copy references, because every report of every cell takes a context, and few are shared."""
         origin = recording.provenance
-        recipes = (ev.RecipeAdded(command.recipe) for command in origin.commands)
-        sources = (ev.Source(*source) for source in recording.sources.items())
-        failures = (rank.run.outcome for rank in recording.ranks if isinstance(rank.run.outcome, ev.Failed))
+        failures = [rank.run.outcome for rank in recording.ranks if isinstance(rank.run.outcome, ev.Failed)]
         environments = [it for it in (origin.configured, *origin.earlier) if it]
-        return cls(environments, [*recipes, *sources, *failures], folder, len(recording.ranks))
+        return cls(environments, failures, folder, len(recording.ranks), origin.commands[:], dict(recording.sources))
+
+    def all_events(self) -> Iterator[ev.Event]:
+        yield from (ev.RecipeAdded(command.recipe) for command in self.commands)
+        yield from (ev.Source(*source) for source in self.sources.items())
+        yield from self.events
 
     def log_ends(self) -> Iterator[str]:
         """Yield the last lines of each log, and the first, where a job prints its settings."""
@@ -87,7 +94,7 @@ class Scrubber:
     def knowing(cls, *contexts: Context) -> "Scrubber":
         scrubber = cls(None, [it for context in contexts for it in context.environments])
         for context in contexts:
-            for event in context.events:
+            for event in context.all_events():
                 scrubber.event(msgspec.json.decode(msgspec.json.encode(event)))
             for text in context.log_ends():
                 scrubber.text(text)
