@@ -89,6 +89,8 @@ class Fingerprints(Probe):
             self._current()
 
     def _next_batch(self, iterator: Any) -> Observation:
+        if not iterator._num_yielded:
+            self._resumes.begin_pass()
         update = self._current()
         if update is None:
             return
@@ -134,6 +136,9 @@ class Fingerprints(Probe):
             return
         event, update.backwards = update.event, update.backwards + 1
         event.backward = site
+        if update.backwards <= _MOST_FORWARDS and not any(self.context.models.called()):  # a model with no nn.Module
+            states = training_state.generator_states(self._generators)
+            update.forwards.append(ev.ForwardFingerprint(site, 0, states, update.batch))
         scales = [scale for each in self._scalers if (scale := vars(each).get("_scale")) is not None]
         if update.backwards == 1 and scales:
             self._numbers(scales[:1], lambda values: setattr(event, "scale", values[0]))

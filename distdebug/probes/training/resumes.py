@@ -24,8 +24,8 @@ _MOST_CREDIT, _UPDATES_A_CREDIT = 256, 32
 """Each fingerprint costs a credit, which bounds their share in a job that saves all the time."""
 _URGENT, _RESERVE = 2, 16
 """The last credits are kept for the first updates after a save."""
-_EARLY, _ROUND, _SLOW = 128, 50, 0.05
-"""A rank is alert in its first 128 updates, after every 50th, and whenever a batch takes more than 0.05 seconds."""
+_EARLY, _ROUND, _EPOCH, _SLOW = 64, 50, 16, 1.0
+"""A rank is alert in its first 64 updates, after every 50th, after an epoch of 16 or more, and if batches take 1 s."""
 _MOST_SAVES, _MOST_RESTORES, _MOST_KEYS = 4, 64, 8
 _ANNOUNCEMENT = struct.Struct("<dq")
 """The time of the job's latest save, and the number of updates before it."""
@@ -43,12 +43,12 @@ class Resumes(Probe):
         self.is_alert = False
         """Whether to watch the coming forwards, in case that update turns out to be due.
 
-        While rank 0 saves, the others are already in the next step. Watching costs little, but too much for tiny steps.
+        While rank 0 saves, the others are already in the next step. Watching all steps would cost too much.
         """
         self.loaded_at: dict[int, int] = {}
         """By the id of a tensor or an optimizer, the site of the load_state_dict that restored it."""
         self.on_checkpoint: Callable[[bool], None] = lambda loaded: None
-        self._anchor, self._credit = 0, float(_MOST_CREDIT)
+        self._anchor, self._pass_began, self._credit = 0, 0, float(_MOST_CREDIT)
         self._saves: set[str] = set()
         self._restores: dict[int, ev.Restored] = {}
         self._thread: int | None = None
@@ -84,8 +84,13 @@ class Resumes(Probe):
         self.is_due = self._is_next_due()
         previous, self._updated = self._updated, time.monotonic()
         is_slow = self._updated - previous > _SLOW * max(backwards, 1)
-        is_affordable = is_slow or self.updates < _EARLY or self.updates % _ROUND == 0
-        self.is_alert = is_affordable and self.context.settings.nproc > 1
+        is_likely = self.updates < _EARLY or self.updates % _ROUND == 0
+        self.is_alert = (is_slow or is_likely) and self.context.settings.nproc > 1
+
+    def begin_pass(self) -> None:
+        """Note that a pass over a DataLoader begins. Many jobs save between two."""
+        self.is_alert |= self.updates - self._pass_began >= _EPOCH and self.context.settings.nproc > 1
+        self._pass_began = self.updates
 
     def listen(self) -> None:
         """Learn of another rank's save. Often only rank 0 saves, and the ranks must not communicate on our account."""
