@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
 from distdebug.diffing.pairs import Pair
 from distdebug.diffing.runs import Run, Save, Step
@@ -28,10 +29,12 @@ class Alignment:
 
     @property
     def save(self) -> Save | None:
-        """The first run's save from which the second goes on."""
+        """The first run's save from which the second goes on. Of several, the one read just before the weights."""
         saves = [each for each in self.first.saves if each.event.updates == self.offset]
-        read = {each.event.checkpoint for each in self.second.loads("checkpoint")}
-        return max(saves, key=lambda it: (it.event.checkpoint in read, bool(it.event.checkpoint)), default=None)
+        early = takewhile(lambda it: it.event.what == "checkpoint", self.second.restores)
+        loads = [*reversed(list(early)), *self.second.loads("checkpoint")]
+        read = (save for load in loads for save in saves if save.event.checkpoint == load.event.checkpoint)
+        return next(read, None) or max(saves, key=lambda it: bool(it.event.checkpoint), default=None)
 
     @property
     def agreement(self) -> int:

@@ -109,9 +109,10 @@ def _rounding(result: Comparison, update: int) -> str:
     if not later[1:]:
         return text
     gap = max(pair.loss_error for each in later for pair in steps[each].values())
+    losses = f"within {gap:.0e} of each other" if gap else "equal"
     return (
         f"{text} So in {_steps(result, later[1:])} only the data, the random numbers, the learning rates and the "
-        f"optimizer's step count were compared. They agree, and the losses are within {gap:.0e} of each other."
+        f"optimizer's step count were compared. They agree, and the losses are {losses}."
     )
 
 
@@ -122,6 +123,8 @@ def _harmless(result: Comparison) -> Iterator[str]:
         yield f"These tensors differ, with no effect on the steps that were compared: {names}."
     if any(pair.scales_differ for pair in pairs):
         yield "The GradScaler's scale differs, with no effect so far. Restore its state to keep it so."
+    for name, (a, b) in pairs[0].schedulers.items() if pairs else ():
+        yield f"The last_epoch of `{name}` is {b} against {a}, with no effect so far. Later rates may differ."
     if any(a.about.name != b.about.name for pair in pairs[:1] for a, b in pair.tensors):
         yield "Parameters that have other names in the two runs were paired by their shapes and values."
 

@@ -104,6 +104,12 @@ class Pair:
         return found
 
     @property
+    def schedulers(self) -> dict[str, tuple[int, int]]:
+        """The schedulers whose `last_epoch` differs, with both."""
+        ours, theirs = self.first.event.schedulers, self.second.event.schedulers
+        return {name: (ours[name], count) for name, count in theirs.items() if ours.get(name, count) != count}
+
+    @property
     def scales_differ(self) -> bool:
         first, second = self.first.event, self.second.event
         return bool(first.losses and second.losses) and first.scale != second.scale
@@ -122,14 +128,18 @@ class Pair:
 
     @cached_property
     def forwards(self) -> list[Forwards]:
-        first, second = self.first.event, self.second.event
-        shared = min(len(first.forwards), len(second.forwards))
-        skip = (len(first.forwards) - shared, len(second.forwards) - shared) if self.is_partial else (0, 0)
-        return list(zip(first.forwards[skip[0] :], second.forwards[skip[1] :], strict=False))
+        ours, theirs = self.first.event.forwards, self.second.event.forwards
+        shared = min(len(ours), len(theirs))
+        if self.first.event.missed or self.second.event.missed or self.begins_midway:
+            ours, theirs = ours[len(ours) - shared :], theirs[len(theirs) - shared :]
+        return list(zip(ours, theirs, strict=False))
 
     @property
-    def is_partial(self) -> bool:
-        return bool(self.first.event.missed or self.second.event.missed)
+    def begins_midway(self) -> bool:
+        """Whether the second run has only the last of the batches that the first accumulates for this update."""
+        ours, theirs = ([each.inputs for each in step.event.forwards] for step in (self.first, self.second))
+        is_short = self.second.event.update == 1 and self.second.backwards < self.first.backwards
+        return is_short and any(theirs) and ours[-len(theirs) :] == theirs
 
     @property
     def parting(self) -> Forwards | None:
@@ -139,7 +149,7 @@ class Pair:
     @property
     def losses_differ(self) -> bool:
         a, b = self.first.loss, self.second.loss
-        return a is not None and b is not None and a != b
+        return a is not None and b is not None and a != b and not self.begins_midway
 
     @property
     def computes_differently(self) -> bool:

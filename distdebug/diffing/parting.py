@@ -65,10 +65,7 @@ class Parting:
         summary = f"{'By' if self.is_late and self.is_exact else 'In'} step {number}{own}, on {on}, {what}."
         if self.is_late and self.is_exact:
             agreed = "" if self.agreed is None else f"The runs agree in step {alignment.first.number(self.agreed)}. "
-            why = [
-                *why,
-                f'{agreed}The steps just before this one have no fingerprint: silent_checks="every-step" does.',
-            ]
+            why = [*why, f'{agreed}To find the exact step, record both runs with silent_checks="every-step".']
         usual = [self.load("checkpoint"), step.line(step.event.site), save.line if save else None]
         told = quoting(ranks, summary, " ".join(filter(None, why)), hint, [*lines, *usual])
         return Finding(
@@ -76,10 +73,10 @@ class Parting:
         )
 
     def load(self, what: str) -> ev.Frame | None:
-        """Return the second run's line that loaded something: the latest, unless another is known to be at fault."""
+        """Return the second run's line that loaded something: the latest, unless another is known to matter."""
         save = self.alignment.save
         loads = reversed(self.alignment.second.loads(what))
-        known = save.event.checkpoint if save else None
+        known = (save and save.event.checkpoint) or None
         best = max(loads, key=lambda it: (it.event.checkpoint == known, bool(it.event.missing)), default=None)
         return best.line if best else None
 

@@ -11,12 +11,13 @@ from matplotlib.patches import Patch
 from distdebug.diffing.comparison import Comparison
 from distdebug.diffing.pairs import Pair
 from distdebug.diffing.runs import Step
+from distdebug.text.controls import visible
 from distdebug.text.words import shorten
 from distdebug.views.figure import RANK_COLOURS
 
-_MOST_STEPS, _BEFORE, _AFTER, _MOST_LABELS = 24, 6, 4, 16
+_MOST_STEPS, _BEFORE, _AFTER, _MOST_LABELS = 24, 4, 4, 16
 _ALARM = "#d32f2f"
-_CELLS = {"not compared": "#f2f2f2", "equal": "#8fd3bd", "differs": "#f3cf8b", "the finding": _ALARM}
+_CELLS = {"not compared": "#dcdcdc", "equal": "#8fd3bd", "differs": "#f3cf8b", "the finding": _ALARM}
 _ROWS: dict[str, Callable[[Pair], object]] = {
     "weights": lambda pair: pair.weights,
     "data": lambda pair: any(a.inputs != b.inputs for a, b in pair.forwards),
@@ -109,4 +110,4 @@ def _draw_parameters(axes: Any, result: Comparison, updates: list[int]) -> None:
         image = axes.imshow(list(errors.values()), norm=LogNorm(1e-8, 1), cmap="Reds", aspect="auto")
         axes.figure.colorbar(image, ax=axes).ax.tick_params(labelsize=8, labelcolor="black")
         names, ticks = list(errors), range(0, len(errors), math.ceil(len(errors) / _MOST_LABELS))
-        axes.set_yticks(ticks, [shorten(names[each][::-1], 28)[::-1] for each in ticks], parse_math=False)
+        axes.set_yticks(ticks, [shorten(visible(names[each])[::-1], 28)[::-1] for each in ticks], parse_math=False)

@@ -31,22 +31,25 @@ def diff(first: Session, second: Session) -> ComparisonReport:
     remarks = list(notes(result)) if result else []
     for run, status in zip(both, statuses, strict=True):
         remarks += [f"{capital(run.name)} {_ENDS[status]}: see its own report."] if status in _ENDS else []
-        remarks += [f"In {run.name}: {text}" for text in _failures(run)]
+        if losses := _losses(run):
+            summary = f"The recording of {run.name} is incomplete, so some of its steps may not have been compared."
+            findings.append(_warning(summary, "record it again.", " ".join(losses)))
         if status == "running":
             hint = "wait for it to end, as with job.wait(), and compare again."
             findings.append(_warning(f"{capital(run.name)} is still running, so this is only a part of it.", hint))
     if result and not findings:
         findings += _unseen_ranks(result)
+    rounding = ", apart from rounding" if result and result.rounded else ""
     return ComparisonReport(
         "ok",
         findings,
         notes=remarks,
         simulated_gpus=max(run.recording.manifest.simulated_gpus for run in both),
-        _preface="" if findings else "The runs agree.",
+        _preface="" if findings else f"No difference was found{rounding}.",
         _heading="Two runs, compared",
         _sessions=sessions,
         _draw=partial(_draw, result) if result else None,
-        _cells=_cells,
+        _cells=partial(_cells, is_reversed=bool(result and result.alignment.first is both[1])),
     )
 
 
@@ -89,6 +92,8 @@ def _without_fingerprints(run: Run) -> Finding:
     configured = recording.provenance.configured
     if configured and configured.options.get("silent_checks") == "off":
         return _warning(summary, "record it again without that option.", 'It was recorded with silent_checks="off".')
+    if _losses(run):
+        return _warning(summary, "record it again.")
     if not any(step.kind == "optimizer" for rank in recording.ranks for step in rank.run.steps):
         why = (
             "No step of a torch.optim.Optimizer was seen in it. A GradScaler skips the steps whose gradients overflow, "
@@ -115,10 +120,13 @@ def _other_model(alignment: Alignment) -> Finding | None:
     return _warning("The runs train different models, so they were not compared.", hint, " ".join(only))
 
 
-def _failures(run: Run) -> list[str]:
+def _losses(run: Run) -> list[str]:
+    """Say in which ways a run may have lost fingerprints."""
     recording = run.recording
     failed = [text for _, text in recording.notices if text.startswith(("The fingerprints probe", "The resumes probe"))]
     damaged = [f"{name} has {count(n, 'damaged record')}." for name, n in recording.damaged.items()]
+    if recording.damage.ranks:
+        damaged.append(f"Some events of {who(recording.damage.ranks)} are lost.")
     return list(dict.fromkeys([*failed, *damaged]))
 
 
@@ -136,7 +144,8 @@ def _draw(result: Comparison) -> Any:
     return draw(result)
 
 
-def _cells(copies: list[Copy]) -> Iterator[Cell]:
+def _cells(copies: list[Copy], is_reversed: bool) -> Iterator[Cell]:
+    """If the first run resumes the second, `is_reversed` makes the one that saves run before it."""
     advice = "With distdebug installed, these cells compare the two recordings. They run none of their code."
     yield markdown_cell("## The recordings", advice)
     yield from (recording_cell(f"{name}_run", copy.zipped) for name, copy in zip(_NAMES, copies, strict=True))
@@ -145,7 +154,8 @@ def _cells(copies: list[Copy]) -> Iterator[Cell]:
         return
     advice = "The cells from here on run both jobs' code, which may write checkpoints in this folder. Read them first."
     yield markdown_cell("## Run them again", advice)
-    for name, copy in zip(_NAMES, copies, strict=True):
+    named = list(zip(_NAMES, copies, strict=True))
+    for name, copy in reversed(named) if is_reversed else named:
         yield markdown_cell(f"### The {name} run")
         for each in rerun.cells(copy.contents):
             yield from [markdown_cell(f"{inline(each.origin)}{each.remark}")] * bool(each.origin)

@@ -51,6 +51,10 @@ class Step:
         return len(event.weights) == len(self.table.tensors) and all(each == held for each in lengths)
 
     @property
+    def backwards(self) -> int:
+        return len(self.event.losses) + self.event.missed
+
+    @property
     def loss(self) -> float | None:
         losses = [each for each in self.event.losses if each is not None]
         is_whole = losses and len(losses) == len(self.event.losses) and not self.event.missed

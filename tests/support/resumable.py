@@ -36,8 +36,6 @@ class Net(nn.Module):
         self.norm = nn.Identity() if SHARDED else nn.BatchNorm1d(6)
         self.drop = nn.Dropout(0 if has("no-dropout") else 0.2)
         self.head, self.tail = nn.Linear(6, 6), nn.Linear(6, 7 if has("wider") else 6)
-        if has("tied"):
-            self.tail.weight = self.head.weight
 
     def forward(self, x):
         return self.tail(self.head(self.drop(self.norm(self.down(self.up(self.fixed(x)).relu())))))[:, :6]
@@ -112,7 +110,7 @@ def restore():
     has("no-generator") or noise.set_state(of_noise)
     if has("frozen"):
         net.head.bias.register_hook(torch.zeros_like)
-    return SAVE - has("repeat") + has("skip")
+    return SAVE - has("repeat")
 
 
 def restore_replicas(state):

@@ -11,7 +11,7 @@ def explain(parting: Parting) -> list[Finding]:
     if optimizer and updates.is_rate_in_lost_state(parting):
         rates = None
     if not parting.is_exact:
-        return _found(forward, rates, optimizer)
+        return _found(forward, rates, optimizer) or _found(updates.jump(parting))
     if parting.is_late:  # the weights differ by now, whatever the cause was
         return _found(forward, rates, optimizer) or _found(weights.trained(parting))
     state = weights.trained(parting) or weights.frozen(parting) or (None if forward else weights.buffers(parting))

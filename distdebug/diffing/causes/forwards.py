@@ -11,7 +11,7 @@ _GENERATORS = {
     "torch": ("torch's generator", "torch.get_rng_state()", "torch.set_rng_state()"),
     "CUDA": ("the GPU's generator", "torch.cuda.get_rng_state()", "torch.cuda.set_rng_state()"),
     "numpy": ("numpy's generator", "np.random.get_state()", "np.random.set_state()"),
-    "random": ("the generator of Python's `random`", "random.getstate()", "random.setstate()"),
+    "random": ("Python's `random`", "random.getstate()", "random.setstate()"),
 }
 
 
@@ -95,14 +95,14 @@ def _data(parting: Parting) -> Finding | None:
             f"It is the {ordinal(b.batch.nth)} batch of its pass over the loader, not the {ordinal(a.batch.nth)}."
         )
     elif names := _drawn(pair, (a, b), before=True):
-        why.append(f"The random state of {_generators(names)} differs too, and is drawn from as the data is loaded.")
+        why.append(f"The state of {_generators(names)} differs too, and is drawn from as the data is loaded.")
         hint = f"if that shuffles or augments the data, {_restore(parting, names)} Otherwise, {hint}"
     if parting.is_resume and abs(ahead) == 1:
         why.append(f"So one batch is {'skipped' if ahead > 0 else 'repeated'}.")
         hint = "check for an off-by-one: the saved count has to be the number of batches that have been trained on."
     if not why:
         why.append(
-            "The model's inputs differ." if a.inputs != b.inputs else "The inputs agree, but the targets do not."
+            "The inputs agree, but the targets do not." if a.inputs == b.inputs != 0 else "The model's inputs differ."
         )
     lines = (pair.second.line(b.batch.site) if b.batch else None, pair.second.line(b.site))
     return parting.finding("data", found, "the runs train on different batches", why, hint, *lines)
@@ -135,7 +135,7 @@ def _scale(parting: Parting) -> Finding | None:
 
 def _accumulation(parting: Parting) -> Finding | None:
     def look(pair: Pair) -> tuple[int, int] | None:
-        a, b = (len(step.event.losses) + step.event.missed for step in (pair.first, pair.second))
+        a, b = pair.first.backwards, pair.second.backwards
         is_resplit = any(ours.inputs != theirs.inputs for ours, theirs in pair.forwards)
         return (a, b) if a != b and not (pair.is_close or pair.scales_differ or is_resplit) else None
 
@@ -145,9 +145,15 @@ def _accumulation(parting: Parting) -> Finding | None:
     step = parting.pairs[rank].second
     why = [f"The update follows {count(b, 'backward')} in {parting.second}, and {a} in the other."]
     hint = "save right after an optimizer step, and restore the counter that decides when to step."
+    if parting.pairs[rank].begins_midway:
+        why.append("The checkpoint was saved between two backwards of one update, and no state dict holds gradients.")
+        what = "the gradients that were accumulated before the save are lost"
+        save = parting.alignment.save
+        lines = [save.line if save else None, step.line(step.event.backward)]
+        return parting.finding("gradients", found, what, why, "save only right after an optimizer step.", *lines)
     what = "the runs accumulate the gradients of different numbers of batches"
-    lines = [step.line(it.batch.site) for it in step.event.forwards[:1] if it.batch]
-    return parting.finding("data", found, what, why, hint, *lines, step.line(step.event.backward))
+    loads = [step.line(it.batch.site) for it in step.event.forwards[:1] if it.batch]
+    return parting.finding("data", found, what, why, hint, *loads, step.line(step.event.backward))
 
 
 def _mode(parting: Parting) -> Finding | None:
@@ -193,7 +199,7 @@ def _random(parting: Parting) -> Finding | None:
     def began_alike(step: Step) -> bool:
         return any(each.generators.get(name) == b.generators[name] for each in step.event.forwards[:1])
 
-    why = [f"The state of {_generators(names)} differs, and this step draws from it, as dropout or noise does."]
+    why = [f"The state differs for {_generators(names)}, from which this step draws, as dropout or noise does."]
     if others := [n for n, it in parting.pairs.items() if began_alike(it.seen.first) and n != rank]:
         why.append(f"Rank {rank} has the state that {who(others)} had in {parting.first}.")
     elif number := parting.step_with(rank, began_alike):

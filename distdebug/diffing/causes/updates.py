@@ -8,6 +8,9 @@ from distdebug.diffing.parting import Parting, is_shortened, names_of, on_all_ra
 from distdebug.recording import events as ev
 from distdebug.text.words import listing
 
+_LEAP = 30
+"""By this many times the tolerance for rounding, a loss has leapt."""
+
 
 def _loads(parting: Parting) -> dict[int, ev.Frame | None]:
     return parting.loaded_at(lambda step: step.table.loaded)
@@ -29,18 +32,17 @@ def rates(parting: Parting) -> Finding | None:
         return None
     rank, ((group, a, b), *_) = next(iter(found.items()))
     pair = parting.pairs[rank]
-    ours, theirs = pair.first.event.schedulers, pair.second.event.schedulers
-    names = [name for name in theirs if ours.get(name, theirs[name]) != theirs[name]]
+    known, counts = pair.second.event.schedulers, pair.schedulers
     why = [
-        f"The last_epoch of `{it}` is {theirs[it]} in {parting.second}, and {ours[it]} in the other." for it in names
+        f"The last_epoch of `{it}` is {y} in {parting.second}, and {x} in the other." for it, (x, y) in counts.items()
     ]
     if not parting.is_resume:
         hint = "give both runs the same learning rate and schedule, and step the scheduler equally often."
-    elif names and abs(ours[names[0]] - theirs[names[0]]) == 1:
+    elif any(abs(x - y) == 1 for x, y in counts.values()):
         hint = "save the checkpoint after scheduler.step(), and do not step the scheduler again when you resume."
-    elif names:
+    elif counts:
         hint = "save scheduler.state_dict() too, and pass it to scheduler.load_state_dict on every rank."
-    elif theirs:
+    elif known:
         why = ["The scheduler has counted as many steps in both runs."]
         hint = "build the scheduler with the same arguments, and then load its state and the optimizer's on every rank."
     else:
@@ -49,7 +51,7 @@ def rates(parting: Parting) -> Finding | None:
     of = f" of parameter group {group}" * (len(pair.second.event.rates) > 1)
     digits = 4 if f"{a:.4g}" != f"{b:.4g}" else 8
     what = f"the learning rate{of} is {b:.{digits}g} in {parting.second}, and {a:.{digits}g} in {parting.first}"
-    variables = "|".join(re.escape(name.rpartition(".")[2]) for name in names or theirs)
+    variables = "|".join(re.escape(name.rpartition(".")[2]) for name in counts or known)
     line = parting.alignment.second.find_line(
         rf"\b({variables})\.step\(" if variables else r"""\[["']lr["']\] *\*?= """
     )
@@ -123,26 +125,50 @@ def gradients(parting: Parting) -> Finding | None:
         return None
     ranks = parting.where(lambda pair: pair.computes_differently) or found
     pair, tensors = parting.pairs[min(ranks)], on_all_ranks(found)
-    hint = "look for state that no checkpoint holds, such as a step counter in the loss or a model's plain attribute."
-    hint = hint if parting.is_resume else "look at what differs between the two runs' code or arguments on these lines."
+    hint = _hidden_state(parting)
     if frozen := [(a, b) for a, b in tensors if a.about.trainable != b.about.trainable]:
         why = f"requires_grad differs for {names_of(frozen)}, and no checkpoint holds that."
         hint, tensors = "freeze and unfreeze the same parameters as the other run had by this step.", frozen
     elif pair.parting:
         why = "The model's output differs, although its weights and inputs agree."
     elif pair.losses_differ:
-        why = f"The model's output agrees, but the loss is {pair.second.loss:.6g} against {pair.first.loss:.6g}."
+        agreed = "model's output agrees" if any(b.output for _, b in pair.forwards) else "weights agree"
+        why = f"The {agreed}, but the loss is {pair.second.loss:.6g} against {pair.first.loss:.6g}."
     elif pair.first.loss is None or pair.second.loss is None:
         why = "The weights agree, and the step's forwards were not seen in both runs."
     else:
         why = "The loss agrees, so the cause is in the backward, the clipping, or gradients left from an earlier step."
         hint = f"check that both runs call zero_grad before this backward. Otherwise, {hint}"
-    step = pair.second
-    lines = [
-        *(step.line(each.site) for each in (pair.parting or step.event.forwards)[-1:]),
-        step.line(step.event.backward),
+    what = f"the gradients differ: {names_of(tensors)}"
+    return parting.finding("gradients", ranks, what, [why], hint, *_computing_lines(pair))
+
+
+def jump(parting: Parting) -> Finding | None:
+    """Rounding grows little by little, so a loss that leaps away from one step to the next has another cause."""
+    before = parting.alignment.steps.get(parting.update - 1, {})
+    if not before or any(pair.loss_error > pair.tolerance for pair in before.values()):
+        return None
+    if not (found := parting.where(lambda pair: pair.loss_error > _LEAP * pair.tolerance)):
+        return None
+    pair = parting.pairs[min(found)]
+    why = [
+        f"The loss is {pair.second.loss:.6g} against {pair.first.loss:.6g}. Until now it differed only by rounding.",
+        "The learning rates agree, and no difference was seen in the data or the random numbers.",
     ]
-    return parting.finding("gradients", ranks, f"the gradients differ: {names_of(tensors)}", [why], hint, *lines)
+    what = "the gradients differ by more than rounding"
+    return parting.finding("gradients", found, what, why, _hidden_state(parting), *_computing_lines(pair))
+
+
+def _hidden_state(parting: Parting) -> str:
+    if parting.is_resume:
+        return "look for state that no checkpoint holds, such as a step counter in the loss or a plain attribute."
+    return "look at what differs between the two runs' code or arguments on these lines."
+
+
+def _computing_lines(pair: Pair) -> list[ev.Frame | None]:
+    step = pair.second
+    forwards = [step.line(each.site) for each in (pair.parting or step.event.forwards)[-1:]]
+    return [*forwards, step.line(step.event.backward)]
 
 
 def result(parting: Parting) -> Finding | None:

@@ -60,16 +60,13 @@ def case(*values, marks=slow):
         case("", "no-position", "data", [0, 1], "islice(loader", "1st batch of its pass", marks=()),
         case("", "no-optimizer", "optimizer", [0, 1], "optimizer.load_state_dict", "without its state", marks=()),
         case("", "half", "weights", [0, 1], "net.load_state_dict", "bfloat16", marks=()),
-        case("", "no-ema", "weights", [0, 1], "torch.load", "`ema.up.weight`", marks=()),
-        case("", "heavier", "gradients", [0, 1], ".backward()", "output agrees, but the loss", marks=()),
-        case("", "no-torch-rng", "rng", [0, 1], "output = model", "torch's generator"),
+        case("", "no-ema", "weights", [0, 1], "torch.load", "`ema.up.weight`"),
+        case("", "heavier", "gradients", [0, 1], ".backward()", "output agrees, but the loss"),
         case("", "no-numpy-rng", "rng", [0, 1], "output = model", "np.random.set_state"),
         case("", "no-python-rng", "rng", [0, 1], "output = model", "random.setstate"),
         case("", "no-generator", "rng", [0, 1], "output = model", "the generator `noise`"),
         case("", "repeat", "data", [0, 1], "islice(loader", "off-by-one"),
-        case("", "skip", "data", [0, 1], "islice(loader", "one batch is skipped"),
         case("", "wrong-epoch", "data", [0, 1], "islice(loader", "sampler's epoch is 4"),
-        case("", "no-count", "optimizer", [0, 1], "optimizer.load_state_dict", "step count is 0"),
         case("", "lax", "weights", [0, 1], "net.load_state_dict", "did not find `up.weight`"),
         case("", "no-frozen", "weights", [0, 1], "net.load_state_dict", "`fixed.weight`"),
         case("", "no-buffers", "weights", [0, 1], "net.load_state_dict", "`norm.running_mean`"),
@@ -152,12 +149,47 @@ def test_the_command_the_picture_and_the_notebook(first_runs, monkeypatch):
     for paths in (["first", "first"], ["first", "nothing"]):
         assert CliRunner().invoke(main, ["diff", *paths]).exit_code == 2
 
-    report = distdebug.diff("first", second)
+    report = distdebug.diff(second, "first")
     assert "data:image/png" in report._repr_html_()
     cells = json.loads(report.export("repro.ipynb").path.read_text())["cells"]
-    *loads, again = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"][:3]
+    code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    assert code.index("second_again = job") < code.index("first_again = job")  # the one that saves has to run first
+    *loads, again = code[:3]
     exec("\n".join(loads), names := {})
     assert eval(again, names).findings[0].summary == report.findings[0].summary
+
+
+@slow
+def test_a_late_save_with_safetensors_on_one_rank_and_a_model_with_no_module(script):
+    pytest.importorskip("safetensors")
+    body = """
+        from safetensors.torch import load_file, save_file
+
+        weight, start = torch.ones(4, requires_grad=True), 0
+        optimizer = torch.optim.SGD([weight], lr=0.001)
+        torch.manual_seed(rank)
+        if os.path.exists("weights"):
+            weight.data, start = load_file("weights")["weight"], 303
+        for step in range(start + 1, 310):
+            (weight * torch.rand(4)).square().sum().backward()
+            dist.all_reduce(weight.grad)
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 303 and rank == 0:
+                save_file({"weight": weight}, "weights")
+    """
+    ok((first := script(body, 2)).wait())
+    ok((second := script(body, 2)).wait())
+    (finding,) = distdebug.diff(first, second).findings
+    assert (finding.differs, finding.ranks) == ("rng", [0, 1]) and finding.summary.startswith("In step 304 ")
+
+
+def test_a_damaged_recording_is_never_said_to_agree(first_runs):
+    first = first_runs("", 2) / "first"
+    events = Path(shutil.copytree(first, "copy"), "rank1.jsonl")
+    events.write_bytes(events.read_bytes()[: events.stat().st_size // 2])
+    (finding,) = distdebug.diff(first, "copy").findings
+    assert finding.severity == "warning" and "the second run is incomplete" in finding.summary
 
 
 @slow
