@@ -24,6 +24,7 @@ print(sorted((finding.rule, finding.ranks) for report in reports for finding in 
 """
 
 SHARD = "def shard(model, mesh): [fully_shard(part, mesh=mesh) for part in "
+OPTIMIZER = 'optimizer.load_state_dict(state["optimizer"])'
 RAISES = {
     "01": "%%ranks\ndef run_epoch(mine=7): 1 / 0",
     "05": "%%writefile lm_options.py\nmine = 7; 1 / 0",
@@ -197,6 +198,14 @@ def loss_of(logits, tags):
     dist.all_reduce(count := (tags != -100).sum())
     return nn.functional.cross_entropy(logits, tags, reduction="sum") / count
 """: "exactly 0.50 times"
+        },
+    ),
+    "16": Lesson(
+        [],
+        ["In step 9 (the 1st of the second run), on every rank, the runs draw different random numbers", "<Figure>"],
+        {
+            (OPTIMIZER, f"{OPTIMIZER}; torch.set_rng_state(state['generators'][0])"): "on rank 1",
+            (OPTIMIZER, f"{OPTIMIZER}; torch.set_rng_state(state['generators'][dist.get_rank()])"): "In step 10",
         },
     ),
 }
