@@ -140,6 +140,8 @@ def added(ours, theirs, unit):
 
 
 def show(title, turns, names, clock, rounds):
+    if not names:
+        return
     print(f"\n| {title} | Rounds | torchrun | `run` | `watch` | `record` | All three | torchrun again |")
     print("|---" * 8 + "|")
     for name in names:

@@ -56,7 +56,7 @@ def training(model, sequences, backward, seed=None):
 
 def ddp():
     replica = nn.parallel.DistributedDataParallel(transformer())
-    return training(replica, 12, lambda batch: replica(batch).square().mean().backward())
+    return training(replica, 16, lambda batch: replica(batch).square().mean().backward())
 
 
 def fsdp2():
@@ -78,7 +78,7 @@ def pipeline():
     rank, stages = dist.get_rank(), dist.get_world_size()
     layers = transformer(LAYERS // stages)
     schedule = Schedule1F1B(PipelineStage(layers, rank, stages, torch.device("cpu")), 4, nn.functional.mse_loss)
-    return training(layers, 20, lambda batch: schedule.step(target=batch) if rank else schedule.step(batch))
+    return training(layers, 24, lambda batch: schedule.step(target=batch) if rank else schedule.step(batch))
 
 
 def all_reduce():
