@@ -3,6 +3,7 @@
 import faulthandler
 import itertools
 import os
+import signal
 import time
 import traceback
 from collections.abc import Callable
@@ -74,6 +75,7 @@ class DataLoaders(Probe):
         if "in DataLoader worker process" in error.message:
             error.worker_stack = files.parse_traceback(error.message)
         elif "DataLoader worker (pid" in error.message:
+            error.message += _how_it_ended(exception)
             with suppress(OSError):
                 error.worker_stack = in_worker(files.parse_fault(self._fault_file.read_text(errors="replace")))
                 os.truncate(self._fault_file, 0)
@@ -89,6 +91,17 @@ def _receive_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
         # A dying worker's sockets close before its SIGCHLD, on which torch raises the error that says how it died.
         time.sleep(_WORKER_DIES_WITHIN)
         raise
+
+
+def _how_it_ended(exception: BaseException) -> str:
+    """torch does not say, if it happens to poll the worker before it has handled SIGCHLD."""
+    *_, (frame, _) = traceback.walk_tb(exception.__traceback__)
+    for worker in variables(frame).get("failed_workers", ()):
+        code = worker.exitcode
+        return (
+            f". It was killed by signal: {signal.strsignal(-code)}" if code < 0 else f". It ended with exit code {code}"
+        )
+    return ""
 
 
 def _loader_being_started(exception: BaseException) -> Any:

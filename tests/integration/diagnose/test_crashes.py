@@ -141,6 +141,21 @@ def test_dataloader_worker_failure(script, fault, rule, words):
     check(report, "failed", rule, [1], words)
 
 
+@pytest.mark.slow
+def test_a_dead_worker_that_torch_finds_by_polling_has_its_signal_too(script):
+    report = script(
+        """
+        import signal
+        from torch.utils.data._utils import signal_handling
+        signal_handling._SIGCHLD_handler_set = True
+        for batch in DataLoader([0], num_workers=1, collate_fn=lambda _: os.kill(os.getpid(), signal.SIGKILL)):
+            pass
+    """,
+        1,
+    ).wait()
+    check(report, "failed", "worker-died", [0], "died of SIGKILL")
+
+
 def test_a_worker_whose_connection_breaks_before_its_death_is_known(script):
     report = script("""
         import threading
