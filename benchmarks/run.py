@@ -7,7 +7,7 @@ from importlib import import_module
 
 from harness import ENVIRONMENT
 
-PARTS = ("peers", "overhead", "latency", "footprint", "scale", "simulation")
+PARTS = ("peers", "overhead", "latency", "footprint", "scale", "simulation", "verification")
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):
