@@ -126,12 +126,18 @@ class Compared:
         return len({tuple(step.inputs[0]) if step.inputs else rank for rank, step in enumerate(self.theirs)})
 
     @property
+    def is_split(self) -> bool:
+        """Whether tensor parallelism splits a parameter."""
+        return bool(self.job[0].sharded or self.reference.sharded)
+
+    @property
     def tolerance(self) -> float:
         return LOW_PRECISION_TOLERANCE if any(step.low_precision for step in self.theirs) else TOLERANCE
 
     @property
     def is_finite(self) -> bool:
-        return all(math.isfinite(it.job + it.reference) for p in self.own.parameters.values() for it in p.gradients)
+        products = (it for each in self.own.parameters.values() for it in (*each.gradients, *each.updates))
+        return all(math.isfinite(it.job + it.reference) for it in products)
 
     @cached_property
     def gradients(self) -> Gaps:
@@ -241,10 +247,22 @@ class Compared:
         return f"in step {self.own.number}" + f" of the {self.own.kind} optimizer" * several
 
     def line(self, what: str) -> Frame | None:
-        """Return a line of `Step.lines`, or that of the "loss" or the "backward"."""
+        """Return a line of `Step.lines`, or that of the "loss", its "scaling" or the "backward"."""
+        if what == "scaling":
+            numbers = (
+                it for each in self.first.losses[:1] for it in (*each.counts * each.summed, *each.scalings[::-1])
+            )
+            return self.scaled_by_ranks or next((it.line for it in numbers if it.value != 1), None)
         if what in ("loss", "backward"):
             return next((it.line if what == "loss" else it.backward for it in reversed(self.first.losses)), None)
         return next((step.lines[what] for step in self.theirs if what in step.lines), None)
+
+    @property
+    def scaled_by_ranks(self) -> Frame | None:
+        """The line that scales the loss by another constant in one process."""
+        losses = zip(self.first.losses[:1], self.own.losses, strict=False)
+        pairs = (pair for theirs, ours in losses for pair in zip_longest(theirs.scalings, ours.scalings))
+        return next((a.line for a, b in pairs if a and (b is None or a.value != b.value)), None)
 
     def label(self, name: str) -> str:
         """Return a parameter's path, with its model's name if there are several or the path is only a number."""
@@ -270,8 +288,10 @@ class Compared:
         *rest, last = quoted = [f"`{each}`" for each in shown]
         return listing(quoted, 4) if len(quoted) > 4 else f"{', '.join(rest)} and {last}" if rest else last
 
-    def share(self, names: Sequence[str]) -> str:
-        return f"{len(names)} of {count(len(self.own.parameters), 'parameter')}"
+    def extent(self, gaps: Gaps) -> str:
+        worst = max(gaps.differing, key=lambda name: gaps.by_name[name].error())
+        share = f"{len(gaps.differing)} of {count(len(self.own.parameters), 'parameter')}"
+        return f"{share} differ, and `{self.label(worst)}` the most, by {gaps.by_name[worst].error():.1%}."
 
     def explain(self, summary: str, why: str, hint: str, *lines: str | Frame | None) -> Explanation:
         """Quote these lines, and the backward and the step unless the last line given is the step."""

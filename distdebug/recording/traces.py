@@ -74,6 +74,13 @@ class Parameter(Struct):
     """The norm of the error that rounding the weights may leave in an update."""
 
 
+class Number(Struct, frozen=True, array_like=True):
+    """Something that a loss is multiplied or divided by."""
+
+    value: float
+    line: Frame | None
+
+
 class Loss(Struct):
     """One backward."""
 
@@ -81,7 +88,9 @@ class Loss(Struct):
     line: Frame | None
     """The latest call of one of torch's loss functions."""
     value: float
-    counts: list[float]
+    scalings: list[Number]
+    """The constants, from the last to be applied to the first."""
+    counts: list[Number]
     """What the loss divides by that depends on the batch: numbers of elements or targets, and tensors."""
     over: Literal["", "tokens", "class weights"]
     summed: bool
@@ -117,7 +126,9 @@ class Step(Struct):
     inputs: list[list[Input]] = []
     """For each forward of the step's first model."""
     lines: dict[str, Frame] = {}
-    """By what happened there: "step", "forward", "clip", "edit", "reduce", "exchange", "schedule", "random"."""
+    """By what happened there: "step", "forward", "clip", "early clip", "edit", "reduce", "exchange", "schedule"."""
+    libraries: set[str] = set()
+    """The modules that called the backward or the scheduler, of those that have a fix of their own."""
     cleared: dict[int, Frame | None] = {}
     """Where gradients were zeroed, by the number of backwards before that."""
     scheduler_steps: int = 0
@@ -149,8 +160,12 @@ class Trace(Struct):
     """The keys of the `fetches` that training makes, unlike setting up."""
     lengths: dict[str, int] = {}
     """For each dataset, the length of the DataLoader that read it."""
-    asked_length: bool = False
-    """Whether the user's code took a DataLoader's length before training."""
+    asked_lengths: set[int] = set()
+    """The lengths of DataLoaders that the user's code took before training."""
+    reduction: Frame | None = None
+    """Where the program changed how DDP or FSDP averages gradients."""
+    overwritten: set[str] = set()
+    """The user's files that the program overwrote or deleted before it trained."""
     scheduler: Frame | None = None
     """Where the scheduler was made."""
     models: list[str] = []

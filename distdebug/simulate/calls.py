@@ -1,5 +1,6 @@
 """Takes the device out of torch's Python calls, so that C++ sees only the CPU."""
 
+import inspect
 import types
 from collections.abc import Callable
 from functools import partial
@@ -48,6 +49,9 @@ class Calls(TorchFunctionMode):
 
 
 def _overrides_cpp(function: Any) -> bool:
+    """Whether this stands in for a method in C++: one of Tensor's own, or one that `verify` has wrapped."""
+    if isinstance(inspect.unwrap(function), types.MethodDescriptorType):
+        return True
     return function.__module__ == "torch._tensor" and function.__name__ in vars(_Base)
 
 

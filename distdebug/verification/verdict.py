@@ -7,7 +7,7 @@ from distdebug.diagnose.findings import Finding, quoting
 from distdebug.diagnose.pipeline import first_answer
 from distdebug.diagnose.reference import Compared
 from distdebug.diagnose.registry import Stage
-from distdebug.diagnose.rules.verify import is_compensated
+from distdebug.diagnose.rules.verify_gradients import is_compensated
 from distdebug.recording import traces
 from distdebug.recording.events import Frame
 from distdebug.text.words import count, listing
@@ -54,7 +54,7 @@ def _unfinished(runs: Runs) -> Iterator[Finding]:
 
 
 def _failure(reference: Run, doubt: Finding) -> Finding:
-    hint = "let it run with a world size of 1, and take the batch's size from the batch itself."
+    hint = "take the number of devices from WORLD_SIZE, which may be 1, and the batch's size from the batch itself."
     for cause in reference.report.findings[:1]:
         doubt = replace(
             doubt, evidence=f"As one process, {cause.summary}\n\n{cause.evidence}", locations=cause.locations
@@ -95,11 +95,18 @@ def notes(runs: Runs, wanted: int) -> Iterator[str]:
             yield "The accumulated gradients were also compared with those of all a step's samples in one batch."
         elif not traces.accumulates(job.ranks[0]):
             yield "A step has several backwards, but not a batch for each, so a mistake in their sum may not show."
-    if first.replicas == 1 and not (job.ranks[0].sharded or first.reference.sharded):
+    if first.replicas == 1 and not first.is_split:
         yield "All ranks had the same batch, so the reference had it once."
     if scaling := next(filter(None, (step.rate_scaling for step in steps)), None):
         undone = ", which undoes the scale of its gradients" * is_compensated(first)
         yield f"The job's learning rate is {scaling:.3g} times that of one process{undone}. That is taken as meant."
+    if calls := next((it.own.scheduler_steps for it in steps if it.own.scheduler_steps == len(it.own.losses) > 1), 0):
+        yield (
+            f"The scheduler steps {calls} times for each optimizer step, also in one process. That is right only if "
+            "its length counts micro-batches."
+        )
+    if overwritten := sorted({path for rank in job.ranks for path in rank.overwritten}):
+        yield f"Before it trained, the program overwrote or deleted {listing(overwritten)}, last as one process."
     if untrained := job.ranks[0].untrained:
         yield f"Not compared: {count(untrained, 'parameter')} that no optimizer stepped."
     if job.ending and job.ending.cause == "save":

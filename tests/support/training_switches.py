@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -46,6 +47,11 @@ class Samples(Dataset):
 def masking(samples):
     x, y = default_collate(samples)
     return x * (torch.rand_like(x) > 0.2), y
+
+
+def summing(_, bucket):
+    work = dist.all_reduce(bucket.buffer(), async_op=True)  # summing-hook
+    return work.get_future().then(lambda done: done.value()[0])
 
 
 class Copy(torch.autograd.Function):
@@ -109,6 +115,10 @@ elif on("fsdp1"):
     model = FullyShardedDataParallel(model, use_orig_params=on("orig"), device_id=device)
 elif not on("tp", "split", "by-hand"):
     model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=on("own-heads"))
+if on("summing-hook"):
+    model.register_comm_hook(None, summing)
+if on("reinitialised"):
+    model.embed.reset_parameters()
 if on("compiled"):
     model = torch.compile(model)
 
@@ -117,6 +127,8 @@ if on("zero"):
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, **settings)
 else:
     optimizer = torch.optim.AdamW(model.parameters(), **settings, foreach=False)
+if on("state-made"):
+    get_optimizer_state_dict(model, optimizer)
 sampler = DistributedSampler(Samples(), replicas, rank // sharing)
 options = {"collate_fn": masking if on("masked") else None, "num_workers": 2 * on("workers")}
 loader = DataLoader(sampler.dataset, batch_size=6, sampler=sampler, **options)
@@ -149,16 +161,24 @@ def loss_of(x, y):
         return functional.cross_entropy(logits, y, reduction="sum") * world / count
     if on("summed", "over-constant"):
         return functional.cross_entropy(logits, y, reduction="sum") / (6 if on("over-constant") else 1)  # summed
-    return functional.cross_entropy(logits, y)  # ignored times-world
+    loss = functional.cross_entropy(logits, y)  # ignored
+    if on("times-world"):
+        loss = loss * world  # times-world
+    if on("shared-penalty"):
+        loss = loss + sum(parameter.square().sum() for parameter in model.parameters()) / world  # shared-penalty
+    return loss
 
 
 def clip():
     if on("fsdp1") and not on("plain-clip"):
         model.clip_grad_norm_(0.01)
     else:
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)  # plain-clip early-clip
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)  # plain-clip early-clip micro-clip
 
 
+if on("evaluated") and rank == 0:
+    with torch.no_grad():
+        model.module(next(batches())[0])
 for i, (x, y) in zip(range(1, 100), batches(), strict=False):
     x, y = x.to(device), y.to(device)
     if on("noise"):
@@ -166,10 +186,11 @@ for i, (x, y) in zip(range(1, 100), batches(), strict=False):
     if on("cleared"):
         optimizer.zero_grad()  # cleared
     for part, labels in zip(x.chunk(2), y.chunk(2), strict=True) if on("sliced") else [(x, y)]:
-        loss = loss_of(part, labels) * (world if on("times-world") else 1)
-        loss = loss / (1 if on("undivided") else 2 if on("sliced") else k) / (k if on("twice") else 1)
-        scaler.scale(loss).backward()  # undivided twice batch-variance
-    if i % k:
+        loss = loss_of(part, labels) / (1 if on("undivided") else 2 if on("sliced") else k)  # twice
+        scaler.scale(loss / k if on("twice") else loss).backward()  # batch-variance
+    if on("micro-clip"):
+        clip()
+    if i % k and not (on("short-epoch") and i == 3):
         continue
     scaler.unscale_(optimizer)
     if on("early-clip"):

@@ -2,6 +2,7 @@
 
 import ast
 import math
+from itertools import accumulate
 
 from distdebug.diagnose.findings import Explanation
 from distdebug.diagnose.reference import Compared
@@ -21,12 +22,12 @@ from distdebug.text.words import who
 def cannot_verify(step: Compared) -> Explanation | None:
     if not step.is_finite:
         return step.explain(
-            f"cannot tell: {step.when} a gradient is NaN or infinite.",
-            "Such gradients cannot be compared.",
+            f"cannot tell: {step.when} a gradient or a weight is NaN or infinite.",
+            "Such values cannot be compared.",
             "`distdebug run` finds where a NaN begins.",
         )
     if not (step.gradients.differing or step.unclipped.differing):
-        return _schedule_by_dataset(step)
+        return _schedule_by_dataset(step) or _schedule_in_other_units(step)
     if step.unclipped.factor is not None:  # neither chance nor other inputs give an exact multiple
         return _constant_batch_size(step)
     return _apart(step) or _other_inputs(step) or _other_path(step) or _random(step) or _split_by_hand(step)
@@ -50,6 +51,9 @@ def _other_inputs(step: Compared) -> Explanation | None:
     if not has_loader(step.job[0]):
         why = "No DataLoader feeds the model, and run as one process, the program does not take all the ranks' samples."
         hint = "read the data with a DataLoader, or have each rank take its part of one batch."
+    elif not all(map(has_loader, step.job)):
+        why = "Only some ranks read the DataLoader, and hand batches to the others."
+        hint = "have every rank read its own. In Accelerate, set `dispatch_batches=False` while you verify."
     elif len(step.own.losses) != len(step.first.losses):
         why = f"A rank ran {len(step.first.losses)} backwards for this step, and one process {len(step.own.losses)}."
         hint = "use the same number of accumulation steps for any number of ranks, while you verify."
@@ -124,7 +128,7 @@ def _schedule_by_dataset(step: Compared) -> Explanation | None:
     if step.has_same_rates or step.rate_scaling or step.first.scheduler_steps != step.own.scheduler_steps:
         return None
     knows_batch = step.own.fetched > step.first.fetched
-    if knows_batch or step.job[0].asked_length or not any(map(_divides_a_length, step.sources)):
+    if knows_batch or step.job[0].asked_lengths or not any(map(_divides_a_length, step.sources)):
         return None
     theirs, ours = step.rates()[0]
     return step.explain(
@@ -134,6 +138,27 @@ def _schedule_by_dataset(step: Compared) -> Explanation | None:
         "size the schedule from `len(loader)`.",
         step.job[0].scheduler,
         "schedule",
+    )
+
+
+def _schedule_in_other_units(step: Compared) -> Explanation | None:
+    """Under Accelerate, a schedule that is sized from the whole loader is right to step once for each rank."""
+    job, counted = step.job[0], step.first.scheduler_steps > step.own.scheduler_steps
+    if step.has_same_rates or step.rate_scaling or not counted or job.asked_lengths <= set(job.lengths.values()):
+        return None
+    calls = sum(each.scheduler_steps for each in job.steps[: step.index + 1])
+    reference = step.reference.steps
+    for own_calls, own in zip(accumulate(each.scheduler_steps for each in reference), reference, strict=True):
+        if own_calls == calls and own.settings == step.first.settings:  # the same schedule, only faster
+            return None
+    theirs, ours = step.rates()[0]
+    return step.explain(
+        f"cannot tell: {step.when} the learning rate is {theirs:.4g}, and {ours:.4g} in one process.",
+        "The job's schedule is longer and is stepped more often, which comes to the same but for rounding, as of a "
+        "warm-up to whole steps. The gradients agree.",
+        "make the warm-up's length a multiple of the number of ranks, while you verify.",
+        job.scheduler,
+        "step",
     )
 
 

@@ -48,6 +48,20 @@ def _kept(is_collated: bool, data: Any) -> bytes | str:
         return f"its samples cannot be pickled ({error})"
 
 
+class _Batching:
+    """A dataset and a batch size. These stay the same when a framework builds a loader again with its own sampler."""
+
+    def __init__(self, loader: Any) -> None:
+        self._dataset = loader.dataset  # kept, so that its id stays its own
+        self._key = (id(loader.dataset), getattr(loader.batch_sampler, "batch_size", None))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Batching) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
 class Feeds:
     """The job's side, which records."""
 
@@ -56,8 +70,8 @@ class Feeds:
         self._blobs = blobs
         self._trace = trace
         self._give_up = give_up
-        self._datasets: defaultdict[str, list[Any]] = defaultdict(list)
-        self._made_at: dict[int, str] = {}
+        self._seen: defaultdict[str, list[_Batching]] = defaultdict(list)
+        self._made_at: dict[_Batching, str] = {}
         self._is_busy = False
         self._rng = ""
         self.is_training = False
@@ -95,19 +109,20 @@ class Feeds:
         frame = next(filter(self._recorder.files.is_users_frame, outwards(sys._getframe(1))), None)
         return (f"{frame.f_code.co_filename}:{frame.f_lineno}", frame.f_lasti) if frame else ("", 0)
 
-    def _key(self, dataset: Any) -> str:
-        seen = self._datasets[line := self._line()[0]]
-        seen += [] if any(each is dataset for each in seen) else [dataset]
-        return f"{LOADER}{line}#{[each is dataset for each in seen].index(True)}"
+    def _key(self, loader: Any) -> str:
+        seen, batching = self._seen[line := self._line()[0]], _Batching(loader)
+        seen += [] if batching in seen else [batching]
+        return f"{LOADER}{line}#{seen.index(batching)}"
 
     def _new_loader(self, original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
-        self._made_at.setdefault(id(loader.dataset), self._key(loader.dataset))
+        self._made_at.setdefault(_Batching(loader), self._key(loader))
 
     def _length(self, original: Callable[[Any], int], loader: Any) -> int:
-        self._trace.asked_length |= not self.is_training and self._recorder.files.is_users_frame(sys._getframe(2))
         length = original(loader)
-        self._trace.lengths.setdefault(self._made_at.get(id(loader.dataset), ""), length)
+        if not self.is_training and self._recorder.files.is_users_frame(sys._getframe(2)):
+            self._trace.asked_lengths.add(length)
+        self._trace.lengths.setdefault(self._made_at.get(_Batching(loader), ""), length)
         return length
 
     def _new_iterator(self, original: Callable[..., None], iterator: Any, loader: Any) -> None:
@@ -115,20 +130,21 @@ class Feeds:
             return original(iterator, loader)
         with self._fetching():
             original(iterator, loader)
-        iterator._verified_as = self._key(loader.dataset)
+        iterator._verified_as = self._key(loader)
         return self._prepare(iterator, loader)
 
     def _prepare(self, iterator: Any, loader: Any) -> None:
         iterator._collate_fn = _KeepingSamples(loader.collate_fn, loader._auto_collation)
         # Accelerate iterates another loader than the user's, which has only this rank's batches.
         with suppress(TypeError, KeyError, NotImplementedError):
-            self._trace.lengths[self._made_at[id(loader.dataset)]] = len(loader)
+            self._trace.lengths[self._made_at[_Batching(loader)]] = len(loader)
 
     def _next(self, original: Callable[[Any], Any], iterator: Any) -> Any:
         if (key := getattr(iterator, "_verified_as", None)) is None:
             return original(iterator)
         self._trace.repeated.add(key)
         with self._fetching():
+            self.drew &= self.is_training  # what was drawn before that built the model or the dataset
             return self._fetch(original, iterator, key)
 
     def _fetch(self, original: Callable[[Any], Any], iterator: Any, key: str) -> Any:
@@ -146,7 +162,8 @@ class Feeds:
         is_jobs = self._recorder.active and threading.current_thread() is threading.main_thread()
         if is_setup or self._is_busy or not is_jobs:
             return original(*args, **kwargs)
-        key = f"{name} {self._line()}"
+        # An evaluation, perhaps on one rank only, may draw its batches on the same line as training does.
+        key = f"{name} {self._line()} {torch.is_grad_enabled()}"
         if not self.is_training and len(self._trace.fetches.get(key, ())) >= _MOST_SETUP_DRAWS:
             self._trace.fetches[key].append("")
             return original(*args, **kwargs)
@@ -177,7 +194,7 @@ class ReplayedFeeds(Feeds):
         patches.replace(dataloader.DataLoader, "_get_iterator", _without_workers)
 
     def _length(self, original: Callable[[Any], int], loader: Any) -> int:
-        return self._replay.length(self._made_at.get(id(loader.dataset))) or original(loader)
+        return self._replay.length(self._made_at.get(_Batching(loader))) or original(loader)
 
     def _prepare(self, iterator: Any, loader: Any) -> None:
         pass

@@ -12,14 +12,16 @@ import wrapt
 
 from distdebug.probes.patches import Patches
 from distdebug.rank.verify.blobs import digest
+from distdebug.text.words import printable
 
 _SAVERS = {"safetensors.torch": "save_file", "torch.distributed.checkpoint.state_dict_saver": "_save_state_dict"}
 
 
 class Checkpoints:
-    def __init__(self, scratch: Path, started: float, stop: Callable[[str], None]) -> None:
+    def __init__(self, scratch: Path, started: float, overwritten: set[str], stop: Callable[[str], None]) -> None:
         self._scratch = scratch
         self._started = started
+        self._overwritten = overwritten
         self._stop = stop
         self._pid = os.getpid()
         self.is_training = False
@@ -48,16 +50,17 @@ class Checkpoints:
         return original(*args, **kwargs)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if not self.is_training:
-            return
         if (event == "open" and args[2] & os.O_TRUNC) or event in ("os.remove", "shutil.rmtree"):
             path = args[0]
         elif event == "os.rename":
             path = args[0] if self._is_users(args[0]) else args[1]
         else:
             return
-        if os.getpid() == self._pid and self._is_users(path):
+        if os.getpid() != self._pid or not self._is_users(path):
+            return
+        if self.is_training:
             self._stop(os.fsdecode(path))
+        self._overwritten.add(printable(os.fsdecode(path)))
 
     def _is_users(self, path: Any) -> bool:
         if isinstance(path, int) or not os.path.exists(path) or "__pycache__" in os.fsdecode(path):

@@ -1,36 +1,50 @@
 """Reads from a loss's autograd graph what it was divided by, which is where most scaling mistakes are."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
+from numbers import Real
 from typing import Any
 
 import torch
 
-from distdebug.rank.verify.blobs import on_cpu
+from distdebug.probes.tensors import unobserved
 from distdebug.rank.verify.slots import local
 from distdebug.recording.events import Frame
-from distdebug.recording.traces import Loss
+from distdebug.recording.traces import Loss, Number
 
 _MEAN, _SUM = 1, 2
 """ATen's numbers for `reduction`."""
 _MOST_NODES = 64
+_LINE, _CONSTANT = "distdebug line", "distdebug constant"
+ARITHMETIC = ("__mul__", "__rmul__", "__imul__", "__truediv__", "__itruediv__", "mul", "mul_", "div", "div_", "mean")
+"""The methods of Tensor whose lines `describe` wants to know."""
+
+
+def is_scalar_loss(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.grad_fn is not None and value.numel() == 1
+
+
+def tag(loss: Any, line: Frame | None, operands: Iterable[Any]) -> None:
+    """Autograd keeps neither the line, nor whether it was given a Python number or a tensor."""
+    loss.grad_fn.metadata.update({_LINE: line, _CONSTANT: any(isinstance(each, Real) for each in operands)})
 
 
 def describe(loss: Any, backward: Frame | None, line: Frame | None) -> Loss:
     is_scalar = isinstance(loss, torch.Tensor) and loss.numel() == 1
-    found = Loss(backward, line, _number(loss) if is_scalar else math.nan, [], "", False, None, 0)
+    found = Loss(backward, line, _number(loss) if is_scalar else math.nan, [], [], "", False, None, 0)
     factor, is_chain, reductions = 1.0, True, 0
     for node in islice(_scalar_nodes(loss.grad_fn, loss.output_nr) if is_scalar else (), _MOST_NODES):
         name = node.name()
         if name.startswith(("Div", "Mul")):
             other = node._saved_other
-            is_constant = not isinstance(other, torch.Tensor) or _is_python_number(other)
+            is_constant = not isinstance(other, torch.Tensor) or node.metadata.get(_CONSTANT)
             if is_constant and other is not None and (number := _number(other)):
                 factor *= number if name.startswith("Mul") else 1 / number
+                found.scalings.append(Number(number, node.metadata.get(_LINE)))
             else:
                 is_chain = False
-                found.counts += [_number(other)] if name.startswith("Div") else []
+                found.counts += [Number(_number(other), node.metadata.get(_LINE))] if name.startswith("Div") else []
         elif reduction := _reduction(node):
             reductions += 1
             _add_reduction(found, node, reduction)
@@ -64,16 +78,12 @@ def _add_reduction(found: Loss, node: Any, reduction: int) -> None:
         source, index = node.next_functions[0]
         terms = math.prod(source._input_metadata[index].shape) if source else 0
     if reduction == _MEAN:
-        found.counts.append(terms)
+        found.counts.append(Number(terms, node.metadata.get(_LINE)))
     else:
         found.summed, found.elements = True, int(terms)
 
 
-def _is_python_number(tensor: Any) -> bool:
-    """Autograd saves one as a 64-bit tensor which, unlike a real one, loses type promotion to a narrow scalar."""
-    narrow = {torch.int64: torch.int8, torch.float64: torch.float16}.get(tensor.dtype)
-    return bool(narrow) and torch.result_type(tensor, torch.zeros((), dtype=narrow, device="cpu")) == narrow
-
-
 def _number(value: Any) -> float:
-    return float(on_cpu(local(value)) if isinstance(value, torch.Tensor) else value)
+    tensor = local(value)
+    with unobserved():
+        return float(tensor)

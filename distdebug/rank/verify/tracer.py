@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any, Literal, NoReturn
 
 import torch
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn import functional
 from torch.nn.utils import clip_grad
 from torch.optim.lr_scheduler import LRScheduler
@@ -36,6 +36,9 @@ _MOST_STEPS_EACH = 8
 """How many times an optimizer may step for each step of the slowest, as a GAN's critic does."""
 _HALVES = (torch.float16, torch.bfloat16)
 _EDITS = ("mul_", "div_", "clamp_", "__imul__", "__itruediv__")
+_LIBRARIES = {"transformers.trainer", "accelerate.scheduler"}
+_DUMMY_STEPPER = "torch.distributed.checkpoint.state_dict"
+"""Steps an optimizer on zeros, only to make its state."""
 
 
 class Tracer(Probe):
@@ -50,7 +53,7 @@ class Tracer(Probe):
         self.step = traces.Step()
         self.slots = Slots()
         self.feeds = Feeds(self.recorder, self.blobs, self.trace, self.turn_off)
-        self._checkpoints = Checkpoints(self.scratch, plan.started, partial(self.stop, "save"))
+        self._checkpoints = Checkpoints(self.scratch, plan.started, self.trace.overwritten, partial(self.stop, "save"))
         self._determinism = randomness.Determinism(self.trace.turned_off)
         self._optimizers: list[Any] = []
         self._counts: Counter[int] = Counter()
@@ -76,6 +79,10 @@ class Tracer(Probe):
         self.observe(LRScheduler, "step", self._schedule)
         self.observe(torch.optim.Optimizer, "zero_grad", self._clear)
         self.observe(torch.nn.Module, "zero_grad", self._clear)
+        self.observe(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", self._change_reduction)
+        self.observe(FSDPModule, "set_gradient_divide_factor", self._change_reduction)
+        for name in losses.ARITHMETIC:
+            self.observe(torch.Tensor, name, self._arithmetic)
         for name in _EDITS:
             self.observe(torch.Tensor, name, self._edit)
         for name in dir(functional):
@@ -143,6 +150,9 @@ class Tracer(Probe):
         if len(self.step.losses) >= _MOST_BACKWARDS:
             self.stop("no step")
         self._note_draws("forward")
+        self._note_libraries()
+        if line := self.step.lines.get("clip"):
+            self.step.lines["early clip"] = line
         self.step.rng = randomness.rng_state()
         loss = tensors[0] if isinstance(tensors, (list, tuple)) else tensors
         try:
@@ -162,7 +172,19 @@ class Tracer(Probe):
 
     def _loss(self, *_args: Any, **_kwargs: Any) -> Observation:
         self._loss_line = self.line() if torch.is_grad_enabled() else self._loss_line
+        yield from self._arithmetic()
+
+    def _arithmetic(self, *operands: Any, **_kwargs: Any) -> Observation:
+        result, _ = yield None
+        if losses.is_scalar_loss(result):
+            losses.tag(result, self.line(), operands)
+
+    def _change_reduction(self, *_args: Any, **_kwargs: Any) -> Observation:
+        self.trace.reduction = self.line()
         yield None
+
+    def _note_libraries(self) -> None:
+        self.step.libraries |= _LIBRARIES & _calling_modules()
 
     # Between the backward and the step
 
@@ -197,6 +219,7 @@ class Tracer(Probe):
         if self.trace.steps:
             self.step.scheduler_steps += 1
             self.mark("schedule")
+            self._note_libraries()
         elif line := self.line():
             self.trace.scheduler = line
         yield None
@@ -205,6 +228,8 @@ class Tracer(Probe):
 
     def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if self._stepping is not None or not self.recorder.active:  # ZeRO steps an inner optimizer
+            return None
+        if _DUMMY_STEPPER in _calling_modules():
             return None
         if in_backward():
             self.turn_off(CannotCompareError("the optimizer steps inside the backward"))
@@ -282,6 +307,10 @@ class Tracer(Probe):
         self.trace.untrained = sum(slot.tensor.requires_grad and slot.name not in trained for slot in self.slots)
         self.trace.models = self.slots.models
         traces.write(self.scratch, self.recorder.rank, self.trace)
+
+
+def _calling_modules() -> set[str]:
+    return {frame.f_globals.get("__name__", "") for frame in outwards(sys._getframe(1))}
 
 
 def _is_inside_step_of(optimizer: Any) -> bool:

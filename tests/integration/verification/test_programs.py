@@ -45,6 +45,24 @@ for batch in loader:
         schedule.step()
         optimizer.zero_grad()
 """
+LIGHTNING = """
+import os, lightning
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 1)
+    def training_step(self, batch):
+        errors = (self.layer(batch["x"]) - batch["labels"]).square()
+        return errors.mean() * (self.trainer.world_size if BUG else 1)  # here
+    def validation_step(self, batch):
+        self.layer(batch["x"])
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters())
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+trainer = lightning.Trainer(accelerator="cpu", devices=int(os.environ["WORLD_SIZE"]), strategy="ddp", max_epochs=2)
+trainer.fit(Model(), DataLoader(data, 2), DataLoader(data, 16))
+"""
 GAN = """
 generator, critic = DDP(nn.Linear(3, 4)), DDP(nn.Linear(4, 1))
 making, judging = torch.optim.Adam(generator.parameters()), torch.optim.SGD(critic.parameters(), 0.1)
@@ -77,6 +95,7 @@ for batch in DataLoader(data, 4, sampler=DistributedSampler(data)):
     [
         pytest.param(DATA + TRAINER, "mean-of-means", id="trainer"),
         pytest.param(DATA + ACCELERATE, "schedule-differs", id="accelerate"),
+        pytest.param(DATA + LIGHTNING, "gradient-scale", id="lightning"),
         pytest.param(GLOO + DATA + GAN, "gradient-scale", id="gan"),
         pytest.param(GLOO + DATA + CLOSURE, "gradient-scale", id="closure"),
     ],

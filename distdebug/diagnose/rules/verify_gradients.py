@@ -1,18 +1,22 @@
-"""Why a job's step differs from that of one process with one big batch. Only the first rule that answers counts."""
+"""Why a job's gradients differ from those of one process. Only the first rule that answers counts."""
 
 import math
 from functools import partial
+from typing import Any
 
 from distdebug.diagnose.findings import Explanation
 from distdebug.diagnose.reference import Compared, Gaps
 from distdebug.diagnose.registry import Stage, rule
-from distdebug.recording.traces import accumulates
-from distdebug.text.words import capital, count, listing, who
+from distdebug.text.words import listing, who
 
 cause = partial(rule, family="silent", stage=Stage.VERIFY, severity="error", title="Differs")
 _ONE_MEAN = (
     'use reduction="sum", and divide by the count of the whole step: add it up over the micro-batches, and all_reduce '
     "it. DDP and FSDP average the ranks, so also multiply by their number."
+)
+_TRAINERS_MEAN = (
+    "set `average_tokens_across_devices=True`. If you have a `compute_loss` of your own, divide a summed loss by "
+    "`num_items_in_batch`, or pass that on to the model."
 )
 _REDUCE_INPUT = "pass the block's input through an autograd.Function whose backward all_reduces the gradient."
 
@@ -34,7 +38,16 @@ def no_gradient(step: Compared) -> Explanation | None:
 
 @cause("clipping-differs", help="`verify`: the gradients equal those of one process before clipping, and not after.")
 def clipping_differs(step: Compared) -> Explanation | None:
-    if step.feeding == "whole" or not step.gradients.differing:
+    if not step.gradients.differing:
+        return None
+    if step.line("early clip") and not math.isclose(math.prod(it.clipped for it in step.own.parameters.values()), 1):
+        return step.explain(
+            f"{step.when}, the gradients differ from the reference's: they are clipped between the micro-batches.",
+            "They are then only a part of the step's sum, and under no_sync only one rank's.",
+            "clip once, after the last backward of the step.",
+            "early clip",
+        )
+    if step.feeding == "whole":
         return None
     order = [what for what in step.first.lines if what in ("clip", "reduce")]
     if order == ["clip", "reduce"] and not math.isclose(step.rescaling(step.own), 1):
@@ -73,7 +86,7 @@ def clipping_differs(step: Compared) -> Explanation | None:
 @cause("gradient-scale", help="`verify`: gradients are an exact multiple of those of one process.")
 def gradient_scale(step: Compared) -> Explanation | None:
     gaps = step.unclipped
-    if (factor := gaps.factor) is None or not factor or is_compensated(step):
+    if (factor := gaps.factor) is None or not factor or is_compensated(step) or _has_no_targets(step):
         return None
     meaning = _meaning(step, factor)
     subject = "every gradient is" if gaps.is_uniform else f"the gradients of {step.named(gaps.differing)} are"
@@ -86,10 +99,18 @@ def gradient_scale(step: Compared) -> Explanation | None:
     return step.explain(f"{summary}, which is {meaning}." if meaning else f"{summary}.", why, hint, *lines)
 
 
-def _scale_cause(step: Compared, gaps: Gaps, factor: float) -> tuple[str, ...]:
+def _scale_cause(step: Compared, gaps: Gaps, factor: float) -> tuple[Any, ...]:
     """Return why, what to try, and the lines to quote."""
     loss, own = (next(iter(each.losses), None) for each in (step.first, step.own))
     rescaled = step.rescaling(step.first) / step.rescaling(step.own)
+    if step.job[0].reduction and not step.scaled_by_ranks and not step.line("edit"):
+        return (
+            "The program changes how gradients are averaged. A comm hook has to divide them by itself, and FSDP's "
+            "divide factor stands for all the data-parallel ranks, replicas too.",
+            f"divide by the number of data-parallel ranks there, which is {step.replicas}, unless the loss does that.",
+            "exchange",
+            step.job[0].reduction,
+        )
     if factor > 1 and step.line("reduce") and not step.line("edit"):
         return (
             "all_reduce adds up the ranks' gradients. Each is of a mean loss, so they have to be averaged.",
@@ -122,17 +143,26 @@ def _scale_cause(step: Compared, gaps: Gaps, factor: float) -> tuple[str, ...]:
         return (
             "The loss is a sum, or is divided by a count of all the ranks' samples. DDP and FSDP then average the "
             "gradients, which divides by the number of ranks once more.",
-            "take the mean over each rank's own samples, or multiply the loss by the number of data-parallel ranks.",
+            "multiply the loss by the number of data-parallel ranks.",
+            "scaling",
             "loss",
         )
     verb, fix = ("multiplied", "divide") if factor > 1 else ("divided", "multiply")
     return (
         f"The loss or the gradients are {verb} once too often. DDP and FSDP average over the ranks by themselves.",
         f"remove the extra factor, or {fix} the loss by {max(factor, 1 / factor):.3g}.",
+        step.scaled_by_ranks,
+        step.job[0].reduction,
+        "edit",
+        "scaling",
         "loss",
         "reduce",
-        "edit",
     )
+
+
+def _has_no_targets(step: Compared) -> bool:
+    """Whether a rank's batch is all padding, which may happen to give an exact factor."""
+    return any(not count.value for each in step.theirs for loss in each.losses for count in loss.counts)
 
 
 def _meaning(step: Compared, factor: float) -> str:
@@ -157,7 +187,7 @@ def is_compensated(step: Compared) -> bool:
 def gradient_not_reduced(step: Compared) -> Explanation | None:
     gaps = step.gradients
     apart = [name for name in gaps.differing if len(gaps.by_name[name].versions) > 1]
-    if not apart:
+    if not apart or (step.replicas == 1 and step.is_split and not step.has_same_loss):  # then the forward is wrong
         return None
     first, last = gaps.by_name[apart[0]].versions
     subject = "every parameter" if len(apart) == len(gaps.by_name) else step.named(apart)
@@ -191,12 +221,13 @@ def micro_batches_lost(step: Compared) -> Explanation | None:
 @cause("mean-of-means", help="`verify`: ranks or micro-batches each take the mean over another number of targets.")
 def mean_of_means(step: Compared) -> Explanation | None:
     losses = [[loss for loss in each.losses if loss.counts] for each in step.theirs]
-    if not step.unclipped.differing or step.unclipped.factor or not all(losses):
+    if not step.unclipped.differing or (step.unclipped.factor and not _has_no_targets(step)) or not all(losses):
         return None
     # The ranks' micro-batches side by side first, and then those of one rank.
     choices = [("ranks", list(row)) for row in zip(*losses, strict=False) if step.feeding != "whole"]
     for whose, row in [*choices, *(("micro-batches", each) for each in losses if step.feeding == "whole")]:
-        for counts in zip(*(loss.counts for loss in row), strict=False):
+        for same in zip(*(loss.counts for loss in row), strict=False):
+            counts = [each.value for each in same]
             if not math.isclose(min(counts), max(counts), rel_tol=1e-6):
                 *rest, last = numbers = [f"{each:.4g}" if each < 1e4 else f"{each:.0f}" for each in counts]
                 had = f"{', '.join(rest)} and {last}" if len(numbers) <= 6 else listing(numbers)
@@ -205,8 +236,9 @@ def mean_of_means(step: Compared) -> Explanation | None:
                     f"{step.when}, the gradients differ from the reference's: the {whose} had {had} "
                     f"{unit.get(row[0].over, 'targets')}, and each took its own mean.",
                     f"The means are then averaged, so a target among few counts for more than one among many. "
-                    f"{_extent(step, step.unclipped)}",
-                    _ONE_MEAN,
+                    f"{step.extent(step.unclipped)}",
+                    _TRAINERS_MEAN if "transformers.trainer" in step.first.libraries else _ONE_MEAN,
+                    same[0].line,
                     row[0].line,
                 )
     return None
@@ -233,137 +265,30 @@ def gradient_differs(step: Compared) -> Explanation | None:
     elif step.replicas == 1:
         why = "The ranks had one batch and another loss than one process, so the split forward computes something else."
         hint = "check that partial results are added up once, and that a bias or a residual is added after that."
+    elif step.line("exchange"):
+        why = "The ranks exchange activations, and the mean of their losses is not the loss of one process."
+        hint = "check what belongs to the gathered rows. With in-batch negatives, labels begin at rank * batch size."
+    elif step.scaled_by_ranks:
+        why = "A term of the loss is scaled by another constant than in one process, and the other terms are not."
+        hint = "scale a term that every rank has whole, such as a penalty on the weights, as one process would."
     else:
         why = (
             "The mean of the ranks' losses is not the loss of their samples together. That happens if samples meet "
             "each other, as in in-batch negatives, a Dice loss or a normalisation over the batch."
         )
         hint = "gather or all_reduce what the loss needs of other samples, with `torch.distributed.nn.functional`."
-    return step.explain(summary, f"{why} {_extent(step, gaps)}", hint, "exchange", "loss", "reduce", "edit")
+    return step.explain(summary, f"{why} {step.extent(gaps)}", hint, "exchange", step.scaled_by_ranks, "loss", "edit")
 
 
 def _upstream(step: Compared, gaps: Gaps) -> str:
     """Say so if all that differs comes before a tensor-parallel block that is itself right."""
     names = list(gaps.by_name)
     split = [name for name in (*step.job[0].sharded, *step.reference.sharded) if name in gaps.equal]
-    later = [name for name in split if names.index(name) > max(map(names.index, gaps.differing))]
-    if not later:
+    if not split:
         return ""
+    # The order in which parameters were registered need not be that of the forward.
+    later = [name for name in split if names.index(name) > max(map(names.index, gaps.differing))] or split
     return (
         f"All that differs comes before the tensor-parallel block that begins at `{step.label(later[0])}`, so the "
         "gradient of the block's input holds only one rank's share."
-    )
-
-
-def _extent(step: Compared, gaps: Gaps) -> str:
-    worst = max(gaps.differing, key=lambda name: gaps.by_name[name].error())
-    error = gaps.by_name[worst].error()
-    return f"{capital(step.share(gaps.differing))} differ, and `{step.label(worst)}` the most, by {error:.1%}."
-
-
-@cause("divided-twice", help="`verify`: a mean loss is divided twice by the number of micro-batches.")
-def divided_twice(step: Compared) -> Explanation | None:
-    k = len(step.own.losses)
-    if not math.isclose(_accumulated_factor(step) * k, 1):
-        return None
-    return step.explain(
-        f"{step.when}, every gradient is {1 / k:.2f} times that of one big batch: the loss is divided by {k} twice.",
-        f"{k} micro-batches accumulate, and `accelerator.backward` divides the loss by their number itself. One "
-        "process that accumulates makes the same mistake.",
-        "divide the loss only once.",
-        "backward",
-        "loss",
-    )
-
-
-@cause(
-    "undivided-accumulation",
-    help="`verify`: the mean losses of a step's micro-batches are added up, and not averaged.",
-    severity="warning",
-    title="",
-    order=90,
-)
-def undivided_accumulation(step: Compared) -> Explanation | None:
-    k = len(step.own.losses)
-    if not math.isclose(_accumulated_factor(step), k or 1):
-        return None
-    return step.explain(
-        f"{step.when}, every gradient is {k:.2f} times that of one big batch, which is the number of micro-batches.",
-        "Each micro-batch's mean loss is added whole. One process that accumulates does the same, so the learning "
-        "rate and the clipping limit may allow for it.",
-        f"divide the loss by {k} before the backward.",
-        "backward",
-        "loss",
-    )
-
-
-def _accumulated_factor(step: Compared) -> float:
-    """Return what a step's mean losses add up to, as a multiple of their mean. 0 if that is unknown."""
-    losses = step.own.losses
-    if len(losses) < 2 or len({(it.backward, it.factor, it.summed) for it in losses}) > 1 or losses[0].summed:
-        return 0
-    if not accumulates(step.job[0]) or step.own.cleared or step.line("edit") or len(step.first.losses) != len(losses):
-        return 0
-    clipping = math.prod(it.clipped for it in list(step.own.parameters.values())[:1])
-    if not math.isclose(step.rescaling(step.own), clipping, rel_tol=1e-3):  # the program divides them afterwards
-        return 0
-    return (losses[0].factor or 0) * len(losses)
-
-
-@cause("schedule-differs", help="`verify`: the learning rate follows another schedule than in one process.")
-def schedule_differs(step: Compared) -> Explanation | None:
-    if step.has_same_rates or step.rate_scaling:
-        return None
-    theirs, ours = max(step.rates(), key=lambda pair: abs(pair[0] - pair[1]))
-    calls, own_calls = step.first.scheduler_steps, step.own.scheduler_steps
-    if calls > own_calls:
-        why = (
-            f"The scheduler has stepped {count(calls, 'time')} since the optimizer last did, against {own_calls} in "
-            "one process, so the schedule ends too early. Accelerate steps a prepared scheduler once for each process."
-        )
-        hint = "multiply the schedule's lengths by the number of processes, or keep the scheduler out of `prepare`."
-    else:
-        why = "The schedule depends on the number of ranks, although one process takes as many steps on this data."
-        hint = (
-            "count the schedule in optimizer steps. With a DistributedSampler, `len(loader)` is one rank's already, "
-            "and `len(dataset)` is not."
-        )
-    digits = next(n for n in range(3, 12) if f"{theirs:.{n}g}" != f"{ours:.{n}g}")
-    return step.explain(
-        f"{step.when}, the learning rate is {theirs:.{digits}g}, against {ours:.{digits}g} in one process.",
-        f"The gradients agree. {why}",
-        hint,
-        step.job[0].scheduler,
-        "schedule",
-        "step",
-    )
-
-
-@cause("update-differs", help="`verify`: the optimizer makes another update from the same gradients.")
-def update_differs(step: Compared) -> Explanation | None:
-    if step.feeding == "whole" or not (gaps := step.updates).differing:
-        return None
-    changed = {
-        f"`{key}` is {value:g} against {ours[key]:g}"
-        for theirs, ours in zip(step.first.settings, step.own.settings, strict=False)
-        for key, value in theirs.items()
-        if key not in ("lr", "initial_lr") and not math.isclose(value, ours.get(key, value))
-    }
-    if changed:
-        why, hint = (
-            f"In the job, {listing(sorted(changed))}.",
-            "give the optimizer the same settings on any number of ranks.",
-        )
-    elif any(len(gaps.by_name[name].versions) > 1 for name in gaps.differing):
-        why = "The ranks also differ from each other after the step."
-        hint = "give every rank the same learning rate and optimizer state."
-    else:
-        why = "An optimizer that takes a norm or a product of a whole tensor gets another result from a shard of it."
-        hint = "have the optimizer work on whole tensors, or all_reduce its norms."
-    subject = f"the update of {step.named(gaps.differing)}" if gaps.equal else "the update"
-    return step.explain(
-        f"{step.when}, {subject} differs from the reference's, although the gradients are equal.",
-        f"{why} {_extent(step, gaps)}",
-        hint,
-        "step",
     )
