@@ -53,7 +53,8 @@ def _leaves(value: Any, path: str, axes: dict[int, list[Axis]], depth: int = 0) 
         model = unwrapped(value)
         parts = [(f".{plain_path(name)}", it) for name, it in (*model.named_parameters(), *model.named_buffers())]
     elif isinstance(value, torch.optim.Optimizer):
-        for parameter, state in list(value.state.items()):
+        # After a load, ZeroRedundancyOptimizer has None for the parameters of other ranks.
+        for parameter, state in [each for each in list(value.state.items()) if each[1]]:
             alike = (it for it in state.values() if isinstance(it, torch.Tensor) and it.shape == parameter.shape)
             axes |= dict.fromkeys(map(id, alike), axes.get(id(parameter), []))
         parts = [(f"[{key!r}]", item) for key, item in value.state_dict().items()]

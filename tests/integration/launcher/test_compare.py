@@ -34,3 +34,23 @@ def test_compare(cells):
     assert "one rank only" in str(job.compare("net", ranks=0))
     with pytest.raises(distdebug.UsageError, match="NameError"):
         job.compare("modle")
+
+
+@pytest.mark.slow
+def test_compare_after_zero_has_loaded_its_state(cells):
+    job = cells(2)
+    code = """
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        net = torch.nn.Linear(2, 2)
+        zero = ZeroRedundancyOptimizer(net.parameters(), torch.optim.Adam)
+        net(torch.ones(2)).sum().backward()
+        zero.step()
+        for each in range(2):
+            zero.consolidate_state_dict(each)
+            state = zero.state_dict() if each == rank else vars().get("state")
+        zero.load_state_dict(state)
+        None in zero.state.values()
+    """
+    assert ok(job.run(textwrap.dedent(code))) == {0: True, 1: True}
+    assert "one rank only" in str(job.compare("zero", ranks=1))  # the one that holds the consolidated state
