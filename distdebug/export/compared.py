@@ -77,8 +77,9 @@ class ComparisonReport(Report):
         if self._png:
             opening["source"].append("\n\n![The comparison, step by step](attachment:comparison.png)")
             opening["attachments"] = {"comparison.png": {"image/png": self._png}}
-        from_copies = (line for copy in copies for line in copy.contents.removed)
-        removed = list(dict.fromkeys([*from_copies, *scrubber.summary()]))
+        for copy in copies:
+            scrubber.removed.update(copy.contents.removals)
+        removed = scrubber.summary()
         cells = [opening, *[markdown_cell("## Removed", prose("\n".join(removed)))] * bool(removed)]
         if code := self._cited_code(copies, scrubber):
             cells.append(markdown_cell("## The code", *code))

@@ -4,7 +4,6 @@ import ast
 import re
 import sys
 from bisect import bisect_left
-from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -20,7 +19,7 @@ from distdebug.views.collectives import Collectives
 from distdebug.views.fsdp import Fsdp
 from distdebug.views.mesh import Mesh
 from distdebug.views.placement import Placement
-from distdebug.views.scrubbing import REMOVED
+from distdebug.views.scrubbing import REMOVED, Scrubber
 from distdebug.views.session import Session
 from distdebug.views.timeline_data import Window
 
@@ -32,21 +31,14 @@ _MODULE = re.compile(r"(\w+/)*\w+\.py")
 class Contents:
     """What goes into an export, all read from the scrubbed copy. `removed` says what scrubbing took out."""
 
-    def __init__(
-        self,
-        copy: Folder,
-        removed: list[str],
-        changed_lines: Collection[str],
-        logs_are_cut: bool,
-        earlier_seconds: float,
-    ) -> None:
+    def __init__(self, copy: Folder, scrubber: Scrubber, logs_are_cut: bool, earlier_seconds: float) -> None:
         self._session = Session(copy)
         self.report = self._session.report()
         self.recording = self._session.recording
         self.title = report.title(self.recording)
-        self.removed = removed
+        self.removed, self.removals = scrubber.summary(), scrubber.removed
         self.logs_are_cut = logs_are_cut
-        self._changed_lines = changed_lines
+        self._changed_lines = scrubber.changed_lines
         self._earlier_seconds = earlier_seconds
 
     def was_scrubbed(self, line: str) -> bool:

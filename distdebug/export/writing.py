@@ -98,4 +98,4 @@ def scrubbed_copy(
         scrubber = Scrubber.knowing(session.context())
         log_bytes = None if whole_logs else max(_LOG_BYTES // len(recording.ranks), 2**14)
         cut = copying.copy(session.folder, damage.for_export(manifest, recording), copy, scrubber, log_bytes)
-    return Contents(copy, scrubber.summary(), scrubber.changed_lines, cut, earlier_seconds), remarks
+    return Contents(copy, scrubber, cut, earlier_seconds), remarks

@@ -1,6 +1,8 @@
 """The report that `verify` and `diff` share."""
 
+import dataclasses
 import json
+import shutil
 from pathlib import Path
 
 import nbformat
@@ -55,3 +57,13 @@ def test_exports_a_scrubbed_notebook_and_loses_nothing(report):
     assert f"{report.findings[0].locations[0].line:4} > " in text and "image/png" in text
     assert distdebug.load(exported.path).nproc == report._sessions[0].nproc
     assert Path("mine.ipynb").read_text() == "{}"
+
+
+def test_what_was_removed_from_both_recordings_is_added_up(report):
+    jobs = []
+    for times in (1, 2):
+        folder = shutil.copytree(report._sessions[0].folder.path, f"run{times}")
+        Path(folder, "rank0.log").write_text(f"{SECRET}\n" * times)
+        jobs.append(distdebug.load(folder))
+    both = dataclasses.replace(report, _sessions=[job._session for job in jobs])
+    assert both.export("repro.ipynb").removed == ["access token, in 4 places"]
