@@ -41,6 +41,7 @@ def compare(alignment: Alignment) -> Comparison:
             what = "tensors that follow the training, as an EMA or running statistics do, differ"
             result.findings, result.parted = [state_differs(since, found, what)], since.update
             result.agreed = [each for each in result.agreed if each < since.update]
+            result.rounded = result.rounded if result.rounded in result.agreed else None
             break
         for a, _ in (each for pair in pairs.values() for each in pair.others) if parting.is_exact else ():
             result.idle.setdefault(a.about.name, parting)
@@ -101,10 +102,11 @@ def notes(result: Comparison) -> Iterator[str]:
 def _rounding(result: Comparison, update: int) -> str:
     steps, later = result.alignment.steps, [each for each in result.agreed if each >= update]
     error = max(each for pair in steps[update].values() for each in (pair.loss_error, *pair.errors.values()))
+    size = f"no norm by more than {error:.0e} of itself" if error else "their norms are equal"
     text = (
         f"In step {result.alignment.first.number(update)} the runs start alike, and their gradients differ only by "
-        f"rounding: no norm by more than {error:.0e} of itself. Sums in another order do that, as in DDP's first step "
-        "on three ranks or more, and in some GPU kernels."
+        f"rounding: {size}. Sums in another order do that, as in DDP's first step on three ranks or more, and in some "
+        "GPU kernels."
     )
     if not later[1:]:
         return text

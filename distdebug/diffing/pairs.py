@@ -24,6 +24,12 @@ class Pair:
     following: "Pair | None" = None
     """The same rank's next update, if both runs have it."""
 
+    def __post_init__(self) -> None:
+        # A step that the GradScaler skipped is no update, so one from just before the save is in the next fingerprint.
+        surplus = self.first.backwards - self.second.backwards
+        if self.begins_midway and surplus <= self.first.event.skipped:
+            self.first = self.first.without_first(surplus)
+
     @cached_property
     def tensors(self) -> list[Tensors]:
         """The tensors that are in both runs, in the model's order. Renamed ones are paired by value, or by shape."""
@@ -111,8 +117,7 @@ class Pair:
 
     @property
     def scales_differ(self) -> bool:
-        first, second = self.first.event, self.second.event
-        return bool(first.losses and second.losses) and first.scale != second.scale
+        return bool(self.first.event.losses and self.second.event.losses) and self.first.scale != self.second.scale
 
     @property
     def matters(self) -> bool:

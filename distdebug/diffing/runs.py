@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from distdebug.diagnose import describe
 from distdebug.recording import events as ev
 from distdebug.recording.folder import Folder
@@ -55,10 +57,24 @@ class Step:
         return len(self.event.losses) + self.event.missed
 
     @property
+    def scale(self) -> ev.Reading:
+        """The GradScaler's, at the first backward."""
+        return self.event.scales[0] if self.event.scales else 1.0
+
+    def without_first(self, backwards: int) -> "Step":
+        """Leave out the first few backwards, and their forwards."""
+        event = self.event
+        seen = max(backwards - event.missed, 0)
+        forwards = event.forwards[len(event.forwards) * seen // max(len(event.losses), 1) :]
+        counts = {"missed": event.missed - backwards + seen, "skipped": event.skipped - backwards}
+        rest = replace(event, forwards=forwards, losses=event.losses[seen:], scales=event.scales[seen:], **counts)
+        return Step(rest, self.table, self.rank)
+
+    @property
     def loss(self) -> float | None:
         losses = [each for each in self.event.losses if each is not None]
         is_whole = losses and len(losses) == len(self.event.losses) and not self.event.missed
-        return sum(losses) / (self.event.scale or 1) if is_whole else None
+        return sum(losses) / (self.scale or 1) if is_whole else None
 
     def line(self, site: int) -> ev.Frame | None:
         return describe.innermost(self.rank.sites.get(site, ()))

@@ -63,14 +63,14 @@ else:
     optimizer = torch.optim.Adam(trained[: -1 if has("two") else None], lr=0.01, foreach=False)
 other = torch.optim.SGD(trained[-1:], lr=0.01, momentum=0.9) if has("two") else None
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step / 50))
-scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22, enabled=has("amp"))
+scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22, enabled=has("amp") or has("overflow"))
 shadow = {} if SHARDED else {name: each.detach().clone() for name, each in net.named_parameters()}
 seed = 0 if has("tp") else rank
 torch.manual_seed(seed), np.random.seed(seed), random.seed(seed)
 noise = torch.Generator().manual_seed(seed)
 data = torch.randn(PER_EPOCH * MICRO * 4 * world, 6, generator=torch.Generator().manual_seed(0))
 sampler = DistributedSampler(data, rank=seed)
-loader = DataLoader(data, batch_size=4, sampler=sampler, generator=torch.Generator())
+loader = DataLoader(data, batch_size=4, sampler=sampler, generator=None if has("loader-draws") else torch.Generator())
 
 
 def save():
@@ -149,6 +149,8 @@ def train(done):
             with torch.autocast("cpu", torch.float16, enabled=has("amp")):
                 output = model(noisy.to(device))
             loss = (output.float() - batch.to(device)).square().mean() * (1 + has("heavier"))
+            if has("overflow") and step == SAVE:
+                loss = loss * torch.inf
             scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()

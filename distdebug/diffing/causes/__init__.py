@@ -8,7 +8,7 @@ from distdebug.diffing.parting import Parting
 def explain(parting: Parting) -> list[Finding]:
     """Return a finding for each thing that differs by itself, and not as a result of another. Empty for rounding."""
     forward, rates, optimizer = forwards.explain(parting), updates.rates(parting), updates.optimizer(parting)
-    if optimizer and updates.is_rate_in_lost_state(parting):
+    if (optimizer and updates.is_rate_in_lost_state(parting)) or (forward and updates.is_rate_after_skips(parting)):
         rates = None
     if not parting.is_exact:
         return _found(forward, rates, optimizer) or _found(updates.jump(parting))

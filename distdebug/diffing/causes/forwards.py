@@ -1,40 +1,16 @@
 """Why the forwards and backwards differ: their data, their random numbers, the mode or the loss scale."""
 
 from distdebug.diagnose.findings import Finding
+from distdebug.diffing.causes import generators
 from distdebug.diffing.pairs import Forwards, Pair
 from distdebug.diffing.parting import Parting
 from distdebug.diffing.runs import Step
 from distdebug.recording import events as ev
 from distdebug.text.words import capital, count, ordinal, who
 
-_GENERATORS = {
-    "torch": ("torch's generator", "torch.get_rng_state()", "torch.set_rng_state()"),
-    "CUDA": ("the GPU's generator", "torch.cuda.get_rng_state()", "torch.cuda.set_rng_state()"),
-    "numpy": ("numpy's generator", "np.random.get_state()", "np.random.set_state()"),
-    "random": ("Python's `random`", "random.getstate()", "random.setstate()"),
-}
-
 
 def explain(parting: Parting) -> Finding | None:
-    return _data(parting) or _scale(parting) or _accumulation(parting) or _mode(parting) or _random(parting)
-
-
-def _drawn(pair: Pair, forwards: Forwards, *, before: bool) -> list[str]:
-    """Name the generators whose states differ at a forward, and that were drawn from `before` it, or else after."""
-
-    def drawn_in(each: Pair) -> set[str]:
-        names = set()
-        for event in (each.first.event, each.second.event):
-            other = event.generators_before if before else event.generators
-            start = event.forwards[0].generators if event.forwards else {}
-            names |= {name for name in start if other.get(name, start[name]) != start[name]}
-        return names
-
-    a, b = forwards
-    differing = [name for name in a.generators if b.generators.get(name, a.generators[name]) != a.generators[name]]
-    now, then = drawn_in(pair), drawn_in(pair.following) if pair.following else set()
-    # A DataLoader draws a seed as each pass begins, so those that are drawn from in every step come first.
-    return [it for it in differing if it in now & then] or [it for it in differing if it in now | then]
+    return _data(parting) or _scale(parting) or _accumulation(parting) or _mode(parting) or generators.explain(parting)
 
 
 def _given(pair: Pair, is_exact: bool) -> Forwards | None:
@@ -64,7 +40,7 @@ def _is_loaded(pair: Pair, forwards: Forwards) -> bool:
     if _batches_differ(forwards):
         return True
     is_same_batch = forwards[0].batch is not None and forwards[1].batch is not None
-    is_derived = _drawn(pair, forwards, before=True) or any(b.about.role == "frozen" for _, b in pair.others)
+    is_derived = generators.drawn(pair, forwards, before=True) or any(b.about.role == "frozen" for _, b in pair.others)
     return not (is_derived or (is_same_batch and (pair.weights or pair.others)))
 
 
@@ -77,7 +53,8 @@ def _data(parting: Parting) -> Finding | None:
         return None
     rank, (a, b) = min(found.items(), key=lambda each: parting.pairs[each[0]].seen is not parting.pairs[each[0]])
     pair = parting.pairs[rank].seen
-    why, hint = [], "restore where the data stood: the epoch, for sampler.set_epoch, and the batches already used."
+    place = "the epoch, for sampler.set_epoch, and the batches already used" if b.batch else "each rank's place in it"
+    why, hint = [], f"restore where the data stood: {place}."
     if not parting.is_resume:
         hint = "seed whatever orders or transforms the data, and give it one order: sort listings and sets."
     ahead = b.batch.nth - a.batch.nth if a.batch and b.batch and a.batch.epoch == b.batch.epoch else 0
@@ -91,12 +68,15 @@ def _data(parting: Parting) -> Finding | None:
         why.append(f"The sampler's epoch is {b.batch.epoch} in {parting.second}, and {a.batch.epoch} in the other.")
         hint = "save the epoch, go on from it, and call sampler.set_epoch(epoch) before each pass."
     elif a.batch and b.batch and a.batch.nth != b.batch.nth:
-        why.append(
-            f"It is the {ordinal(b.batch.nth)} batch of its pass over the loader, not the {ordinal(a.batch.nth)}."
-        )
-    elif names := _drawn(pair, (a, b), before=True):
-        why.append(f"The state of {_generators(names)} differs too, and is drawn from as the data is loaded.")
-        hint = f"if that shuffles or augments the data, {_restore(parting, names)} Otherwise, {hint}"
+        # Not the batch's own number: accelerate, for one, fetches a batch ahead.
+        why.append(f"The loader is at the {ordinal(b.batch.nth)} batch of its pass, not the {ordinal(a.batch.nth)}.")
+    elif names := generators.drawn(pair, (a, b), before=True):
+        why.append(f"The state of {generators.named(names)} differs too, and is drawn from as the data is loaded.")
+        hint = f"if that shuffles or augments the data, {generators.advice(parting, names)} Otherwise, {hint}"
+    elif not b.batch and (names := generators.drawn(pair, (a, b), before=False)):
+        why.append(f"The state of {generators.named(names)} differs too, and the step draws from it.")
+        early = " Save a batch that is fetched ahead too." * parting.is_resume
+        hint = f"if that picks the batches, {generators.advice(parting, names)}{early} Otherwise, {hint}"
     if parting.is_resume and abs(ahead) == 1:
         why.append(f"So one batch is {'skipped' if ahead > 0 else 'repeated'}.")
         hint = "check for an off-by-one: the saved count has to be the number of batches that have been trained on."
@@ -105,7 +85,9 @@ def _data(parting: Parting) -> Finding | None:
             "The inputs agree, but the targets do not." if a.inputs == b.inputs != 0 else "The model's inputs differ."
         )
     lines = (pair.second.line(b.batch.site) if b.batch else None, pair.second.line(b.site))
-    return parting.finding("data", found, "the runs train on different batches", why, hint, *lines)
+    # A rank that also evaluates draws before this forward, so by itself it would seem to differ only in its noise.
+    ranks = found if b.batch else parting.where(lambda it: _given(it.seen, parting.is_exact))
+    return parting.finding("data", ranks, "the runs train on different batches", why, hint, *lines)
 
 
 def _has_data(step: Step, forward: ev.ForwardFingerprint) -> bool:
@@ -123,14 +105,14 @@ def _scale(parting: Parting) -> Finding | None:
         return None
     if any(each.parting for each in parting.pairs.values()) and not parting.is_late:
         return None
-    a, b = pair.first.event, pair.second.event
+    a, b = pair.first, pair.second
     why = [
         f"The GradScaler's scale is {b.scale or 0:g} in {parting.second}, and {a.scale or 0:g} in the other.",
         "Gradients then overflow or underflow differently, and a step with an overflow is skipped.",
     ]
     hint = "save scaler.state_dict() in the checkpoint, and pass it to scaler.load_state_dict."
     what = "the gradients differ, because the loss scale does"
-    return parting.finding("gradients", found, what, why, hint, pair.second.line(b.backward))
+    return parting.finding("gradients", found, what, why, hint, b.line(b.event.backward))
 
 
 def _accumulation(parting: Parting) -> Finding | None:
@@ -175,51 +157,3 @@ def _mode(parting: Parting) -> Finding | None:
     hint = "call model.train() after each evaluation, and before the first step."
     what = "the gradients differ, because one run trains in eval mode"
     return parting.finding("gradients", found, what, why, hint, parting.pairs[rank].seen.second.line(b.site))
-
-
-def _random(parting: Parting) -> Finding | None:
-    def look(own: Pair) -> list[str]:
-        pair = own.seen
-        if not pair.forwards or (not parting.is_exact and pair.loss_error <= pair.tolerance):
-            return []
-        a, b = forwards = pair.parting or pair.forwards[0]
-        if a.inputs != b.inputs and (names := _drawn(pair, forwards, before=True)):
-            return names
-        if pair.computes_differently:  # the targets may be noise too
-            return _drawn(pair, forwards, before=False) or ([] if pair.parting else _drawn(pair, forwards, before=True))
-        is_local = any(each.seen.computes_differently for each in parting.pairs.values())
-        return [] if is_local or pair.is_close else _drawn(pair, forwards, before=False)
-
-    if not (found := parting.where(look)):
-        return None
-    rank, names = min(found.items(), key=lambda each: parting.pairs[each[0]].seen is not parting.pairs[each[0]])
-    pair, name = parting.pairs[rank].seen, names[0]
-    a, b = pair.parting or pair.forwards[0]
-
-    def began_alike(step: Step) -> bool:
-        return any(each.generators.get(name) == b.generators[name] for each in step.event.forwards[:1])
-
-    why = [f"The state differs for {_generators(names)}, from which this step draws, as dropout or noise does."]
-    if others := [n for n, it in parting.pairs.items() if began_alike(it.seen.first) and n != rank]:
-        why.append(f"Rank {rank} has the state that {who(others)} had in {parting.first}.")
-    elif number := parting.step_with(rank, began_alike):
-        why.append(f"It is the state that {parting.first} had in step {number}.")
-    hint = _restore(parting, names)
-    restoring = parting.alignment.second.find_line(r"(set_rng_state\w*|\.set_?state)\(") if parting.is_resume else None
-    if restoring and name == "torch" and a.batch and b.batch and a.batch.nth > 1:
-        hint += " A DataLoader draws a seed as each pass begins, so within an epoch, restore the state after that."
-    if name == "torch" and parting.alignment.second.recording.manifest.simulated_gpus:
-        why.append("Simulated GPUs draw from the CPU's generator. Real ones also need torch.cuda.set_rng_state().")
-    what = "the runs draw different random numbers"
-    return parting.finding("rng", found, what, why, hint, restoring, pair.second.line(b.site))
-
-
-def _generators(names: list[str]) -> str:
-    return " and ".join(_GENERATORS[name][0] if name in _GENERATORS else f"the generator {name}" for name in names[:3])
-
-
-def _restore(parting: Parting, names: list[str]) -> str:
-    if not parting.is_resume:
-        return f"seed {_generators(names)} on every rank, with the same seeds in both runs."
-    _, get, put = _GENERATORS.get(names[0], ("", f"state of {names[0]}", "its setter"))
-    return f"save each rank's own {get} in the checkpoint, and give it back to that rank with {put}, last of all."

@@ -27,6 +27,16 @@ def is_rate_in_lost_state(parting: Parting) -> bool:
     return parting.is_resume and all(a.schedulers and a.schedulers == b.schedulers for a, b in events)
 
 
+def is_rate_after_skips(parting: Parting) -> bool:
+    """Whether the schedulers are apart only because they went on stepping while one run's GradScaler skipped."""
+
+    def is_explained(pair: Pair) -> bool:
+        skips = pair.first.event.skipped - pair.second.event.skipped
+        return bool(skips) and all(0 < (a - b) / skips <= 1 for a, b in pair.schedulers.values())
+
+    return all(map(is_explained, parting.pairs.values()))
+
+
 def rates(parting: Parting) -> Finding | None:
     if not (found := parting.where(lambda pair: pair.rates)):
         return None
@@ -46,7 +56,7 @@ def rates(parting: Parting) -> Finding | None:
         why = ["The scheduler has counted as many steps in both runs."]
         hint = "build the scheduler with the same arguments, and then load its state and the optimizer's on every rank."
     else:
-        hint = "restore the optimizer's state, which holds the learning rate, and the step count that sets it."
+        why, hint = _rate_by_hand(parting, rank)
     why.append(parting.not_loaded(_loads(parting), found, "the optimizer's load_state_dict"))
     of = f" of parameter group {group}" * (len(pair.second.event.rates) > 1)
     digits = 4 if f"{a:.4g}" != f"{b:.4g}" else 8
@@ -56,6 +66,19 @@ def rates(parting: Parting) -> Finding | None:
         rf"\b({variables})\.step\(" if variables else r"""\[["']lr["']\] *\*?= """
     )
     return parting.finding("lr", found, what, why, hint, line, _load(parting))
+
+
+def _rate_by_hand(parting: Parting, rank: int) -> tuple[list[str], str]:
+    """Explain a rate that no scheduler sets, by the step of the first run that had it."""
+    pair = parting.pairs[rank]
+    own = pair.first.event.step
+    number = parting.step_with(rank, lambda step: step.event.rates == pair.second.event.rates)
+    why = [f"That is the rate which {parting.first} had in step {number}."] if number else []
+    if number and abs(number - own) == 1:
+        return why, "check for an off-by-one: the saved count has to be the number of steps that have been taken."
+    if rank in _loads(parting):
+        return why, "compute the rate from a step count that the checkpoint holds, and check that it is not one off."
+    return why, "restore the optimizer's state, which holds the learning rate, and the step count that sets it."
 
 
 def held(parting: Parting) -> Finding | None:

@@ -84,6 +84,10 @@ def _why_state_differs(parting: Parting, found: dict[int, list[Tensors]]) -> tup
     if number is not None:
         why = f"They have the values that {parting.first} had before step {number}."
         return why, "take the state dict at the moment of the save, together with the rest of the checkpoint."
+    model = {each.weight for each in parting.pairs[rank].second.tensors.values() if each.about.in_model}
+    if all(not b.about.in_model and b.weight in model for _, b in tensors):
+        why = "They equal the model's weights, so they were started again from those."
+        return why, "save them in the checkpoint under a key of their own, and load them from that."
     ours = {other: pair.first.tensors for other, pair in parting.pairs.items() if other != rank}
     for other, theirs in ours.items():
         if all(a.about.name in theirs and theirs[a.about.name].weight == b.weight for a, b in tensors):

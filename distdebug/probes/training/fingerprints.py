@@ -25,7 +25,7 @@ from distdebug.text.words import printable
 
 _MOST_FORWARDS, _MOST_BATCHES = 256, 2048
 """Of one update. A program that never steps an optimizer then stops paying."""
-_MOST_TENSORS = 16
+_MOST_TENSORS, _MOST_PASSES = 16, 4
 _HALVES = (torch.float16, torch.bfloat16)
 _NO_SETTINGS = ("params", "param_names", "lr", "initial_lr")
 
@@ -55,7 +55,7 @@ class Fingerprints(Probe):
         self._resumes, self._readings = context.get(Resumes), context.get(Readings)
         self._every_step = context.settings.silent_checks == "every-step"
         self._update: _Update | None = None
-        self._backwards = self._depth = 0
+        self._backwards = self._skipped = self._depth = 0
         self._stepping: int | None = None
         self._steps: dict[int, int] = {}
         self._generators: dict[str, Any] = {}
@@ -65,10 +65,17 @@ class Fingerprints(Probe):
     def install(self) -> None:
         self._resumes.on_checkpoint = self.guarded(self._after_checkpoint)
         self.observe(dataloader._BaseDataLoaderIter, "__next__", self._next_batch)
+        self.observe(dataloader._BaseDataLoaderIter, "__init__", self._new_pass)
         self.observe(torch.amp.GradScaler, "__init__", self._new_scaler)
+        self.observe(torch.amp.GradScaler, "update", self._scaler_updated)
 
     def _new_scaler(self, scaler: Any, *_args: Any, **_kwargs: Any) -> Observation:
         self._scalers[scaler] = None
+        yield None
+
+    def _scaler_updated(self, scaler: Any, *_args: Any, **_kwargs: Any) -> Observation:
+        if scaler.is_enabled():
+            self._skipped = self._backwards  # none are left if the optimizer has stepped
         yield None
 
     @property
@@ -84,9 +91,14 @@ class Fingerprints(Probe):
 
     def _after_checkpoint(self, loaded: bool) -> None:
         if loaded and not self._resumes.updates:  # what came before was a warm-up
-            self._update, self._backwards = None, 0
+            self._update, self._backwards, self._skipped = None, 0, 0
         elif not (self._update and self._update.forwards):
             self._current()
+
+    def _new_pass(self, *_args: Any, **_kwargs: Any) -> Observation:
+        if (update := self._current()) and len(update.event.passes) < _MOST_PASSES:
+            update.event.passes.append((self.recorder.here(), training_state.generator_states({})["torch"]))
+        yield None
 
     def _next_batch(self, iterator: Any) -> Observation:
         if not iterator._num_yielded:
@@ -139,10 +151,9 @@ class Fingerprints(Probe):
         if update.backwards <= _MOST_FORWARDS and not any(self.context.models.called()):  # a model with no nn.Module
             states = training_state.generator_states(self._generators)
             update.forwards.append(ev.ForwardFingerprint(site, 0, states, update.batch))
-        scales = [scale for each in self._scalers if (scale := vars(each).get("_scale")) is not None]
-        if update.backwards == 1 and scales:
-            self._numbers(scales[:1], lambda values: setattr(event, "scale", values[0]))
         if update.backwards <= _MOST_FORWARDS:
+            if scales := [scale for each in self._scalers if (scale := vars(each).get("_scale")) is not None]:
+                self._numbers(scales[:1], event.scales.extend)
             self._numbers([each for each in _tensors_in(losses) if each.numel() == 1], event.losses.extend)
 
     def on_backward_end(self) -> None:
@@ -171,13 +182,13 @@ class Fingerprints(Probe):
         self._depth -= 1
         if self._stepping is None or self._depth > 0:
             return
-        update, backwards = self._update, self._backwards
-        self._stepping, self._update, self._backwards = None, None, 0
+        update, backwards, skipped = self._update, self._backwards, self._skipped
+        self._stepping, self._update, self._backwards, self._skipped = None, None, 0, 0
         self._resumes.count_update(backwards)
         if update and update.held:
             event = update.event
             event.site, event.update, event.t = self.recorder.here(), self._resumes.updates, time.time()
-            event.missed = backwards - update.backwards
+            event.missed, event.skipped = backwards - update.backwards, skipped
             if len(update.forwards) < _MOST_FORWARDS:
                 event.forwards = [update.forwards[at] for at in sorted(update.used)] or update.forwards
 

@@ -98,8 +98,10 @@ class StepFingerprint(Event):
     losses: list[Reading] = field(default_factory=list)
     backward: int = 0
     """The site of the last backward."""
-    scale: Reading = 1.0
-    """The GradScaler's, at the first backward."""
+    scales: list[Reading] = field(default_factory=list)
+    """The GradScaler's, at each backward."""
+    skipped: int = 0
+    """How many of the backwards, from the first on, were for steps that the GradScaler skipped."""
     half: bool = False
     """Whether anything was computed in 16 bits."""
     missed: int = 0
@@ -108,6 +110,8 @@ class StepFingerprint(Event):
     """The generators' states after the previous update, save or load."""
     generators: dict[str, int] = field(default_factory=dict)
     """Their states at this update."""
+    passes: list[tuple[int, int]] = field(default_factory=list)
+    """The site at which a pass over a DataLoader began, and the state of torch's generator just before, for each."""
 
     @property
     def dispensability(self) -> int:

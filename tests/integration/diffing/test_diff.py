@@ -61,10 +61,13 @@ def case(*values, marks=slow):
         case("", "no-optimizer", "optimizer", [0, 1], "optimizer.load_state_dict", "without its state", marks=()),
         case("", "half", "weights", [0, 1], "net.load_state_dict", "bfloat16", marks=()),
         case("", "no-ema", "weights", [0, 1], "torch.load", "`ema.up.weight`"),
+        case("no-dropout", "no-ema", "weights", [0, 1], "torch.load", "equal the model's weights"),
         case("", "heavier", "gradients", [0, 1], ".backward()", "output agrees, but the loss"),
-        case("", "no-numpy-rng", "rng", [0, 1], "output = model", "np.random.set_state"),
-        case("", "no-python-rng", "rng", [0, 1], "output = model", "random.setstate"),
-        case("", "no-generator", "rng", [0, 1], "output = model", "the generator `noise`"),
+        case("", "no-numpy-rng", "rng", [0, 1], "np.random.set_state", "np.random.set_state"),
+        case("", "no-python-rng", "rng", [0, 1], "random.setstate", "random.setstate"),
+        case("", "no-generator", "rng", [0, 1], "noise.set_state", "the generator `noise`"),
+        case("", "no-numpy-rng no-torch-rng", "rng", [0, 1], "set_rng_state", "np.random.get_state()"),
+        case("loader-draws", "", "rng", [0, 1], "islice(loader", "began a pass over a DataLoader"),
         case("", "repeat", "data", [0, 1], "islice(loader", "off-by-one"),
         case("", "wrong-epoch", "data", [0, 1], "islice(loader", "sampler's epoch is 4"),
         case("", "lax", "weights", [0, 1], "net.load_state_dict", "did not find `up.weight`"),
@@ -114,6 +117,12 @@ def test_a_generator_that_nothing_draws_from_may_differ(resume):
 def test_the_order_of_ddps_sums_is_only_rounding_and_hides_nothing(resume):
     assert ok(report := resume(nproc=3)) == {} and "only by rounding" in str(report)
     assert resume(mistake="no-scheduler", nproc=3).findings[0].differs == "lr"
+
+
+@slow
+def test_a_step_that_the_scaler_skipped_just_before_the_save(resume):
+    assert ok(report := resume("overflow", nproc=3)) == {} and "scale differs" not in str(report)
+    assert [each.differs for each in resume("overflow", "no-optimizer", nproc=3).findings] == ["optimizer"]
 
 
 def test_runs_from_the_start(first_runs):

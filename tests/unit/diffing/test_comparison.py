@@ -122,3 +122,41 @@ def test_a_rank_that_learnt_late_of_the_save_is_judged_by_its_next_step():
         n: {"forwards": [forward(n, output=7, generators={"torch": 7})], **OTHER_GRADIENTS} for n in (5001, 5002)
     }
     assert told(resumed(changes, unseen, ranks=[1])) == [("rng", [1], "In step 5001")]
+
+
+@pytest.mark.parametrize("seen", [True, False])
+def test_a_step_that_was_skipped_before_the_save_is_left_out(seen):
+    both = {"forwards": [forward(5000), forward(5001)], "losses": [None, 1.0], "scales": [8.0, 4.0]}
+    first = {5001: {"skipped": 1} | (both if seen else {"missed": 1, "scales": [4.0]})}
+    assert resumed({5001: {"scales": [4.0], **ROUNDED}}, first).findings == []
+    heavier = resumed({5001: {"scales": [4.0], "losses": [2.0], **OTHER_GRADIENTS}}, first)
+    assert "the loss is 0.5 against 0.25" in heavier.findings[0].evidence
+    (finding,) = resumed({5001: {"scales": [8.0], **OTHER_GRADIENTS}}, first).findings
+    assert "scale is 8 in the second run, and 4 in the other" in finding.evidence
+
+
+def test_a_scheduler_that_is_ahead_by_a_skipped_step_is_no_finding_of_its_own():
+    first = {"forwards": [forward(5001), forward(5002)], "losses": [None, 1.0], "scales": [8.0, 4.0], "skipped": 1}
+    for count, expected in [(5000, ["gradients"]), (0, ["gradients", "lr"])]:
+        second = {"scales": [4.0], "rates": [0.2], "schedulers": {"scheduler": count}, **OTHER_GRADIENTS}
+        assert [each.differs for each in resumed({5001: second}, {5001: first}).findings] == expected
+
+
+def test_batches_that_are_drawn_ahead_with_no_loader():
+    second = {"forwards": [forward(7, batch=None)], "generators_before": {"torch": 7}, **OTHER_GRADIENTS}
+    result = resumed({5001: second}, {5001: {"forwards": [forward(5001, batch=None)]}})
+    result.alignment.steps[5001][0].first.event.generators_before = {"torch": 1}  # rank 0 has evaluated
+    (finding,) = compare(result.alignment).findings
+    assert (finding.differs, finding.ranks) == ("data", [0, 1])
+    assert "torch.get_rng_state()" in finding.hint and "fetched ahead" in finding.hint and "sampler" not in finding.hint
+
+
+@pytest.mark.parametrize(("step", "words"), [(2, "the step count that sets it"), (5002, "off-by-one")])
+def test_a_rate_that_is_set_by_hand_is_traced_to_its_step(step, words):
+    other = {"rates": [0.2], "schedulers": {}, **OTHER_UPDATE}
+    (finding,) = resumed({5001: other}, {step: other}).findings
+    assert f"the rate which the first run had in step {step}." in finding.evidence and words in finding.hint
+
+
+def test_rounding_that_leaves_the_norms_equal():
+    assert "rounding: their norms are equal" in " ".join(notes(resumed({5001: ROUNDED | {"norms": [1.0]}})))
