@@ -159,6 +159,7 @@ class Fingerprints(Probe):
     def on_backward_end(self) -> None:
         if self._stepping is not None and self._update and self._update.held:  # in a closure, as Lightning has
             self._read_gradients(self._update)
+            self._update.event.generators = training_state.generator_states(self._generators)
 
     def on_optimizer_start(self, optimizer: Any) -> None:
         if self._stepping is not None and _callers("optim/optimizer.py", "wrapper") > 1:

@@ -193,6 +193,19 @@ def test_a_late_save_with_safetensors_on_one_rank_and_a_model_with_no_module(scr
     assert (finding.differs, finding.ranks) == ("rng", [0, 1]) and finding.summary.startswith("In step 304 ")
 
 
+def test_dropout_within_a_closure(script):
+    body = """
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 32), nn.Dropout())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        torch.manual_seed({})
+        optimizer.step(lambda: model(torch.ones(2)).square().sum().backward())
+    """
+    ok((first := script(body.format(1), 1)).wait())
+    ok((second := script(body.format(2), 1)).wait())
+    assert [each.differs for each in distdebug.diff(first, second).findings] == ["rng"]
+
+
 def test_a_damaged_recording_is_never_said_to_agree(first_runs):
     first = first_runs("", 2) / "first"
     events = Path(shutil.copytree(first, "copy"), "rank1.jsonl")
