@@ -71,10 +71,11 @@ def launches():
 def test_the_silent_checks_add_a_handful_of_kernels_and_copies_to_a_step(cells):
     def launches(silent_checks):
         with cells(STEP + (COUNT_ON_STANDIN if ON_STANDIN else COUNT_ON_GPU), silent_checks=silent_checks) as job:
-            return job.run("step(); step(); launches()", timeout=60).results[0]  # each of the first steps is checked
+            return job.run("[launches() for _ in range(23)]", timeout=120).results[0]
 
-    unchecked, checked = launches("off"), launches("sampled")
-    assert 0 < unchecked < checked <= unchecked + 30
+    added = [checked - unchecked for checked, unchecked in zip(launches("sampled"), launches("off"), strict=True)]
+    assert 0 < added[2] < 100  # with a fingerprint too, but still fewer than the model has tensors
+    assert 0 < max(added[17:]) <= 40  # steps 17 to 23 get no fingerprint
 
 
 TIME_STEPS = """
