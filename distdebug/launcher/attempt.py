@@ -13,8 +13,8 @@ from distdebug.launcher.workers import Worker, WorkerGroup
 from distdebug.rank import protocol as p
 from distdebug.rank.claims import Claim
 
-_WAIT_FOR_PARENT = 0.5
-"""Seconds that a rank's parent is given to report its exit code."""
+_WAIT_FOR_PARENT, _WAIT_FOR_PYTHON = 0.5, 3.0
+"""Seconds that a rank's parent is given to report its exit code. Python will, though on a busy machine it is late."""
 _EXIT_CODE_FIELD = 49
 """In /proc/PID/stat, counted from the state."""
 
@@ -27,8 +27,15 @@ class JoinedWorker(Worker):
         self._command = command
         self._infer_exit = infer_exit
         self._gone_since: float | None = None
+        self._patience = _WAIT_FOR_PARENT
         self.claim: Claim | None = None
         self.released = False
+
+    def take(self, process: psutil.Process, claim: Claim) -> None:
+        self.ps, self.claim = process, claim
+        with suppress(psutil.Error):
+            if (parent := process.parent()) and parent.exe() == process.exe():
+                self._patience = _WAIT_FOR_PYTHON
 
     @property
     def has_gone(self) -> bool:
@@ -38,7 +45,7 @@ class JoinedWorker(Worker):
         if self.ps and self.exit_code is None and self.has_gone:
             self._gone_since = self._gone_since or time.monotonic()
             self.exit_code = self._command.exit_codes.get(self.ps.pid, _zombies_code(self.ps.pid))
-            if self.exit_code is None and time.monotonic() - self._gone_since > _WAIT_FOR_PARENT:
+            if self.exit_code is None and time.monotonic() - self._gone_since > self._patience:
                 self.exit_code = self._infer_exit()  # its parent is a shell, or has yet to look
         return self.exit_code
 
@@ -87,7 +94,7 @@ class Attempt(WorkerGroup):
             self.ranks[rank] = self._place(rank)
             earlier.hang_up()
         worker = self.ranks[rank]
-        worker.ps, worker.claim = process, claim
+        worker.take(process, claim)
         return worker
 
     def dismiss(self) -> None:
