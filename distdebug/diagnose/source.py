@@ -7,7 +7,7 @@ import refers to, or an attribute that the program does not define.
 import ast
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from distdebug.recording.events import Frame, Stack, user_frames
 from distdebug.text import syntax
@@ -84,34 +84,40 @@ class Source:
 
     def reads_rank(self, frame: Frame, node: ast.AST) -> bool:
         """Whether an expression is computed from the rank, by way of any variables, attributes and functions."""
-        return self._is_rank(self.text(frame), node, self._rank_names)
+        return _is_rank(self.text(frame), node, self._rank_names)
 
     @cached_property
     def _rank_names(self) -> set[str]:
         """The program's own names whose values come from the rank. Scopes are ignored."""
         files = {frame.file for stack in self._stacks() for frame in user_frames(stack)}
         texts = [text for file, text in self._texts.items() if file in files or _ASKS_FOR_RANK.search(text)]
-        flows = list(syntax.value_flows(texts))
-        names: set[str] = set()
-        while new := {name for name, text, value in flows if name not in names and self._is_rank(text, value, names)}:
-            names |= new
-        return names
+        return _names_from_rank(tuple(texts))
 
-    def _is_rank(self, text: str, node: ast.AST, names: set[str]) -> bool:
-        match node:
-            case ast.Constant():
-                return node.value in _RANK_VARIABLES
-            case ast.Name():
-                library_name = syntax.imports(text).get(node.id)
-                return node.id in names or library_name in names or library_name in _RANK_API
-            case ast.Attribute():
-                return node.attr in names or (node.attr in _RANK_API and node.attr not in syntax.own_attributes(text))
-            case ast.Call():
-                parts = [node.func, *(node.args if syntax.callee(text, node) in _CONVERSIONS else ())]
-            case ast.Subscript(slice=ast.Constant()):
-                parts = [node.slice]
-            case ast.Compare() | ast.BoolOp() | ast.BinOp() | ast.UnaryOp() | ast.IfExp():
-                parts = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
-            case _:
-                return False
-        return any(self._is_rank(text, part, names) for part in parts)
+
+@lru_cache(maxsize=4)  # a hung job is diagnosed again and again
+def _names_from_rank(texts: tuple[str, ...]) -> set[str]:
+    flows = list(syntax.value_flows(list(texts)))
+    names: set[str] = set()
+    while new := {name for name, text, value in flows if name not in names and _is_rank(text, value, names)}:
+        names |= new
+    return names
+
+
+def _is_rank(text: str, node: ast.AST, names: set[str]) -> bool:
+    match node:
+        case ast.Constant():
+            return node.value in _RANK_VARIABLES
+        case ast.Name():
+            library_name = syntax.imports(text).get(node.id)
+            return node.id in names or library_name in names or library_name in _RANK_API
+        case ast.Attribute():
+            return node.attr in names or (node.attr in _RANK_API and node.attr not in syntax.own_attributes(text))
+        case ast.Call():
+            parts = [node.func, *(node.args if syntax.callee(text, node) in _CONVERSIONS else ())]
+        case ast.Subscript(slice=ast.Constant()):
+            parts = [node.slice]
+        case ast.Compare() | ast.BoolOp() | ast.BinOp() | ast.UnaryOp() | ast.IfExp():
+            parts = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+        case _:
+            return False
+    return any(_is_rank(text, part, names) for part in parts)

@@ -13,10 +13,12 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 LOOPS = (ast.For, ast.While)
 _TIMED = re.compile(r"(?m)^([ \t]*)%time +")
+_for_each_source = lru_cache(maxsize=1024)
+"""A diagnosis goes through all of a notebook's cells in order, so a cache that holds fewer never has a hit."""
 _IPYTHON_LINE = re.compile(r"(?m)^([ \t]*)(?:(?:\w+ *= *)?(?:%%?\w|![^=]).*|\?.*|[\w.]+\?\??)$")
 
 
-@lru_cache(maxsize=32)
+@_for_each_source
 def parse(source: str) -> ast.Module:
     """Parse a file or a cell. A cell's magics count as `pass`, apart from the statement that `%time` runs."""
     tree = _parsed(source) or _parsed(_IPYTHON_LINE.sub(r"\1pass", _TIMED.sub(r"\1", source)))
@@ -147,20 +149,20 @@ def loop_key(source: str, line: int) -> str | None:
     return target.id if target.id in subscripts or ".items()" in ast.unparse(header.iter) else None
 
 
-@lru_cache(maxsize=32)
+@_for_each_source
 def simple_statements(source: str) -> list[ast.stmt]:
     nodes = (node for node in ast.walk(parse(source)) if isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign)))
     return sorted(nodes, key=lambda node: node.lineno)
 
 
-@lru_cache(maxsize=32)
+@_for_each_source
 def imports(source: str) -> dict[str, str]:
     """Map each name that `from ... import` binds to the name that it has in its own module."""
     statements = (node for node in ast.walk(parse(source)) if isinstance(node, ast.ImportFrom))
     return {alias.asname or alias.name: alias.name for node in statements for alias in node.names}
 
 
-@lru_cache(maxsize=32)
+@_for_each_source
 def own_names(source: str) -> set[str]:
     """Return the variables, parameters, functions and classes that a program defines itself."""
     nodes = list(ast.walk(parse(source)))
@@ -171,7 +173,7 @@ def own_names(source: str) -> set[str]:
     )
 
 
-@lru_cache(maxsize=32)
+@_for_each_source
 def own_attributes(source: str) -> set[str]:
     """Return the attributes and methods that a program defines itself."""
     nodes = list(ast.walk(parse(source)))
@@ -216,9 +218,15 @@ def _assigned(statement: ast.Assign) -> Iterable[tuple[ast.AST, ast.expr]]:
     return [(target, value)]
 
 
+@_for_each_source
+def _givers(source: str) -> list[ast.AST]:
+    kinds = (ast.Assign, ast.Call, ast.FunctionDef, ast.ClassDef)
+    return [node for node in ast.walk(parse(source)) if isinstance(node, kinds)]
+
+
 def value_flows(sources: list[str]) -> Iterator[tuple[str, str, ast.AST]]:
     """Yield (name, source, expression) for each value that a variable, attribute, parameter or function result gets."""
-    nodes = [(source, node) for source in sources for node in ast.walk(parse(source))]
+    nodes = [(source, node) for source in sources for node in _givers(source)]
     functions = {node.name: node for _, node in nodes if isinstance(node, ast.FunctionDef)}
     members = ((node.name, it) for _, node in nodes if isinstance(node, ast.ClassDef) for it in node.body)
     functions |= {name: it for name, it in members if isinstance(it, ast.FunctionDef) and it.name == "__init__"}
