@@ -13,7 +13,11 @@ from watched import watch_program
 import distdebug
 
 NO_ROOM = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))\n"
-NO_FOLDER = "import shutil; dist.barrier(); shutil.rmtree('run', ignore_errors=True)\n"
+NO_FOLDER = """\
+dist.barrier()
+while not os.path.exists("seen"): time.sleep(0.01)
+import shutil; shutil.rmtree("run", ignore_errors=True)
+"""
 ENDINGS = {
     "ok": "",
     "exception": "assert rank != 1, 'bad batch'",
@@ -55,6 +59,9 @@ def test_without_the_launchers_file_the_latest_cell_of_the_latest_ranks_is_repor
 def test_ranks_that_cannot_write_are_not_taken_for_stuck_and_their_hang_is_found(script, loss):
     body = "for n in range(40): print(n); time.sleep(0.1); dist.barrier()\nif rank: dist.barrier()  # here"
     with script(loss + body, out="run", hang_timeout=3) as job:
+        if loss == NO_FOLDER:  # what the launcher has not read by then is lost, and it needs to know the group
+            eventually(lambda: len(list(job.collectives())) == 2)
+            Path("seen").touch()
         report = job.wait()
         finding = check(report, "hung", "conditional-collective", [1])
         assert "The recording on disk is incomplete" in str(report)
