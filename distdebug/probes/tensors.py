@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-_HALVES = (torch.float16, torch.bfloat16)
-_FLOATS = (*_HALVES, torch.float32, torch.float64)
+HALVES = (torch.float16, torch.bfloat16)
+_FLOATS = (*HALVES, torch.float32, torch.float64)
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def total(tensor: Any) -> Any:
     tensor = plain(tensor)
     if tensor is None or tensor.dtype not in _FLOATS:
         return None
-    return tensor.sum(dtype=torch.float32 if tensor.dtype in _HALVES else None)
+    return tensor.sum(dtype=torch.float32 if tensor.dtype in HALVES else None)
 
 
 def is_capturing() -> bool:

@@ -16,7 +16,7 @@ from distdebug.probes import inventory
 from distdebug.probes.base import Context, Forward, Observation, Probe
 from distdebug.probes.c10d.shared_signatures import digest
 from distdebug.probes.frames import outwards
-from distdebug.probes.tensors import in_backward, is_capturing, plain, unobserved
+from distdebug.probes.tensors import HALVES, in_backward, is_capturing, plain, unobserved
 from distdebug.probes.training import inputs, training_state
 from distdebug.probes.training.readings import Readings
 from distdebug.probes.training.resumes import Resumes
@@ -26,7 +26,6 @@ from distdebug.text.words import printable
 _MOST_FORWARDS, _MOST_BATCHES = 256, 2048
 """Of one update. A program that never steps an optimizer then stops paying."""
 _MOST_TENSORS, _MOST_PASSES = 16, 4
-_HALVES = (torch.float16, torch.bfloat16)
 _NO_SETTINGS = ("params", "param_names", "lr", "initial_lr")
 
 
@@ -136,7 +135,7 @@ class Fingerprints(Probe):
             return
         update.running, used, position = False, update.used, len(update.forwards) - 1
         leaves = [each for _, each in inventory.leaves(output, "", (torch.Tensor,), most=_MOST_TENSORS)]
-        update.event.half |= any(each.dtype in _HALVES for each in leaves)
+        update.event.half |= any(each.dtype in HALVES for each in leaves)
         self._checksum(_tensors_in(leaves), partial(setattr, update.forwards[-1], "output"))
         nodes = [each.grad_fn for each in leaves if each.grad_fn is not None]
         for node in nodes:
@@ -216,7 +215,7 @@ class Fingerprints(Probe):
             if type(epoch := vars(scheduler).get("last_epoch")) is int:
                 event.schedulers[name] = epoch
         update.held = [tensor for entry, tensor in tracked if entry.group >= 0]
-        event.half |= any(each.dtype in _HALVES for each in update.held)
+        event.half |= any(each.dtype in HALVES for each in update.held)
         self._readings.checksums([tensor for _, tensor in tracked], event.weights.extend)
         self._read_gradients(update)
         self._read_state(update, optimizer)

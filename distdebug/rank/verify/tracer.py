@@ -20,7 +20,7 @@ from distdebug.probes.base import Context, Forward, Observation, Probe
 from distdebug.probes.frames import is_from_signal_handler, outwards, position
 from distdebug.probes.origins import storage
 from distdebug.probes.sharding import axes_in
-from distdebug.probes.tensors import in_backward, plain, unobserved
+from distdebug.probes.tensors import HALVES, in_backward, plain, unobserved
 from distdebug.rank.verify import losses, randomness
 from distdebug.rank.verify.blobs import Blobs, CannotCompareError, digest, on_cpu, raw
 from distdebug.rank.verify.feeds import Feeds
@@ -34,7 +34,6 @@ _MOST_BACKWARDS = 1024
 """A program that runs so many with no optimizer step has no optimizer of torch's."""
 _MOST_STEPS_EACH = 8
 """How many times an optimizer may step for each step of the slowest, as a GAN's critic does."""
-_HALVES = (torch.float16, torch.bfloat16)
 _EDITS = ("mul_", "div_", "clamp_", "__imul__", "__itruediv__")
 _LIBRARIES = {"transformers.trainer", "accelerate.scheduler"}
 _DUMMY_STEPPER = "torch.distributed.checkpoint.state_dict"
@@ -136,7 +135,7 @@ class Tracer(Probe):
             self.step.inputs.append([_sums(it) for _, tensor in tensors if (it := plain(local(tensor))) is not None])
 
     def on_output(self, module: Any, output: Any) -> None:
-        self.step.low_precision |= getattr(output, "dtype", None) in _HALVES
+        self.step.low_precision |= getattr(output, "dtype", None) in HALVES
 
     on_inner_output = on_output
 
@@ -258,7 +257,7 @@ class Tracer(Probe):
             norm, size = squared_norm(slot.gradient()), local(slot.weights()).numel()
             before, clipped = self._norms.get(slot.name, norm), self._clipped.get(slot.name, 1.0)
             step.parameters[slot.name] = traces.Parameter(group, size, before, norm, clipped)
-            step.low_precision |= slot.tensor.dtype in _HALVES
+            step.low_precision |= slot.tensor.dtype in HALVES
         self.before_update(optimizer, [slot for _, slot in self._trained(optimizer)])
 
     def _trained(self, optimizer: Any) -> list[tuple[int, Slot]]:
