@@ -8,10 +8,8 @@ from typing import Any
 import click
 
 from distdebug.cli import torchrun
-from distdebug.cli.flags import option_flags
-from distdebug.cli.report import conclude, json_option, strict_option
-from distdebug.launcher import targets
-from distdebug.options import Options
+from distdebug.cli.report import conclude
+from distdebug.cli.scripts import Launch, script_flags
 from distdebug.verification import report
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
@@ -20,20 +18,10 @@ _STOPS = (signal.SIGINT, signal.SIGTERM)
 @click.command(context_settings=torchrun.CONTEXT)
 @torchrun.nproc_option
 @click.option("--steps", type=int, default=4, metavar="K", help="Optimizer steps to compare. [default: 4]")
-@click.option("-m", "--module", is_flag=True, help="Run SCRIPT as a module, like python -m.")
-@torchrun.other_flags
-@option_flags()
-@json_option
-@strict_option
-@click.argument("script")
-@click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def verify(
-    steps: int, module: bool, json_path: Path | None, strict: bool, script: str, args: tuple[str, ...], **given: Any
-) -> None:
+@script_flags
+def verify(steps: int, json_path: Path | None, strict: bool, script: str, **given: Any) -> None:
     """Check that SCRIPT trains on several ranks what it would in one process. It is run more than once."""
-    asked = torchrun.Torchrun.take(given)
-    options = Options.of(**given, env=asked.env, out=asked.out)
-    target = targets.module_target(script, args) if module else targets.target_of(script, args, None)[0]
+    options, target, _ = Launch.of(script, **given)
     for number in _STOPS:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _interrupt_once)
