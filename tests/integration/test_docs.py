@@ -95,7 +95,7 @@ def shell(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.slow] * (page in ("docs/watching.md", "docs/guide.md")))
+        pytest.param(page, marks=[pytest.mark.slow] * (page in ("docs/launching.md", "docs/guide.md")))
         for page, text in sorted(PAGES.items())
         if python_in(text) and page not in ("docs/examples.md", SIGNATURES)
     ],
