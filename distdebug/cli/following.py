@@ -113,7 +113,9 @@ class _Stream:
                 return
 
     def _new_lines(self, log: Log, final: bool) -> list[tuple[float, bytes]]:
-        if log.size() < self._offsets[log]:  # somebody truncated it
+        if (size := log.size()) == self._offsets[log]:
+            return []
+        if size < self._offsets[log]:  # somebody truncated it
             self._offsets[log] = 0
         offset = self._offsets[log]
         data = log.read(offset, _CHUNK)

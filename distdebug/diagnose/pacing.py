@@ -6,8 +6,8 @@ from collections.abc import Callable
 from distdebug.diagnose.findings import Finding
 
 _SHORTEST_REST = 1.0
-_REST_FOR_EACH_SECOND = 400
-"""Holds these rules to 0.25% of a core."""
+_REST_FOR_EACH_SECOND = 1000
+"""Holds these rules to 0.1% of a core."""
 
 
 class Paced:

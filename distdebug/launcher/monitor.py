@@ -11,6 +11,7 @@ import psutil
 from distdebug.diagnose.waits import Stall, Standstill, is_spinning, stalls, standstill
 from distdebug.launcher import concluding, machine
 from distdebug.launcher.idleness import Idleness
+from distdebug.launcher.memory import MemoryWatch
 from distdebug.launcher.stacks import StackTaker
 from distdebug.launcher.workers import WorkerGroup
 from distdebug.recording import events as ev
@@ -54,10 +55,7 @@ class Monitor:
         self._stopped = threading.Event()
         self._exited: set[int] = set()
         self._has_restored = False
-        self._memory: dict[int, tuple[int, int]] = {}
-        """By rank, the first resident size and the recent peak, to explain a kill for lack of memory."""
-        self._available = machine.available_memory()
-        self._oom_kills = machine.oom_kills()
+        self._memory = MemoryWatch()
         # A thread each, because taking a stack or asking NVML can be slow and must not delay a finding.
         loops = {
             "monitor": self._follow,
@@ -99,7 +97,7 @@ class Monitor:
             elif time.monotonic() - measured >= (10 * _IDLE_TICK if idle else _BUSY_TICK):
                 measured = time.monotonic()
                 with self._session.guard("memory sampler"):
-                    self._measure_memory()
+                    self._memory.measure(self._workers.processes())
             self._workers.activity.clear()
             self._record_exits()
             self._refresh()
@@ -134,15 +132,6 @@ class Monitor:
         ):
             concluding.record(self._session)
 
-    def _measure_memory(self) -> None:
-        self._available = machine.available_memory()
-        for rank, process in self._workers.processes().items():
-            with suppress(psutil.Error):
-                if resident := process.memory_info().rss:
-                    first, last = self._memory.get(rank, (resident, 0))
-                    # A dying process shrinks, and the figure that matters is the one from before.
-                    self._memory[rank] = (first, max(resident, last * 9 // 10))
-
     def _record_exits(self) -> None:
         start_error = self._workers.start_error
         for rank, worker in enumerate(self._workers.ranks):
@@ -166,10 +155,8 @@ class Monitor:
             with suppress(OSError):
                 fault = self._session.folder.fault(exited.rank).read_text(errors="replace")
                 exited.stack = self._stack_taker().files.parse_fault(fault)
-        if exited.code == -signal.SIGKILL and exited.rank in self._memory:
-            before, after = self._oom_kills, machine.oom_kills()
-            kills = None if before is None or after is None else after - before
-            exited.memory = ev.Memory(*self._memory[exited.rank], self._available, kills)
+        if exited.code == -signal.SIGKILL:
+            exited.memory = self._memory.at_death_of(exited.rank)
 
     # The ranks that others wait for
 

@@ -87,7 +87,7 @@ class Context:
     def call(self, hook: Callable[Concatenate["Probe", P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Call a hook, such as `Probe.on_forward`, on each probe that defines it. Returns the answers."""
         answers = []
-        for probe, method in self.listeners(hook):
+        for probe, method in self._listeners.get(hook) or self.listeners(hook):
             try:
                 answers.append(method(probe, *args, **kwargs))
             except Exception as error:
@@ -246,6 +246,18 @@ class Probe:
             return result
 
         self.patches.replace_function(owner, name, observed)
+
+    def after(self, owner: Any, name: str, callback: Callable[[Any], None]) -> None:
+        """Call `callback` with the instance whenever its method `name` has returned. It costs less than `observe`."""
+        original, hook = getattr(owner, name), self.guarded(callback)
+
+        @functools.wraps(original)
+        def followed(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(instance, *args, **kwargs)
+            hook(instance)
+            return result
+
+        self.patches.replace_function(owner, name, followed)
 
     def _resume(self, steps: Observation | None, outcome: Outcome) -> None:
         try:

@@ -9,12 +9,14 @@ import torch
 from torch import nn
 
 from distdebug.probes.tensors import device_name, dtype_name
+from distdebug.probes.weak import WeakIdMap
 from distdebug.probes.wrappers import plain_path, unwrapped, wrappers_in
 from distdebug.recording import events as ev
 
 _MOST_ITEMS = 256
 _DEEPEST = 4
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
+_forward_parameters = WeakIdMap[tuple[str, ...]]()
 
 
 class Item(NamedTuple):
@@ -44,6 +46,13 @@ def leaves(
         parts = ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
     for _, (step, part) in zip(range(most if depth < _DEEPEST else 0), parts, strict=False):
         yield from leaves(part, path + step, kinds, depth + 1, most)
+
+
+def tensors(value: Any, most: int = _MOST_ITEMS) -> list[Any]:
+    """List the tensors among the `leaves` of a value."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [tensor for _, tensor in leaves(value, "", (torch.Tensor,), most=most)]
 
 
 def of_model(model: Any, optimizers: Iterable[Any] = ()) -> Iterator[Item]:
@@ -77,19 +86,28 @@ def _unregistered(module: Any, prefix: str, registered: set[int]) -> Iterator[It
                 if id(found) not in known:
                     yield Item(path, "attribute", found)
             elif id(found) not in registered:
-                tensors = (*found.named_parameters(), *found.named_buffers())
-                yield from (Item(f"{path}.{inner}", "unregistered", tensor) for inner, tensor in tensors)
+                named = (*found.named_parameters(), *found.named_buffers())
+                yield from (Item(f"{path}.{inner}", "unregistered", tensor) for inner, tensor in named)
 
 
 def of_inputs(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Item]:
     """List the tensors among a call's arguments, under the names that the module's forward gives them."""
-    # inspect.getattr_static is too slow for every forward.
-    forward = next(vars(kind)["forward"] for kind in type(unwrapped(module)).__mro__ if "forward" in vars(kind))
-    code = inspect.unwrap(forward).__code__ if inspect.isfunction(forward) else None
-    names = code.co_varnames[1 : code.co_argcount] if code else ()
-    positional = {names[index] if index < len(names) else f"args[{index}]": arg for index, arg in enumerate(args)}
-    given = {**positional, **kwargs}.items()
-    return [Item(path, "input", it) for name, value in given for path, it in leaves(value, name, (torch.Tensor,))]
+    names, items = _parameter_names(type(unwrapped(module))), []
+    for name, value in (*zip(names, args, strict=False), *enumerate(args[len(names) :], len(names)), *kwargs.items()):
+        path = name if isinstance(name, str) else f"args[{name}]"
+        if isinstance(value, torch.Tensor):
+            items.append(Item(path, "input", value))
+        elif value is not None:
+            items += (Item(inner, "input", tensor) for inner, tensor in leaves(value, path, (torch.Tensor,)))
+    return items
+
+
+def _parameter_names(kind: type) -> tuple[str, ...]:
+    if (names := _forward_parameters.get(kind)) is None:
+        forward = inspect.getattr_static(kind, "forward")
+        code = inspect.unwrap(forward).__code__ if inspect.isfunction(forward) else None
+        names = _forward_parameters[kind] = code.co_varnames[1 : code.co_argcount] if code else ()
+    return names
 
 
 def layout(name: str, model: Any, inputs: Iterable[ev.Entry], optimizers: Iterable[Any]) -> ev.Layout:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from torch.utils.weak import WeakIdKeyDictionary
-
 from distdebug.probes.frames import is_self, variables
+from distdebug.probes.weak import WeakIdMap
 from distdebug.probes.wrappers import Wrapper, plain_path, unwrapped, wrappers_in
 from distdebug.recording.events import ROOT_UNIT
 from distdebug.recording.sources import SourceFiles
@@ -24,11 +23,10 @@ class Model:
 class Models:
     def __init__(self, files: SourceFiles) -> None:
         self._files = files
-        self._roots: Any = WeakIdKeyDictionary()
-        self._paths: Any = WeakIdKeyDictionary()
-        self._full_names: dict[int, tuple[weakref.ref[Any], str]] = {}
-        """By the modules' ids, which is quicker than a weak dictionary. It is read for every op of DTensor's."""
-        self.wrapped: Any = WeakIdKeyDictionary()
+        self._roots = WeakIdMap[tuple[type, Model]]()
+        self._paths = WeakIdMap[tuple[str, str]]()
+        self._full_names = WeakIdMap[str]()
+        self.wrapped = WeakIdMap[str]()
         """The modules that DDP has wrapped, called or not, each with the device that it was wrapped on."""
 
     def register(self, module: Any, frames: list[FrameType]) -> Model:
@@ -55,14 +53,12 @@ class Models:
 
     def full_name(self, module: Any) -> str:
         """Return a module's model and its path without the wrappers, as `model.layers.0`, or else its class."""
-        if (known := self._full_names.get(id(module))) and known[0]() is module:
-            return known[1]
-        names = {key: known for key, known in self._full_names.items() if known[0]() is not None}
+        if name := self._full_names.get(module):
+            return name
         for root, model in sorted(self.called(), key=lambda pair: -sum(1 for _ in pair[0].modules())):
             for path, part in (("", root), *unwrapped(root).named_modules()):
-                names.setdefault(id(part), (weakref.ref(part), f"{model.name}.{plain_path(path)}".rstrip(".")))
-        self._full_names = names
-        return names.setdefault(id(module), (weakref.ref(module), type(module).__name__))[1]
+                self._full_names.setdefault(part, f"{model.name}.{plain_path(path)}".rstrip("."))
+        return self._full_names.setdefault(module, type(module).__name__)
 
     def name_of(self, module: Any, frames: list[FrameType]) -> str:
         """Return the user's innermost variable that holds a module, or else the name of its class."""

@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from types import FrameType
 
 from distdebug.probes.frames import main_frame, outwards, position, source_of
@@ -19,6 +20,7 @@ from distdebug.text.words import printable, shorten
 _BREAKPOINT = re.compile(r"^[^#\n]*\b(breakpoint|set_trace)\(", re.MULTILINE)
 _LARGEST_SOURCE = 500_000
 _LONGEST_MESSAGE = 8_000
+_CODE, _OFFSET = attrgetter("f_code"), attrgetter("f_lasti")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +49,8 @@ class Recorder:
         self.latest: ev.Event | None = None
         self._writer = writer
         self._ids = itertools.count(1)
-        self._sites: dict[tuple[int, ...], CallSite] = {}
+        self._sites: dict[int, CallSite] = {}
+        self._main = threading.main_thread().ident
         self._sources: set[str] = set()
         os.register_at_fork(after_in_child=lambda: setattr(self, "in_rank", False))
 
@@ -65,7 +68,8 @@ class Recorder:
 
     def site(self, frames: list[FrameType]) -> CallSite:
         """Return the site of a call, from its frames, innermost first."""
-        key = (*[id(frame.f_code) for frame in frames], *[frame.f_lasti for frame in frames])
+        # A 64-bit hash, because to compare the tuples would read a hundred objects that are in no CPU cache.
+        key = hash((*map(id, map(_CODE, frames)), *map(_OFFSET, frames)))
         site = self._sites.get(key)
         if site is None:
             site = CallSite(self.new_id(), tuple(frame.f_code for frame in frames))
@@ -93,7 +97,7 @@ class Recorder:
             frames.append(frame)
             frame = frame.f_back
         # On a GPU, backward runs in a thread of autograd's own, while the user's line waits in the main one.
-        if isinstance(threading.current_thread(), threading._DummyThread):
+        if threading.get_ident() != self._main and isinstance(threading.current_thread(), threading._DummyThread):
             frames += outwards(main_frame())
         return frames
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 HALVES = (torch.float16, torch.bfloat16)
-_FLOATS = (*HALVES, torch.float32, torch.float64)
+_FULL = (torch.float32, torch.float64)
 
 
 @contextmanager
@@ -25,11 +25,14 @@ def unobserved() -> Iterator[None]:
 
 def plain(tensor: Any) -> Any:
     """Return the local elements of a tensor, or None if there are none that can be read."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
-    if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return None
+    if type(tensor) is not torch.Tensor:
+        tensor = getattr(tensor, "_local_tensor", tensor)
+        if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
+            return None
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
     odd = tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized
-    if odd or torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch.nn.parameter.is_lazy(tensor):
+    if odd or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return None
     return tensor if tensor.numel() and tensor.untyped_storage().nbytes() else None
 
@@ -37,9 +40,12 @@ def plain(tensor: Any) -> Any:
 def total(tensor: Any) -> Any:
     """Return a scalar that is finite if all of a tensor's elements are."""
     tensor = plain(tensor)
-    if tensor is None or tensor.dtype not in _FLOATS:
-        return None
-    return tensor.sum(dtype=torch.float32 if tensor.dtype in HALVES else None)
+    return None if tensor is None else plain_total(tensor)
+
+
+def plain_total(tensor: Any) -> Any:
+    dtype = tensor.dtype
+    return tensor.sum(dtype=torch.float32) if dtype in HALVES else tensor.sum() if dtype in _FULL else None
 
 
 def is_capturing() -> bool:
@@ -59,7 +65,7 @@ def tensors_in(value: Any) -> list[Any]:
 
 
 def storage_id(tensor: Any) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
+    return torch._C._storage_id(tensor) if tensor.layout == torch.strided else 0
 
 
 @cache

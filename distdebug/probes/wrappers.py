@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
-from weakref import WeakKeyDictionary
+
+from distdebug.probes.weak import WeakIdMap
 
 
 class Managed(NamedTuple):
@@ -39,7 +40,7 @@ _WRAPPERS = {
     ("torch", "ActivationWrapper"): Wrapper(hidden="_checkpoint_wrapped_module"),
 }
 _NONE = Wrapper()
-_by_class: WeakKeyDictionary[type, Wrapper] = WeakKeyDictionary()
+_by_class = WeakIdMap[Wrapper]()
 
 
 def register(package: str, class_name: str, wrapper: Wrapper) -> None:

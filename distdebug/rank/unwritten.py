@@ -21,11 +21,7 @@ class RelayingWriter(EventWriter):
         with suppress(OSError):
             self._marker.unlink()
 
-    def write(self, event: Event) -> None:
-        if self.error is None:
-            super().write(event)
-            if self.error is None:
-                return
+    def on_unwritten(self, event: Event) -> None:
         if self._is_closed:  # the process is no longer this rank
             return
         if not self._is_marked:

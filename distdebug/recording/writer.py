@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
+from msgspec.json import encode
 
 from distdebug.recording import segments
 from distdebug.recording.events import Event, Notice
@@ -28,7 +28,7 @@ class EventWriter:
     def __init__(self, path: Path, limit: float = math.inf, rank: int = 0) -> None:
         """To stay within `limit` bytes, the writer goes on in `segments`, and has a thread summarize the old ones."""
         self.error: OSError | None = None
-        """Why a write last failed. The file lacks events from then on, even if later writes succeed."""
+        """Why a write failed. From then on, events go to `on_unwritten`, so that the file has no gap."""
         self._path, self._limit, self._rank = path, limit, rank
         self._segment = segments.parts_of(path).latest if path.exists() and path.stat().st_size else 0
         self._has_rotated = False
@@ -41,16 +41,20 @@ class EventWriter:
 
     def write(self, event: Event) -> None:
         try:
-            if (written := os.write(self._fd, line := msgspec.json.encode(event) + b"\n")) < len(line):
-                raise OSError("only a part of the event was written")
+            if self.error is None:
+                if (written := os.write(self._fd, line := encode(event) + b"\n")) < len(line):
+                    raise OSError("only a part of the event was written")
+                self._room -= written
+                if self._room < 0:
+                    self._rotate()
+                return
         except OSError as error:  # a full disk must not stop the job
             self.error = OSError(*error.args)  # a copy, since its traceback would keep the job's tensors alive
-        except UnicodeEncodeError:
-            pass  # nor must text that JSON cannot hold
-        else:
-            self._room -= written
-            if self._room < 0:
-                self._rotate()
+        except UnicodeEncodeError:  # nor must text that JSON cannot hold
+            return
+        self.on_unwritten(event)
+
+    def on_unwritten(self, event: Event) -> None: ...
 
     def _rotate(self) -> None:
         if self._room >= 0:  # another thread is doing it

@@ -3,6 +3,7 @@
 import sys
 from functools import cache
 from itertools import islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,9 @@ import torch.distributed as dist
 from distdebug.probes.frames import outwards, variables
 from distdebug.probes.tensors import device_name, dtype_name, tensors_in
 from distdebug.recording.events import Shape
+
+_NUMBERS = ("root_rank", "dst", "src", "tag", "input_split_sizes", "output_split_sizes")
+_FORM, _SHAPE = attrgetter("shape", "dtype", "device"), attrgetter("shape")
 
 
 class Layout(NamedTuple):
@@ -66,33 +70,55 @@ class Arguments(NamedTuple):
     communicator: int = 0
 
 
-def read_arguments(layout: Layout, args: tuple[Any, ...], names: list[str], members: tuple[int, ...]) -> Arguments:
-    data, named = tensors_in(args[layout.data]), dict(zip(names, args, strict=False))
-    device = device_name(data[0].device) if data else "cpu"
-    if "barrier" in layout.op or not data:
-        return Arguments(layout.op, device)
-    expects: tuple[int, ...] = ()
-    if layout.op == "all_to_all" and layout.whole:
-        sizes = _split(args[1], named["input_split_sizes"], len(members))
-        expects = _split(args[0], named["output_split_sizes"], len(members))
-    else:
-        sizes = tuple([tensor.numel() for tensor in tensors_in(args[layout.agreed])])
-        if layout.whole:
-            sizes = tuple(total // len(members) for total in sizes) * len(members)
-        if layout.op == "all_to_all":
-            expects = tuple(tensor.numel() for tensor in args[0])
-    return Arguments(
-        layout.op,
-        device,
-        tuple([tuple(tensor.shape) for tensor in data]),
-        dtype_name(data[0].dtype),
-        sizes,
-        expects,
-        _global_rank(named.get("root_rank"), members),
-        _reduce_op(named["reduce_op"]) if "reduce_op" in named else "",
-        _global_rank(named.get("dst", named.get("src")), members),
-        named.get("tag", 0),
-    )
+class Operator:
+    """One of the operators in `LAYOUTS`."""
+
+    def __init__(self, name: str) -> None:
+        self.layout, self.overload = LAYOUTS[name], getattr(torch.ops.c10d, name).default
+        self._names = [argument.name for argument in self.overload._schema.arguments]
+        self.group_at = self._names.index("process_group")
+        self._reduce_at = self._names.index("reduce_op") if "reduce_op" in self._names else None
+        self._numbers_at = [at for at, name in enumerate(self._names) if name in _NUMBERS]
+
+    def key(self, args: tuple[Any, ...]) -> tuple[object, ...]:
+        """Return all that `read` depends on, in a fraction of its time."""
+        key: list[object] = [self, *map(_FORM, tensors_in(args[self.layout.data]))]
+        if self.layout.data:  # the outputs come first
+            key += map(_SHAPE, tensors_in(args[0]))
+        if self._reduce_at is not None:
+            key.append(_reduce_op(args[self._reduce_at]))
+        for at in self._numbers_at:
+            key.append(tuple(args[at]) if type(args[at]) is list else args[at])
+        return tuple(key)
+
+    def read(self, args: tuple[Any, ...], members: tuple[int, ...]) -> Arguments:
+        layout = self.layout
+        data, named = tensors_in(args[layout.data]), dict(zip(self._names, args, strict=False))
+        device = device_name(data[0].device) if data else "cpu"
+        if "barrier" in layout.op or not data:
+            return Arguments(layout.op, device)
+        expects: tuple[int, ...] = ()
+        if layout.op == "all_to_all" and layout.whole:
+            sizes = _split(args[1], named["input_split_sizes"], len(members))
+            expects = _split(args[0], named["output_split_sizes"], len(members))
+        else:
+            sizes = tuple(tensor.numel() for tensor in tensors_in(args[layout.agreed]))
+            if layout.whole:
+                sizes = tuple(total // len(members) for total in sizes) * len(members)
+            if layout.op == "all_to_all":
+                expects = tuple(tensor.numel() for tensor in args[0])
+        return Arguments(
+            layout.op,
+            device,
+            tuple(tuple(tensor.shape) for tensor in data),
+            dtype_name(data[0].dtype),
+            sizes,
+            expects,
+            _global_rank(named.get("root_rank"), members),
+            _reduce_op(named["reduce_op"]) if "reduce_op" in named else "",
+            _global_rank(named.get("dst", named.get("src")), members),
+            named.get("tag", 0),
+        )
 
 
 def _split(tensor: Any, rows: list[int], parts: int) -> tuple[int, ...]:
@@ -109,8 +135,8 @@ def _global_rank(index: int | None, members: tuple[int, ...]) -> int | None:
 
 def _reduce_op(boxed: Any) -> str:
     try:
-        return _reduce_name(boxed.op())
-    except AttributeError:
+        return _reduce_name(boxed._get_method("op")())
+    except RuntimeError:
         # An older torch does not show it to a kernel, but torch.distributed's function still has it. DDP sums.
         callers = (f for f in islice(outwards(sys._getframe()), 12) if f.f_code.co_filename.endswith("_c10d.py"))
         options: Any = next((variables(frame).get("opts") for frame in callers), None)

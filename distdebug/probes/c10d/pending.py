@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -43,7 +42,7 @@ class PendingOps:
         self._signatures = context.get(SharedSignatures)
         self._by_key: dict[int, list[PendingOp]] = {}
         self.lock = threading.RLock()
-        self.channels: dict[str, OrderedDict[int, PendingOp]] = {}
+        self.channels: dict[str, dict[int, PendingOp]] = {}
         """The ops of each channel that has any, oldest first."""
         self.latest = 0
         self.blocks: dict[int, Block] = {}
@@ -58,7 +57,7 @@ class PendingOps:
         posted = self._signatures.post(terms, seq)
         self._recorder.write(ev.Issued(op.id, call.id, seq, key, handling))
         with self.lock:
-            self.channels.setdefault(channel, OrderedDict())[op.id] = op
+            self.channels.setdefault(channel, {})[op.id] = op
         self.latest = op.id
         self.issuing_threads.add(threading.get_ident())
         return op, self._signatures.conflict(posted)
@@ -99,8 +98,9 @@ class PendingOps:
         """Let go of an op's Work, which holds its tensors."""
         with self.lock:
             for key in op.keys:
-                self._by_key[key].remove(op)
-                if not self._by_key[key]:
+                if len(ops := self._by_key[key]) > 1:
+                    ops.remove(op)
+                else:
                     del self._by_key[key]
             op.keys, op.handles = [], []
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from operator import attrgetter
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -23,6 +24,7 @@ from distdebug.recording import events as ev
 
 # DDP waits in C++, below a frame in one of these files.
 _NATIVE_WAITS = ("torch/autograd/graph.py", "torch/nn/parallel/distributed.py", "torch/distributed/utils.py")
+_IS_ON_HOST = attrgetter("on_host")
 _ASLEEP_CPU = 0.002
 _LONGEST_POLL = 1.5
 """A loop counts as waiting until it has not asked for so many seconds, or for twice its last pause."""
@@ -60,8 +62,8 @@ class Waits(Probe):
         self.observe(dist.Work, "is_completed", self._poll)
         self.observe(torch._C.Future, "done", self._poll)
         # Functional collectives are waited for by an operator, which is observed through this attribute.
-        self._operator = torch.ops._c10d_functional.wait_tensor.default
-        self._redispatch = lambda keyset, tensor: self._operator.redispatch(keyset & BELOW_PROBE, tensor)
+        redispatch_boxed = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
+        self._redispatch = lambda keyset, tensor: redispatch_boxed(keyset & BELOW_PROBE, tensor)
         self.observe(self, "_redispatch", self._wait_tensor)
         library = torch.library.Library("_c10d_functional", "IMPL")
         self.patches.callback(library._destroy)
@@ -76,7 +78,7 @@ class Waits(Probe):
     def _blocking(self, ops: list[PendingOp], kind: ev.WaitKind) -> Observation:
         if not ops:
             return
-        backends = [] if all(op.on_host for op in ops) else backends_in(self.context)
+        backends = [] if all(map(_IS_ON_HOST, ops)) else backends_in(self.context)
         for backend in backends:
             backend.before_wait(ops)
         self._pending.block(ops, kind)

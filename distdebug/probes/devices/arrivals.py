@@ -44,7 +44,7 @@ class Arrivals(Probe):
         batch, _ = yield None
         if torch.cuda.is_initialized():
             origin = origins.here("made", self.recorder.files)
-            for _, tensor in inventory.leaves(batch, "", (torch.Tensor,), most=16):
+            for tensor in inventory.tensors(batch, most=16):
                 if tensor.is_cpu:  # one on a GPU was put there by the dataset, whose line says more
                     origins.mark(origins.storage(tensor), origin._replace(via="DataLoader"))
 

@@ -8,11 +8,11 @@ from types import ModuleType
 from typing import Any
 
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes import inventory
 from distdebug.probes.base import Context
 from distdebug.probes.frames import is_self, main_frame, outwards, variables
+from distdebug.probes.weak import WeakIdMap
 from distdebug.probes.wrappers import plain_path, unwrapped
 
 Named = tuple[str, Any]
@@ -23,7 +23,7 @@ _HISTORY = re.compile(r"_+|_\d+|_oh|Out")
 class ModelNames:
     def __init__(self, context: Context) -> None:
         self._files = context.recorder.files
-        self._seen: Any = WeakIdKeyDictionary()
+        self._seen = WeakIdMap[str]()
         """The modules that were called or moved, oldest first, each with the last name that was found for it."""
 
     def remember(self, module: Any, name: str = "") -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes import inventory, origins, suite
 from distdebug.probes.base import Context, Forward, Observation, Probe
@@ -18,6 +17,7 @@ from distdebug.probes.devices.model_names import ModelNames
 from distdebug.probes.inventory import Item
 from distdebug.probes.pauses import Pauses
 from distdebug.probes.training.parameters import Parameters
+from distdebug.probes.weak import WeakIdMap
 from distdebug.probes.wrappers import unwrapped
 from distdebug.recording import events as ev
 from distdebug.recording.layouts import problems, with_operands
@@ -39,11 +39,11 @@ class Placement(Probe):
         self._pauses = context.get(Pauses)
         self._names = context.get(ModelNames)
         self._nesting = _Nesting()
-        self._stepped: Any = WeakIdKeyDictionary()
-        self._inputs: Any = WeakIdKeyDictionary()
-        self._accepted: Any = WeakIdKeyDictionary()
+        self._stepped = WeakIdMap[bool]()
+        self._inputs = WeakIdMap[tuple[ev.Entry, ...]]()
+        self._accepted = WeakIdMap[list[str]]()
         """For each model, the devices of the inputs of its last forward that succeeded since anything moved."""
-        self._ran_on: Any = WeakIdKeyDictionary()
+        self._ran_on = WeakIdMap[dict[str, Any]]()
         """For each module of such a model, the devices of its own tensors then."""
         self._operands: tuple[ev.Entry, ...] = ()
         """The two tensors of this run's device error, with the misplaced one first."""

@@ -12,12 +12,12 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, dataloader
 from torch.utils.data._utils import signal_handling
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes.base import Context, Observation, Probe
 from distdebug.probes.frames import variables
 from distdebug.probes.pickling import find_unpicklable
 from distdebug.probes.training.steps import Steps
+from distdebug.probes.weak import WeakIdMap
 from distdebug.recording import events as ev
 from distdebug.recording.sources import in_worker
 from distdebug.recording.writer import open_for_append
@@ -32,7 +32,7 @@ class DataLoaders(Probe):
         super().__init__(context)
         self._steps = context.get(Steps)
         self._epochs = itertools.count(1)
-        self._samplers: Any = WeakIdKeyDictionary()
+        self._samplers = WeakIdMap[int]()
         self._fault_file = context.settings.folder.worker_fault(self.recorder.rank)
 
     def install(self) -> None:

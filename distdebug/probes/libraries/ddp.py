@@ -11,7 +11,6 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed.algorithms.join import Join
 from torch.nn.modules import module as nn_module
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes import wrappers
 from distdebug.probes.base import Context, Forward, Observation, Probe, Replication
@@ -20,6 +19,7 @@ from distdebug.probes.frames import outwards, variables
 from distdebug.probes.tensors import tensor_text
 from distdebug.probes.training.parameters import of_optimizer
 from distdebug.probes.training.steps import Steps
+from distdebug.probes.weak import WeakIdMap
 from distdebug.recording import events as ev
 
 _UNUSED = re.compile(r"Parameter indices which did not receive grad for rank \d+: ([\d ]+)")
@@ -65,10 +65,10 @@ class Ddp(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._groups = context.get(Groups)
-        self._ddps: Any = WeakIdKeyDictionary()
+        self._ddps = WeakIdMap[bool]()
         # Kept on the inner module and its parts, since a wrapper that the program never calls may be dropped.
-        self._wrappings: Any = WeakIdKeyDictionary()
-        self._parts: Any = WeakIdKeyDictionary()
+        self._wrappings = WeakIdMap[_Wrapping]()
+        self._parts = WeakIdMap[_Wrapping]()
         self._latest: weakref.ref[Any] | None = None
         self._syncing: set[_Wrapping] = set()
         """The models whose gradients the next backward should reduce."""

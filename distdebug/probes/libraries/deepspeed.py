@@ -4,10 +4,9 @@ import sys
 from collections import deque
 from typing import Any
 
-from torch.utils.weak import WeakIdKeyDictionary
-
 from distdebug.probes.base import Observation, Probe
 from distdebug.probes.tensors import in_backward
+from distdebug.probes.weak import WeakIdMap
 from distdebug.recording import events as ev
 from distdebug.recording.issuers import Caller
 
@@ -24,7 +23,7 @@ class ZeroStage3(Probe):
     )
 
     def install(self) -> None:
-        self._modules: Any = WeakIdKeyDictionary()
+        self._modules = WeakIdMap[list[Any]]()
         self.on_run_start(0)
         self.observe(sys.modules[self.module].DeepSpeedZeRoOffload, "pre_sub_module_forward_function", self._call)
 

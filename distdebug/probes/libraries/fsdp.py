@@ -12,10 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes.base import Context, Forward, Observation, Probe
 from distdebug.probes.c10d.callers import Callers, FindUnit
@@ -26,6 +24,7 @@ from distdebug.probes.frames import entries, user_variables, variables
 from distdebug.probes.patches import uncompiled
 from distdebug.probes.pauses import Pauses
 from distdebug.probes.tensors import in_backward
+from distdebug.probes.weak import WeakIdMap
 from distdebug.recording import events as ev
 
 # These set a unit's state, start its gather, and set the state back. That is no transition.
@@ -62,8 +61,8 @@ class _StateAttribute:
 
     @uncompiled
     def __set__(self, handle: Any, state: Any) -> None:
-        before = vars(handle).get(self._name)
-        vars(handle)[self._name] = state
+        fields = handle.__dict__
+        before, fields[self._name] = fields.get(self._name), state
         if before is not None and before is not state:
             self._around(handle, before, state)
 
@@ -77,9 +76,11 @@ class FsdpProbe(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._pauses = context.get(Pauses)
-        self._units: WeakKeyDictionary[Any, _Unit] = WeakKeyDictionary()
-        self._owners: Any = WeakIdKeyDictionary()
-        self._announced: Any = WeakIdKeyDictionary()
+        self._units = WeakIdMap[_Unit]()
+        self._spoken_for = WeakIdMap[bool]()
+        """The handles for whose unit another handle speaks."""
+        self._owners = WeakIdMap[_Unit]()
+        self._announced = WeakIdMap[bool]()
         self._run = self._transitions = 0
         self._peers_keep_up = True
         self._fields: dict[type, str] = {}
@@ -106,16 +107,19 @@ class FsdpProbe(Probe):
         self._fields = states
         for kind, attribute in states.items():
             self.patches.replace(kind, attribute, _StateAttribute(attribute, self.guarded(self._state_changed)))
-        self.observe(owner, gather, self._gather_or_free)
-        self.observe(owner, free, self._gather_or_free)
+        self.after(owner, gather, self._gather_or_free)
+        self.after(owner, free, self._gather_or_free)
         self.context.get(Callers).unit_frames.update(self.unit_frames)
 
     def on_run_start(self, run: int) -> None:
         self._run, self._transitions = run, 0
 
     def _unit(self, handle: Any) -> _Unit | None:
-        if (unit := self._units.get(handle)) or (module := self.module_of(handle)) is None:
+        if (unit := self._units.get(handle)) or handle in self._spoken_for:
             return unit
+        if (module := self.module_of(handle)) is None:
+            self._spoken_for[handle] = True
+            return None
         if not self.context.models.place_of(module)[0] and self._announce_uncalled(module):
             return self._unit(handle)
         shards = list(self.shards_of(handle))
@@ -167,9 +171,8 @@ class FsdpProbe(Probe):
         self._peers_keep_up = pauses.order.goal != "divergence" or shared.is_complete(posted)
         return shared.conflict(posted)
 
-    def _gather_or_free(self, handle: Any, *_args: Any, **_kwargs: Any) -> Observation:
-        _, error = yield None
-        if error is None and (unit := self._unit(handle)) and self.is_unsharded(handle) != unit.unsharded:
+    def _gather_or_free(self, handle: Any) -> None:
+        if (unit := self._unit(handle)) and self.is_unsharded(handle) != unit.unsharded:
             unit.unsharded = not unit.unsharded
             self.recorder.write(ev.UnitAction(unit.event.id, "gather" if unit.unsharded else "free"))
             if self._pauses.is_stepped and unit.unsharded and not unit.prefetching:

@@ -3,10 +3,9 @@
 import sys
 from typing import Any
 
-from torch.utils.weak import WeakIdKeyDictionary
-
 from distdebug.probes.base import Observation, Probe
 from distdebug.probes.c10d.callers import Callers, Request
+from distdebug.probes.weak import WeakIdMap
 from distdebug.recording.events import Issuer, Role
 from distdebug.recording.issuers import Caller
 from distdebug.text.words import printable, shorten
@@ -17,7 +16,7 @@ class Lightning(Probe):
     module = "lightning.pytorch.trainer.connectors.logger_connector.result"
 
     def install(self) -> None:
-        self._requests: Any = WeakIdKeyDictionary()
+        self._requests = WeakIdMap[Request]()
         # A metric is made by the first `self.log` of its name, so later calls cost nothing.
         self.observe(sys.modules[self.module]._ResultMetric, "__init__", self._made)
         pattern = rf"(^|/){self.module.replace('.', '/')}\.py:(compute|update)$"

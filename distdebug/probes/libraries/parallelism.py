@@ -10,14 +10,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes import inventory, origins
 from distdebug.probes.base import Context, Observation, Probe
 from distdebug.probes.expressions import Expression
 from distdebug.probes.frames import entries, user_variables, variables
 from distdebug.probes.tensors import dtype_name, tensor_text
+from distdebug.probes.weak import WeakIdMap
 from distdebug.recording import events as ev
+from distdebug.recording.sources import Position
 
 _RESHAPE = re.compile(r"shape '\[([-\d, ]+)\]' is invalid for input of size (\d+)")
 _UNFLATTEN = re.compile(r"Provided sizes \[([-\d, ]+)\] don't multiply up to the size of dim \S+ \((\d+)\)")
@@ -69,7 +70,7 @@ class ColumnSplits(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._layers: Any = WeakIdKeyDictionary()
+        self._layers = WeakIdMap[tuple[int, tuple[Position, ...]]]()
         """The layers that return only their own columns, each with the number of ranks and the plan's stack."""
 
     def install(self) -> None:
@@ -114,7 +115,7 @@ class RowSplits(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._layers: Any = WeakIdKeyDictionary()
+        self._layers = WeakIdMap[tuple[int, tuple[Position, ...]]]()
         """The layers that take only their own features, each with the number of ranks and the plan's stack."""
 
     def install(self) -> None:

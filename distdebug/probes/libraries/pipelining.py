@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from distdebug.probes import inventory
@@ -84,7 +83,7 @@ class Pipelining(Probe):
     def _step(self, schedule: Any, /, *args: Any, **_kwargs: Any) -> Observation:
         site, backward = self.recorder.here(), schedule._has_backward
         known = self._schedules.setdefault(schedule, _Schedule(site))
-        batch = tuple(tuple(tensor.shape) for _, tensor in inventory.leaves(args, "", (torch.Tensor,), most=8))
+        batch = tuple(tuple(tensor.shape) for tensor in inventory.tensors(args, most=8))
         if known.sized_for is None or known.sized_for[0] != backward:
             known.sized_for = backward, batch
         stages = _stages(schedule)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.utils.data import dataloader
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes import inventory
 from distdebug.probes.base import Context, Forward, Observation, Probe
@@ -20,6 +19,7 @@ from distdebug.probes.tensors import HALVES, in_backward, is_capturing, plain, u
 from distdebug.probes.training import inputs, training_state
 from distdebug.probes.training.readings import Readings
 from distdebug.probes.training.resumes import Resumes
+from distdebug.probes.weak import WeakIdMap
 from distdebug.recording import events as ev
 from distdebug.text.words import printable
 
@@ -59,7 +59,7 @@ class Fingerprints(Probe):
         self._steps: dict[int, int] = {}
         self._generators: dict[str, Any] = {}
         self._tables: dict[object, int] = {}
-        self._scalers: Any = WeakIdKeyDictionary()
+        self._scalers = WeakIdMap[None]()
 
     def install(self) -> None:
         self._resumes.on_checkpoint = self.guarded(self._after_checkpoint)
@@ -134,7 +134,7 @@ class Fingerprints(Probe):
         if not ((update := self._update) and update.running):
             return
         update.running, used, position = False, update.used, len(update.forwards) - 1
-        leaves = [each for _, each in inventory.leaves(output, "", (torch.Tensor,), most=_MOST_TENSORS)]
+        leaves = inventory.tensors(output, _MOST_TENSORS)
         update.event.half |= any(each.dtype in HALVES for each in leaves)
         self._checksum(_tensors_in(leaves), partial(setattr, update.forwards[-1], "output"))
         nodes = [each.grad_fn for each in leaves if each.grad_fn is not None]
@@ -263,8 +263,7 @@ class Fingerprints(Probe):
 
 
 def _tensors_in(value: Any) -> list[Any]:
-    tensors = (plain(each) for _, each in inventory.leaves(value, "", (torch.Tensor,), most=_MOST_TENSORS))
-    return [each for each in tensors if each is not None]
+    return [each for each in map(plain, inventory.tensors(value, _MOST_TENSORS)) if each is not None]
 
 
 def _settings(group: dict[str, Any]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Finds where a NaN or Inf began. It is recorded only if it reaches the weights, since a program may handle it."""
 
 import math
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -8,12 +9,12 @@ from typing import Any, Literal
 
 import torch
 from msgspec.structs import replace
-from torch.utils.weak import TensorWeakRef
+from torch.compiler import is_compiling
 
 from distdebug.probes import inventory
 from distdebug.probes.base import Context, Forward, Probe
 from distdebug.probes.microbatch import CurrentMicrobatch
-from distdebug.probes.tensors import in_backward, is_capturing, plain, tensors_in, total, unobserved
+from distdebug.probes.tensors import in_backward, is_capturing, plain, plain_total, tensors_in, total, unobserved
 from distdebug.probes.training.parameters import Parameters
 from distdebug.probes.training.readings import Readings
 from distdebug.probes.training.replicas import Replicas
@@ -24,15 +25,15 @@ from distdebug.text.words import unit_name
 _MOST_OUTPUTS = 4096
 _GRADIENT_SAMPLE = 4096
 """How many elements of each reduction are read. A NaN seldom stays in one: it fills rows, and all the layers before."""
-Reading = Callable[[], Any]
 
 
 @dataclass
 class _Trail:
     """What went through the forwards that a backward belongs to."""
 
-    inputs: deque[tuple[str, Reading]] = field(default_factory=lambda: deque(maxlen=64))
-    outputs: deque[tuple[int, Reading]] = field(default_factory=lambda: deque(maxlen=_MOST_OUTPUTS))
+    inputs: deque[tuple[str, Any]] = field(default_factory=lambda: deque(maxlen=64))
+    outputs: deque[tuple[int, Any]] = field(default_factory=lambda: deque(maxlen=_MOST_OUTPUTS))
+    """Each module's id, with the sum of its output or a weak reference to that."""
 
 
 class NonFinite(Probe):
@@ -61,22 +62,22 @@ class NonFinite(Probe):
     def on_forward(self, forward: Forward) -> None:
         if forward.step.grad and not self._found and not is_capturing():
             self._forward = forward.step.site
-            inputs = ((it.path, TensorWeakRef(it.tensor)) for it in forward.inputs if type(it.tensor) is torch.Tensor)
+            inputs = [(it.path, weakref.ref(it.tensor)) for it in forward.inputs if type(it.tensor) is torch.Tensor]
             self._trails[self._pipeline.running].inputs += inputs
 
     def on_inner_output(self, module: Any, output: Any) -> None:
         """A weak reference costs next to nothing, and autograd keeps most outputs alive until the backward."""
         if self._every_step:
-            self.on_output(module, output)
+            if not is_compiling():
+                self.on_output(module, output)
         elif type(output) is torch.Tensor and not self._found and torch.is_grad_enabled():
-            self._trails[self._pipeline.running].outputs.append((id(module), TensorWeakRef(output)))
+            self._trails[self._pipeline.running].outputs.append((id(module), weakref.ref(output)))
 
     def on_output(self, module: Any, output: Any) -> None:
         if not self._found and torch.is_grad_enabled() and not is_capturing():
             with unobserved():
-                sums = [total(tensor) for _, tensor in inventory.leaves(output, "", (torch.Tensor,), most=8)]
-            outputs = ((id(module), lambda each=each: each) for each in sums if each is not None)
-            self._trails[self._pipeline.running].outputs += outputs
+                sums = [(id(module), it) for it in map(total, inventory.tensors(output, most=8)) if it is not None]
+            self._trails[self._pipeline.running].outputs += sums
 
     def on_backward(self, losses: Any, site: int) -> None:
         if is_capturing():
@@ -91,8 +92,10 @@ class NonFinite(Probe):
         trail = self._trails.pop(forward, None) or _Trail()
         if not self._found:
             with unobserved():
-                sums = [total(loss) for _, loss in inventory.leaves(losses, "", (torch.Tensor,))]
-                received = list(map(self._sample, self._pipeline.received))
+                sums = list(map(total, inventory.tensors(losses)))
+                received = list(map(self._sample, map(plain, self._pipeline.received)))
+                if self._are_finite(sums + received):
+                    return
             self._watch(sums, lambda suspect: self._search_forward(suspect, trail), microbatch=forward)
             if received:
                 self._watch(received, where="gradient", microbatch=running)
@@ -101,19 +104,25 @@ class NonFinite(Probe):
         """Look at gradients on their way into a reduction, before other ranks' values are mixed in."""
         if not (self._reducing and call.reduce) or is_capturing():
             return
-        for tensor in (tensor for tensor in map(plain, tensors_in(tensors)) if tensor is not None):
-            self._moment = (self._moment[0], self._moment[1] + 1)
-            is_metric = call.is_direct and tensor.numel() <= 8
-            if not (self._found or self._suspect or is_metric):
-                with unobserved():
-                    sample = self._sample(tensor)
-                self._watch([sample], lambda suspect: self._search_gradients(suspect, call.unit), "gradient")
+        for tensor in tensors_in(tensors):
+            with unobserved():
+                if (gradient := plain(tensor)) is None:
+                    continue
+                self._moment = (self._moment[0], self._moment[1] + 1)
+                is_metric = call.is_direct and gradient.numel() <= 8
+                if self._found or self._suspect or is_metric or self._are_finite(sample := [self._sample(gradient)]):
+                    continue
+            self._watch(sample, lambda suspect: self._search_gradients(suspect, call.unit), "gradient")
+
+    def _are_finite(self, sums: list[Any]) -> bool:
+        """Whether that is known now. A GPU's answer has to be awaited with `_watch`."""
+        return self._readings.is_at_hand(sums) and all(it is None or math.isfinite(it.tolist()) for it in sums)
 
     def _sample(self, gradient: Any) -> Any:
-        if not gradient.is_contiguous():
+        if gradient is None or not gradient.is_contiguous():
             return None
         stride = 1 if self._every_step else gradient.numel() // _GRADIENT_SAMPLE | 1
-        return total(gradient.as_strided((gradient.numel() // stride,), (stride,)))
+        return plain_total(gradient.as_strided((gradient.numel() // stride,), (stride,)))
 
     def _watch(
         self,
@@ -146,9 +155,9 @@ class NonFinite(Probe):
             ]
         if found := _first(zip(self._parameters.names(weights), weights, strict=True)):
             return replace(suspect, where="weights", name=found[0], value=found[1], float16=_has_float16(weights))
-        if found := _first((name, read()) for name, read in trail.inputs):
+        if found := _first((name, _tensor(kept)) for name, kept in trail.inputs):
             return replace(suspect, where="input", name=found[0], value=found[1])
-        outputs = [(module, read()) for module, read in trail.outputs]
+        outputs = [(module, _tensor(kept)) for module, kept in trail.outputs]
         if not outputs:
             return suspect
         if not any(_first([output]) for output in outputs if output[0] == outputs[-1][0]):
@@ -192,6 +201,14 @@ class NonFinite(Probe):
         with unobserved():
             sums = list(map(total, weights))
         self._readings.scalars(sums, receive)
+
+
+def _tensor(kept: Any) -> Any:
+    if not isinstance(kept, weakref.ref):
+        return kept
+    if (tensor := kept()) is not None:
+        tensor._fix_weakref()  # as torch's TensorWeakRef does, which is slower to make
+    return tensor
 
 
 def _is_harm(summed: float) -> bool:

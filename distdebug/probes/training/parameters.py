@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch.nn.modules import module as nn_module
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes import inventory, origins
 from distdebug.probes.base import Context, Observation, Probe
 from distdebug.probes.frames import outwards, variables
+from distdebug.probes.weak import WeakIdMap
 from distdebug.probes.wrappers import plain_path, unwrapped
 
 _MOST_REPLACED = 4096
@@ -26,7 +26,7 @@ class Parameters(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.optimizers: Any = WeakIdKeyDictionary()
+        self.optimizers = WeakIdMap[origins.Origin]()
         """Every optimizer, with the `Origin` of its creation."""
         self.replaced: deque[int] = deque(maxlen=_MOST_REPLACED)
         """The ids of the parameters of layers that another layer was assigned over."""

@@ -29,7 +29,7 @@ class Readings(Probe):
     def scalars(self, scalars: Sequence[Any], receive: Receiver) -> None:
         """Pass the values of some scalar tensors to `receive`. None reads as 0."""
         with unobserved():
-            values = [0 if it is None else it.tolist() for it in scalars] if self._is_at_hand(scalars) else None
+            values = [0 if it is None else it.tolist() for it in scalars] if self.is_at_hand(scalars) else None
         if values is not None:
             receive(values)
             return
@@ -45,7 +45,7 @@ class Readings(Probe):
         """
         with unobserved():
             bits = [_bits(tensor) for tensor in tensors]
-            at_hand = self._is_at_hand(bits)
+            at_hand = self.is_at_hand(bits)
             values = [0 if it is None else it.sum(dtype=it.dtype).tolist() for it in bits if at_hand]
         if at_hand:
             receive(values)
@@ -61,7 +61,7 @@ class Readings(Probe):
 
         self._read([vector for vector, _ in sums], add_up)
 
-    def _is_at_hand(self, tensors: Sequence[Any]) -> bool:
+    def is_at_hand(self, tensors: Sequence[Any]) -> bool:
         """Whether these can be read at once, and without overtaking an earlier reading."""
         return not self._waiting and all(each is None or each.is_cpu for each in tensors)
 

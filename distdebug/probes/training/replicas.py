@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from msgspec.structs import replace
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes.base import Context, Forward, Probe, Replication
 from distdebug.probes.c10d.groups import Groups
@@ -19,6 +18,7 @@ from distdebug.probes.sharding import Axis, axes_in, axes_of, groups_of, spec_of
 from distdebug.probes.tensors import in_backward, is_capturing, plain, tensors_in
 from distdebug.probes.training.parameters import Parameters, of_optimizer
 from distdebug.probes.training.readings import Readings
+from distdebug.probes.weak import WeakIdMap
 from distdebug.recording import events as ev
 
 _MOST_EXTRA_CHECKS = 8
@@ -64,7 +64,7 @@ class Replicas(Probe):
     def on_run_start(self, run: int) -> None:
         self.steps = 0
         """The most steps that any optimizer has taken in this run."""
-        self._optimizers: Any = WeakIdKeyDictionary()
+        self._optimizers = WeakIdMap[_Optimizer]()
         self._lines: Counter[object] = Counter()
         self._by_hand: set[tuple[int, str]] = set()
         """The ids of parameters, each with a group in which the program reduces its gradient."""

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -26,6 +26,8 @@ from distdebug.text.words import printable, shorten
 class _Nesting(threading.local):
     outermost: int | None = None
     """The id of the module that the user's code called, while it runs."""
+    listeners: Sequence[tuple[Probe, Any]] = ()
+    """Those of `on_inner_output`, looked up once for each forward."""
     handling: BaseException | None = None
     backward = False
 
@@ -57,7 +59,7 @@ class Steps(Probe):
 
     def _module_hooks(self) -> tuple[Callable[..., None], Callable[..., None]]:
         """Make the hooks that run around every module. They do as little as can be for a submodule."""
-        nesting, context = self._nesting, self.context
+        nesting = self._nesting
         begin, end = self.guarded(self._before_forward), self.guarded(self._after_forward)
 
         def before(module: Any, args: Any) -> None:
@@ -69,12 +71,12 @@ class Steps(Probe):
                 return
             if outermost == id(module):
                 end(module, output)
-            elif not (self.off or is_compiling()):
-                for probe, method in context.listeners(Probe.on_inner_output):
-                    try:
-                        method(probe, module, output)
-                    except Exception as error:
-                        probe.turn_off(error)
+                return
+            for probe, method in nesting.listeners:
+                try:
+                    method(probe, module, output)
+                except Exception as error:
+                    probe.turn_off(error)
 
         return uncompiled(before), uncompiled(after)
 
@@ -99,6 +101,7 @@ class Steps(Probe):
         if not is_model or torch.jit.is_tracing():
             return
         self._nesting.outermost, self._nesting.handling = id(module), sys.exc_info()[1]
+        self._nesting.listeners = self.context.listeners(Probe.on_inner_output)
         frames = self.recorder.frames(sys._getframe(3))
         model = self.context.models.register(module, frames)
         site, no_sync = self.recorder.site(frames).id, model.wrapper.no_sync(model.wrapper_module())

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes.base import Context, Forward, Observation, Probe
 from distdebug.probes.tensors import is_capturing, plain, unobserved
+from distdebug.probes.weak import WeakIdMap
 from distdebug.probes.wrappers import plain_path, unwrapped
 from distdebug.recording import events as ev
 
@@ -32,10 +32,10 @@ class Uninitialised(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._flagged: Any = WeakIdKeyDictionary()
+        self._flagged = WeakIdMap[int]()
         """The site of each module's `to_empty`."""
         self._running: tuple[ev.Step, list[_Unwritten]] | None = None
-        self._checked: Any = WeakIdKeyDictionary()
+        self._checked = WeakIdMap[bool]()
 
     def install(self) -> None:
         self.observe(nn.Module, "to_empty", self._to_empty)
@@ -60,8 +60,9 @@ class Uninitialised(Probe):
         found = []
         with unobserved():
             for path, module in unwrapped(forward.module).named_modules():
-                site = self._flagged.pop(module, None)
-                for name, tensor in _own_tensors(module) if site is not None else ():
+                if (site := self._flagged.pop(module, None)) is None:
+                    continue
+                for name, tensor in _own_tensors(module):
                     if torch._C._is_cow_tensor(tensor):
                         tensor.untyped_storage().data_ptr()  # counts as a write, so the model runs without the flag
                         found.append(_Unwritten(plain_path(f"{path}.{name}"), site, module, name, _state(module, name)))

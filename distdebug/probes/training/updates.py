@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes.base import Context, Observation, Probe
 from distdebug.probes.tensors import is_capturing
 from distdebug.probes.training.parameters import Parameters, of_optimizer
 from distdebug.probes.training.readings import Readings
+from distdebug.probes.weak import WeakIdMap
 from distdebug.recording import events as ev
 
 _SAMPLED_PARAMETERS = 4
@@ -43,7 +43,7 @@ class Updates(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._watches: Any = WeakIdKeyDictionary()
+        self._watches = WeakIdMap[_Watch]()
         self._watching = self._scaled = False
         self._backward = 0
         self._stepping: _Watch | None = None

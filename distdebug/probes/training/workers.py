@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distdebug.probes.base import Context, Probe
 from distdebug.probes.tensors import plain
 from distdebug.probes.training.inputs import checksum
 from distdebug.probes.training.readings import Readings
+from distdebug.probes.weak import WeakIdMap
 from distdebug.recording import events as ev
 
 _ROUNDS = 2
@@ -24,7 +24,7 @@ class Workers(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._checksums: Any = WeakIdKeyDictionary()
+        self._checksums = WeakIdMap[dict[int, object]]()
         """By dataset, then by the batch's place in its pass."""
 
     def on_run_start(self, run: int) -> None:

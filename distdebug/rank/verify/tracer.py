@@ -131,8 +131,8 @@ class Tracer(Probe):
         if self._first_model == id(forward.module):
             self._note_draws("forward" if len(self.step.inputs) > len(self.step.losses) else "inputs")
             self.mark("forward")
-            tensors = inventory.leaves((forward.args, forward.kwargs), "", (torch.Tensor,))
-            self.step.inputs.append([_sums(it) for _, tensor in tensors if (it := plain(local(tensor))) is not None])
+            tensors = inventory.tensors((forward.args, forward.kwargs))
+            self.step.inputs.append([_sums(it) for tensor in tensors if (it := plain(local(tensor))) is not None])
 
     def on_output(self, module: Any, output: Any) -> None:
         self.step.low_precision |= getattr(output, "dtype", None) in HALVES
