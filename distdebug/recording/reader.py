@@ -11,6 +11,7 @@ from pathlib import Path
 
 from distdebug.errors import UsageError
 from distdebug.recording import clocks, damage, endings, exit_status, migrations, segments, trimming
+from distdebug.recording.applying import apply, take_ops
 from distdebug.recording.decoding import Batch, Record
 from distdebug.recording.events import Closed, Configured, Event, Interrupted, RunStarted
 from distdebug.recording.folder import Folder
@@ -145,11 +146,11 @@ class Reader:
         with suppress(OSError), closing(EventWriter(self.folder.journal, self.journal_limit)) as writer:
             writer.write(event)
         self._journal.skip()
-        self.recording.apply(None, event)
+        apply(self.recording, None, event)
 
     def restore(self, rank: int, event: Event) -> None:
         """Add an event that a rank could not write to disk, and sent to the launcher instead."""
-        self.recording.apply(rank, event)
+        apply(self.recording, rank, event)
 
     def _read_in_time_order(self, tails: list[Tail]) -> None:
         for tail, event in heapq.merge(*map(_stream, tails), key=lambda pair: getattr(pair[1], "t", 0)):
@@ -164,7 +165,7 @@ class Reader:
             self.on_run_end()
         if self.recording.run.run == self.shown_run > 0 and not self._is_past_end:
             self._is_past_end = True
-            self.recording.apply(None, Closed(t=t))
+            apply(self.recording, None, Closed(t=t))
 
     def _read_in_turns(self, tails: list[Tail]) -> None:
         """With no launcher, one rank's events never depend on another's, and sorting millions would be slow."""
@@ -176,14 +177,14 @@ class Reader:
                     continue
                 if tail.rank is not None and (offset := self.recording.ranks[tail.rank].clock):
                     clocks.shift(_events(batch), -offset)
-                self._apply(tail, batch if tail.rank is None else self.recording.take_ops(tail.rank, batch))
+                self._apply(tail, batch if tail.rank is None else take_ops(self.recording, tail.rank, batch))
 
     def _apply(self, tail: Tail, batch: Iterable[Record]) -> None:
-        apply, rank = self.recording.apply, tail.rank
+        recording, rank = self.recording, tail.rank
         for event in batch:
             try:
                 if isinstance(event, Event):
-                    apply(rank, event)
+                    apply(recording, rank, event)
                 elif event is None:
                     raise LookupError("it is not a record")
                 else:
@@ -204,7 +205,7 @@ class Reader:
                 nodes.add(rank.started.node)
                 for event in (event for batch in islice(tail.batches(), 16) for event in _events(batch)):
                     with suppress(LookupError):
-                        sample.apply(rank.number, event)
+                        apply(sample, rank.number, event)
         offsets, self._aligned = clocks.offsets(sample)
         if offsets != [rank.clock for rank in self.recording.ranks]:
             self._start_again()

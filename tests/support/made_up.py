@@ -11,6 +11,7 @@ from pathlib import Path
 from distdebug.diagnose import assess
 from distdebug.recording import attempts
 from distdebug.recording import events as ev
+from distdebug.recording.applying import apply
 from distdebug.recording.folder import FORMAT, Folder, Manifest, node_id
 from distdebug.recording.logs import STAMP, Log
 from distdebug.recording.model import Recording
@@ -43,7 +44,7 @@ class MadeUpJob:
 
     def add(self, rank, event, t=None):
         event.t = self.now if t is None else t
-        self.recording.apply(rank, event)
+        apply(self.recording, rank, event)
 
     def site(self, rank, line):
         """Return the id of a stack that ends on this line of train.py."""
