@@ -1,7 +1,6 @@
 """Takes the fingerprints that `diff` compares, of the updates that `Resumes` chooses."""
 
 import math
-import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -14,9 +13,8 @@ from torch.utils.data import dataloader
 from distdebug.probes import inventory
 from distdebug.probes.base import Context, Forward, Observation, Probe
 from distdebug.probes.c10d.shared_signatures import digest
-from distdebug.probes.frames import outwards
 from distdebug.probes.tensors import HALVES, in_backward, is_capturing, plain, unobserved
-from distdebug.probes.training import inputs, training_state
+from distdebug.probes.training import inputs, optimizer_calls, training_state
 from distdebug.probes.training.readings import Readings
 from distdebug.probes.training.resumes import Resumes
 from distdebug.probes.weak import WeakIdMap
@@ -161,14 +159,13 @@ class Fingerprints(Probe):
             self._update.event.generators = training_state.generator_states(self._generators)
 
     def on_optimizer_start(self, optimizer: Any) -> None:
-        if self._stepping is not None and _callers("optim/optimizer.py", "wrapper") > 1:
+        if self._stepping is not None and len(optimizer_calls.stepping()) > 1:
             self._depth += 1
             if self._update and self._update.held:  # ZeRO keeps its state in an inner optimizer
                 self._read_state(self._update, optimizer)
             return
         self._stepping = None
-        # get_state_dict makes an optimizer create its state by a step of no effect.
-        if in_backward() or (not self._backwards and _callers("checkpoint/state_dict.py", "_init_optim_state")):
+        if in_backward() or (not self._backwards and optimizer_calls.is_making_state()):
             return
         self._stepping, self._depth = id(optimizer), 1
         if id(optimizer) not in self._steps:
@@ -272,8 +269,3 @@ def _settings(group: dict[str, Any]) -> dict[str, str]:
 
     options = {key: tuple(it) if type(it) is list else it for key, it in group.items() if key not in _NO_SETTINGS}
     return {str(key): str(it) for key, it in options.items() if is_plain(it if type(it) is tuple else [it])}
-
-
-def _callers(file: str, function: str) -> int:
-    codes = (frame.f_code for frame in outwards(sys._getframe(1)))
-    return sum(code.co_name == function and code.co_filename.endswith(file) for code in codes)

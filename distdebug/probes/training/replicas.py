@@ -1,6 +1,5 @@
 """Takes checksums of an optimizer's parameters around its steps, and notices one that steps the wrong parameters."""
 
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -13,9 +12,9 @@ from msgspec.structs import replace
 
 from distdebug.probes.base import Context, Forward, Probe, Replication
 from distdebug.probes.c10d.groups import Groups
-from distdebug.probes.frames import outwards
 from distdebug.probes.sharding import Axis, axes_in, axes_of, groups_of, spec_of
 from distdebug.probes.tensors import in_backward, is_capturing, plain, tensors_in
+from distdebug.probes.training import optimizer_calls
 from distdebug.probes.training.parameters import Parameters, of_optimizer
 from distdebug.probes.training.readings import Readings
 from distdebug.probes.weak import WeakIdMap
@@ -76,7 +75,7 @@ class Replicas(Probe):
     def on_forward(self, forward: Forward) -> None:
         # After join() the ranks have taken different numbers of steps, which cannot be lined up.
         self._joined |= forward.step.join
-        if self._stepping is not None and not _in_optimizer():  # its step raised
+        if self._stepping is not None and not optimizer_calls.stepping():  # its step raised
             self._stepping = self._checked = None
 
     def on_backward(self, losses: Any, site: int) -> None:
@@ -230,7 +229,3 @@ def _rates(optimizer: Any) -> tuple[float, ...]:
 def _is_gradient(tensor: Any, parameter: Any) -> bool:
     gradient = plain(parameter.grad)
     return gradient is not None and (gradient.data_ptr(), gradient.numel()) == (tensor.data_ptr(), tensor.numel())
-
-
-def _in_optimizer() -> bool:
-    return any(frame.f_code.co_filename.endswith("optim/optimizer.py") for frame in outwards(sys._getframe(1)))

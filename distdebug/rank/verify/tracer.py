@@ -21,6 +21,7 @@ from distdebug.probes.frames import is_from_signal_handler, outwards, position
 from distdebug.probes.origins import storage
 from distdebug.probes.sharding import axes_in
 from distdebug.probes.tensors import HALVES, in_backward, plain, unobserved
+from distdebug.probes.training import optimizer_calls
 from distdebug.rank.verify import losses, randomness
 from distdebug.rank.verify.blobs import Blobs, CannotCompareError, digest, on_cpu, raw
 from distdebug.rank.verify.feeds import Feeds
@@ -36,8 +37,6 @@ _MOST_STEPS_EACH = 8
 """How many times an optimizer may step for each step of the slowest, as a GAN's critic does."""
 _EDITS = ("mul_", "div_", "clamp_", "__imul__", "__itruediv__")
 _LIBRARIES = {"transformers.trainer", "accelerate.scheduler"}
-_DUMMY_STEPPER = "torch.distributed.checkpoint.state_dict"
-"""Steps an optimizer on zeros, only to make its state."""
 
 
 class Tracer(Probe):
@@ -228,7 +227,7 @@ class Tracer(Probe):
     def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if self._stepping is not None or not self.recorder.active:  # ZeRO steps an inner optimizer
             return None
-        if _DUMMY_STEPPER in _calling_modules():
+        if optimizer_calls.is_making_state():
             return None
         if in_backward():
             self.turn_off(CannotCompareError("the optimizer steps inside the backward"))
@@ -265,7 +264,7 @@ class Tracer(Probe):
         return [(group, slot) for group, slot in slots if slot.tensor.requires_grad]
 
     def _after_optimizer(self, optimizer: Any, *_args: Any) -> None:
-        if self._stepping is not optimizer or _is_inside_step_of(optimizer):
+        if self._stepping is not optimizer or sum(it is optimizer for it in optimizer_calls.stepping()) > 1:
             return
         self.after_update(optimizer, [slot for _, slot in self._trained(optimizer)])
         self._counts[self.step.optimizer] += 1
@@ -310,12 +309,6 @@ class Tracer(Probe):
 
 def _calling_modules() -> set[str]:
     return {frame.f_globals.get("__name__", "") for frame in outwards(sys._getframe(1))}
-
-
-def _is_inside_step_of(optimizer: Any) -> bool:
-    """Whether a subclass's `step` has called that of its base class, which runs the hooks too."""
-    wrappers = (frame for frame in outwards(sys._getframe(1)) if frame.f_code.co_name == "wrapper")
-    return sum(frame.f_locals.get("self") is optimizer and "profile_name" in frame.f_locals for frame in wrappers) > 1
 
 
 def _is_tensor_parallel(axis: Any) -> bool:
