@@ -52,8 +52,12 @@ def _leaves(value: Any, path: str, axes: dict[int, list[Axis]], depth: int = 0) 
         _note_model(value, axes)
         model = unwrapped(value)
         parts = [(f".{plain_path(name)}", it) for name, it in (*model.named_parameters(), *model.named_buffers())]
+    elif isinstance(value, torch.optim.Optimizer) and isinstance(vars(value).get("optim"), torch.optim.Optimizer):
+        # ZeRO keeps a part of the state on each rank, and its `state_dict` raises until that has been gathered.
+        settings = torch.optim.Optimizer.state_dict(value)["param_groups"]
+        parts = [("['state']", Digest("state", skipped="sharded")), ("['param_groups']", settings)]
     elif isinstance(value, torch.optim.Optimizer):
-        # After a load, ZeroRedundancyOptimizer has None for the parameters of other ranks.
+        # After a load, a ZeRO optimizer in a library's wrapper has None for the parameters of other ranks.
         for parameter, state in [each for each in list(value.state.items()) if each[1]]:
             alike = (it for it in state.values() if isinstance(it, torch.Tensor) and it.shape == parameter.shape)
             axes |= dict.fromkeys(map(id, alike), axes.get(id(parameter), []))
@@ -62,7 +66,7 @@ def _leaves(value: Any, path: str, axes: dict[int, list[Axis]], depth: int = 0) 
         parts = [(f"[{safe_repr(key, 200)}]", item) for key, item in list(value.items())]
     elif isinstance(value, (list, tuple)):
         parts = [(f"[{index}]", item) for index, item in enumerate(value[: _MOST_ITEMS + 1])]
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+    elif dataclasses.is_dataclass(value) and not isinstance(value, (type, Digest)):
         parts = [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     elif type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "biufc":
         value = torch.tensor(value.copy())
@@ -76,6 +80,8 @@ def _leaves(value: Any, path: str, axes: dict[int, list[Axis]], depth: int = 0) 
 
 
 def _digest(leaf: Any, most: int, axes: list[Axis] | None) -> Digest:
+    if isinstance(leaf, Digest):
+        return leaf
     if isinstance(leaf, _SCALARS):
         return Digest(safe_repr(leaf, 60), zlib.crc32(repr(leaf).encode()))
     if not isinstance(leaf, torch.Tensor) or leaf.is_nested or torch.nn.parameter.is_lazy(leaf):

@@ -209,7 +209,7 @@ class Digest:
     whole: bool = True
     part: tuple[int, ...] = ()
     """Equal on the ranks that hold the same shard. Empty for a tensor that is whole."""
-    skipped: Literal["", "partial", "unreadable"] = ""
+    skipped: Literal["", "sharded", "partial", "unreadable"] = ""
 
 
 @dataclass(frozen=True)

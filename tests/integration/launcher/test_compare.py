@@ -53,4 +53,7 @@ def test_compare_after_zero_has_loaded_its_state(cells):
         None in zero.state.values()
     """
     assert ok(job.run(textwrap.dedent(code))) == {0: True, 1: True}
-    assert "one rank only" in str(job.compare("zero", ranks=1))  # the one that holds the consolidated state
+    comparison = str(job.compare("zero"))
+    assert "the ranks agree" in comparison and "Sharded, and so not compared" in comparison
+    job.run("zero.param_groups[0]['lr'] = 1", ranks=1)
+    assert [each.name for each in job.compare("zero")] == ["['param_groups'][0]['lr']"]
