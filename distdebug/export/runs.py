@@ -49,7 +49,10 @@ def all_in(folder: Folder) -> list[Run]:
     reader.shown_run, reader.on_run_end = 0, look
     reader.poll()
     look()
-    return list(runs.values())
+    # A watched command's first run gives way to another, without ending, once its ranks have been counted.
+    return [
+        run for run in runs.values() if run.verdict.status != "running" or run.communicated or run.number == max(runs)
+    ]
 
 
 def seconds_of(recording: Recording) -> float:

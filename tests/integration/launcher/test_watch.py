@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shlex
 import signal
 import socket
 import stat
@@ -16,7 +17,9 @@ from helpers import GLOO, PRELUDE, SUM, check, eventually, is_gone, ok, printed
 from watched import FORK, environment, torchrun, watch, watch_program, write
 
 import distdebug
+from distdebug.export import runs
 from distdebug.rank.claims import Claim
+from distdebug.recording.folder import Folder
 from distdebug.widgets.dashboard import Dashboard
 
 slow = pytest.mark.slow
@@ -243,6 +246,14 @@ def test_a_rank_that_a_shell_saw_killed():
     write("init(rank); rank and os.kill(os.getpid(), 9); dist.barrier()", "main(int(sys.argv[1]))")
     report = watch(["sh", "-c", "python train.py 0 & python train.py 1; wait"]).wait()
     assert (report.status, report.findings[0].ranks) == ("failed", [1]) and "SIGKILL" in str(report), report
+
+
+@slow
+def test_an_export_lists_no_run_from_before_the_ranks_were_counted():
+    write(SKIPS, "main(int(os.environ['RANK']))")
+    job = watch(["sh", "-c", shlex.join(torchrun("train.py"))])
+    assert job.wait().status == "hung"
+    assert [run.verdict.status for run in runs.all_in(Folder(job.path))] == ["hung"]
 
 
 @slow
