@@ -115,7 +115,7 @@ class Probe:
     """One observer. A subclass in any file under `probes/` is found and installed, and is listed nowhere else.
 
     A probe must not change the job's results or keep its tensors alive. If its code raises, in a hook, in `install`
-    or in anything given to `observe` or `guarded`, the probe is turned off with a note and the job goes on.
+    or in anything given to `observe`, `bracket` or `guarded`, the probe is turned off with a note and the job goes on.
     """
 
     name: ClassVar[str] = ""
@@ -247,17 +247,33 @@ class Probe:
 
         self.patches.replace_function(owner, name, observed)
 
-    def after(self, owner: Any, name: str, callback: Callable[[Any], None]) -> None:
-        """Call `callback` with the instance whenever its method `name` has returned. It costs less than `observe`."""
-        original, hook = getattr(owner, name), self.guarded(callback)
+    def bracket(self, owner: Any, name: str, begin: Callable[..., T | None], end: Callable[[T, bool], None]) -> None:
+        """Like `observe`, for functions that run so often that a generator costs too much.
+
+        `begin` is given the call's arguments. Unless it returns None, `end` is given that, and whether the call raised.
+        """
+        original, recorder = getattr(owner, name), self.recorder
 
         @functools.wraps(original)
-        def followed(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = original(instance, *args, **kwargs)
-            hook(instance)
+        def bracketed(*args: Any, **kwargs: Any) -> Any:
+            token, failed = None, True
+            if not (is_compiling() or self.off) and recorder.in_rank and not recorder.thread.inspecting:
+                try:
+                    token = begin(*args, **kwargs)
+                except Exception as error:
+                    self.turn_off(error)
+            if token is None:
+                return original(*args, **kwargs)
+            try:
+                result, failed = original(*args, **kwargs), False
+            finally:
+                try:
+                    end(token, failed)
+                except Exception as error:
+                    self.turn_off(error)
             return result
 
-        self.patches.replace_function(owner, name, followed)
+        self.patches.replace_function(owner, name, bracketed)
 
     def _resume(self, steps: Observation | None, outcome: Outcome) -> None:
         try:

@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 from types import FrameType
@@ -48,7 +48,7 @@ class Recorder:
         """Whether any of the user's source that has been on a stack calls `breakpoint()`."""
         self.latest: ev.Event | None = None
         self._writer = writer
-        self._ids = itertools.count(1)
+        self.new_id: Callable[[], int] = itertools.count(1).__next__
         self._sites: dict[int, CallSite] = {}
         self._main = threading.main_thread().ident
         self._sources: set[str] = set()
@@ -57,9 +57,6 @@ class Recorder:
     @property
     def active(self) -> bool:
         return self.in_rank and not self.thread.inspecting
-
-    def new_id(self) -> int:
-        return next(self._ids)
 
     def write(self, event: ev.Event) -> None:
         if self.in_rank:

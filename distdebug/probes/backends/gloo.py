@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from distdebug.probes.c10d.backend import Backend, LiveGroup
+from distdebug.recording import events as ev
 
 _UNUSED_TAG = 0x7D15_DEB6
 
@@ -19,6 +20,9 @@ class Gloo(Backend):
 
     def connects_on_creation(self, arguments: dict[str, Any]) -> bool:
         return os.environ.get("TORCH_GLOO_LAZY_INIT") != "1"
+
+    def may_block(self, call: ev.Call) -> bool:
+        return call.op == "monitored_barrier" or not self.connects_on_creation({})
 
     def free_waits(self, backends: list[Any]) -> None:
         # gloo ignores abort(), destroy_process_group() and signals, but a timeout closes its sockets.

@@ -1,7 +1,6 @@
 """Reads the arguments of torch's c10d operators into the fields of a `Call`."""
 
 import sys
-from functools import cache
 from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from distdebug.probes.tensors import device_name, dtype_name, tensors_in
 from distdebug.recording.events import Shape
 
 _NUMBERS = ("root_rank", "dst", "src", "tag", "input_split_sizes", "output_split_sizes")
+_REDUCE_NAMES = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _FORM, _SHAPE = attrgetter("shape", "dtype", "device"), attrgetter("shape")
 
 
@@ -135,14 +135,9 @@ def _global_rank(index: int | None, members: tuple[int, ...]) -> int | None:
 
 def _reduce_op(boxed: Any) -> str:
     try:
-        return _reduce_name(boxed._get_method("op")())
+        return _REDUCE_NAMES[boxed._get_method("op")()]
     except RuntimeError:
         # An older torch does not show it to a kernel, but torch.distributed's function still has it. DDP sums.
         callers = (f for f in islice(outwards(sys._getframe()), 12) if f.f_code.co_filename.endswith("_c10d.py"))
         options: Any = next((variables(frame).get("opts") for frame in callers), None)
         return options.reduceOp.op.name if hasattr(options, "reduceOp") else "SUM"
-
-
-@cache
-def _reduce_name(code: int) -> str:
-    return dist.ReduceOp.RedOpType(code).name

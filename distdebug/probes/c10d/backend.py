@@ -76,6 +76,10 @@ class Backend(Probe):
         """Return an op's arguments as this backend takes them."""
         return arguments
 
+    def may_block(self, call: ev.Call) -> bool:
+        """Whether issuing an op can take long. If not, `before_issue` is not called."""
+        return True
+
     def before_issue(self, group: LiveGroup, op: PendingOp) -> None:
         """An op has been recorded, and is about to be issued. This has to begin the thread's block."""
         self.pending.block([op], "soft")  # monitored_barrier runs to its timeout

@@ -42,6 +42,7 @@ class _Plan(NamedTuple):
     size: int | None
     """The bits of a transfer whose ends may differ in size."""
     backend: Backend
+    may_block: bool
 
 
 class Collectives(Probe):
@@ -77,7 +78,7 @@ class Collectives(Probe):
         self._pending.poll()
 
     def _kernel(self, operator: Operator) -> Callable[..., Any]:
-        at, recorder, pending = operator.group_at, self.recorder, self._pending
+        at, recorder, groups, pending = operator.group_at, self.recorder, self._groups, self._pending
         redispatch, unbox, meta = operator.overload._handle.redispatch_boxed, dist.ProcessGroup.unbox, DispatchKey.Meta
 
         def kernel(keyset: Any, *args: Any) -> Any:
@@ -87,11 +88,11 @@ class Collectives(Probe):
             try:
                 if recorder.in_rank and not keyset.has(meta):
                     handle = unbox(args[at])
-                    group = self._groups.find(handle) or self._groups.adopt(handle)
+                    group = groups.live.get(id(handle)) or groups.find(handle) or groups.adopt(handle)
                 if group is not None and group.replacement is not None:
                     args = (*args[:at], group.replacement.boxed(), *args[at + 1 :])
                 if group is not None and not self.off:
-                    op, backend = self._begin(group, operator, args)
+                    op, plan = self._begin(group, operator, args)
             except Exception as error:
                 self.turn_off(error)
             if op is None or group is None:
@@ -101,18 +102,21 @@ class Collectives(Probe):
                     self.refuse(group, op.call)
                 result = redispatch(keyset & BELOW_PROBE, *args)
             except BaseException:
-                pending.unblock(failed=True)
+                if plan.may_block:
+                    pending.unblock(failed=True)
+                pending.forget(op)
                 raise
             try:
-                pending.unblock(failed=False)
-                self._follow(op, group, backend, result, args[0])
+                if plan.may_block:
+                    pending.unblock(failed=False)
+                self._follow(op, group, plan.backend, result, args[0])
             except Exception as error:
                 self.turn_off(error)
             return result
 
         return uncompiled(kernel)
 
-    def _begin(self, group: LiveGroup, operator: Operator, args: tuple[Any, ...]) -> tuple[PendingOp, Backend]:
+    def _begin(self, group: LiveGroup, operator: Operator, args: tuple[Any, ...]) -> tuple[PendingOp, _Plan]:
         recorder, tensors, is_alone = self.recorder, args[operator.layout.data], group.batch is None
         if recorder.interrupted.is_set() and is_alone:
             raise KeyboardInterrupt
@@ -136,7 +140,7 @@ class Collectives(Probe):
                 self._plans.clear()
             arguments = operator.read(args, group.event.members)
             plan = self._plans[key] = self._plan(site.id, group, arguments, issuance, unit, module, microbatch)
-        call, channel, terms, size, backend = plan
+        call, channel, terms, size, backend, may_block = plan
         if self._pauses.is_stepped and self._pauses.wanted("collective") and is_alone:
             why = purpose(call)
             self._pauses.reach(
@@ -158,8 +162,9 @@ class Collectives(Probe):
         conflict = conflict and (size is None or not self._pending.fits(call, seq, terms, size))
         if conflict and is_alone:  # a batch cannot be abandoned halfway
             self._pending.hold(op)
-        backend.before_issue(group, op)
-        return op, backend
+        if may_block:
+            backend.before_issue(group, op)
+        return op, plan
 
     def _plan(
         self,
@@ -183,7 +188,8 @@ class Collectives(Probe):
         self.recorder.write(call)
         channel, terms = signatures.channel(call, rank), signatures.signature(call, rank, group.event).items()
         size = sum(signatures.bits(call)) if signatures.may_underfill(call, group.event) else None
-        return _Plan(call, channel, [(digest((channel, name)), digest(value)) for name, value in terms], size, backend)
+        digests = [(digest((channel, name)), digest(value)) for name, value in terms]
+        return _Plan(call, channel, digests, size, backend, backend.may_block(call))
 
     def _follow(self, op: PendingOp, group: LiveGroup, backend: Backend, result: Any, outputs: Any) -> None:
         boxed = result[-1] if type(result) is tuple else result

@@ -88,7 +88,7 @@ class PendingOps:
     def attach(self, op: PendingOp, handle: Any, *storages: int) -> None:
         """Let a wait for this Work or future, or for one of these storages, find the op."""
         with self.lock:
-            if self.has(op):
+            if op.id in self.channels.get(op.channel, ()):
                 op.handles.append(handle)
                 for key in (id(handle), *storages):
                     op.keys.append(key)

@@ -54,9 +54,9 @@ class Waits(Probe):
         self._polling: _Polling | None = None
 
     def install(self) -> None:
-        self.observe(dist.Work, "wait", self._wait)
+        self.bracket(dist.Work, "wait", self._wait, self._waited)
         self.observe(dist.Work, "get_future", self._get_future)
-        self.observe(torch._C.Future, "wait", self._wait)
+        self.bracket(torch._C.Future, "wait", self._wait, self._waited)
         self.observe(torch._C.Future, "then", self._chain)
         self.observe(torch._C, "_collect_all", self._chain)
         self.observe(dist.Work, "is_completed", self._poll)
@@ -64,31 +64,34 @@ class Waits(Probe):
         # Functional collectives are waited for by an operator, which is observed through this attribute.
         redispatch_boxed = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
         self._redispatch = lambda keyset, tensor: redispatch_boxed(keyset & BELOW_PROBE, tensor)
-        self.observe(self, "_redispatch", self._wait_tensor)
+        self.bracket(self, "_redispatch", self._wait_tensor, self._waited)
         library = torch.library.Library("_c10d_functional", "IMPL")
         self.patches.callback(library._destroy)
         library.impl("wait_tensor", uncompiled(self._redispatch), "BackendSelect", with_keyset=True)
 
-    def _wait(self, handle: Any, timeout: timedelta | None = None) -> Observation:
-        return self._blocking(self._pending.find(id(handle)), "soft" if timeout else "blocked")
+    def _wait(self, handle: Any, timeout: timedelta | None = None) -> list[PendingOp] | None:
+        return self._block(self._pending.find(id(handle)), "soft" if timeout else "blocked")
 
-    def _wait_tensor(self, _keyset: Any, tensor: Any) -> Observation:
-        return self._blocking(self._pending.find(storage_id(tensor)), "blocked")
+    def _wait_tensor(self, _keyset: Any, tensor: Any) -> list[PendingOp] | None:
+        return self._block(self._pending.find(storage_id(tensor)), "blocked")
 
-    def _blocking(self, ops: list[PendingOp], kind: ev.WaitKind) -> Observation:
+    def _block(self, ops: list[PendingOp], kind: ev.WaitKind) -> list[PendingOp] | None:
         if not ops:
-            return
-        backends = [] if all(map(_IS_ON_HOST, ops)) else backends_in(self.context)
-        for backend in backends:
-            backend.before_wait(ops)
+            return None
+        if not all(map(_IS_ON_HOST, ops)):
+            for backend in backends_in(self.context):
+                backend.before_wait(ops)
         self._pending.block(ops, kind)
-        _, error = yield None
-        since = self._pending.unblock(failed=error is not None)
+        return ops
+
+    def _waited(self, ops: list[PendingOp], failed: bool) -> None:
+        since = self._pending.unblock(failed=failed)
         for op in ops:
             if op.on_host or op.call.op == "barrier":  # otherwise the wait only ordered streams
                 self._pending.complete(op, since)
-        for backend in backends:
-            backend.after_wait(ops)
+        if not all(map(_IS_ON_HOST, ops)):
+            for backend in backends_in(self.context):
+                backend.after_wait(ops)
 
     def _get_future(self, work: Any) -> Observation:
         future, _ = yield None

@@ -107,8 +107,8 @@ class FsdpProbe(Probe):
         self._fields = states
         for kind, attribute in states.items():
             self.patches.replace(kind, attribute, _StateAttribute(attribute, self.guarded(self._state_changed)))
-        self.after(owner, gather, self._gather_or_free)
-        self.after(owner, free, self._gather_or_free)
+        for method in (gather, free):
+            self.bracket(owner, method, lambda handle, *_args, **_kwargs: handle, self._gather_or_free)
         self.context.get(Callers).unit_frames.update(self.unit_frames)
 
     def on_run_start(self, run: int) -> None:
@@ -171,8 +171,8 @@ class FsdpProbe(Probe):
         self._peers_keep_up = pauses.order.goal != "divergence" or shared.is_complete(posted)
         return shared.conflict(posted)
 
-    def _gather_or_free(self, handle: Any) -> None:
-        if (unit := self._unit(handle)) and self.is_unsharded(handle) != unit.unsharded:
+    def _gather_or_free(self, handle: Any, failed: bool) -> None:
+        if not failed and (unit := self._unit(handle)) and self.is_unsharded(handle) != unit.unsharded:
             unit.unsharded = not unit.unsharded
             self.recorder.write(ev.UnitAction(unit.event.id, "gather" if unit.unsharded else "free"))
             if self._pauses.is_stepped and unit.unsharded and not unit.prefetching:
