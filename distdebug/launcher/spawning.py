@@ -63,7 +63,8 @@ def _servers_for(env: Mapping[str, str], nproc: int) -> list[Any]:
     servers += [forkserver.ForkServer() for _ in range(wanted - len(servers))]
     with _as_launcher(dict(key)):
         for server in servers:
-            server.set_forkserver_preload(["distdebug.rank.preload"])
+            # The last two are what a rank unpickles its start from. Imported once, they save each rank half a MB.
+            server.set_forkserver_preload(["distdebug.rank.preload", "distdebug.rank.entry", __name__])
             server.ensure_running()  # does not wait for the import, so the servers start in parallel
     if len(_servers) > _MOST_ENVIRONMENTS:
         for oldest in _servers.pop(next(iter(_servers))):
