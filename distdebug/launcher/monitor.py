@@ -115,9 +115,9 @@ class Monitor:
                     self._session.reader.restore(rank, outcome.ending)
                     self._has_restored = True
                     self._session.refresh(force=True)
-            self._report_losses()
+            self.report_losses()
 
-    def _report_losses(self) -> None:
+    def report_losses(self) -> None:
         """Say what could not be written. The files no longer give the verdict then, so that is recorded as well."""
         recording, status = self._recording, self._session.verdict.status
         lost_events = self._has_restored or any(worker.cannot_write for worker in self._workers.ranks)

@@ -242,6 +242,8 @@ class LiveSession(Session):
         with self.changed:
             self.refresh(routine=True)
             settled = self.changed.wait_for(lambda: self.verdict.status != "running", timeout)
+            if settled and self._is_following:  # the caller may open the recording before the monitor's next turn
+                self._monitor.report_losses()
         self._close_if_finished()
         return settled
 
