@@ -28,7 +28,7 @@ _FORMATS = {
     r"|xox[abprs]-|AIza|pypi-|[sr]k_live_)(?=[\w-]{0,200}[A-Z0-9])[\w-]{16,}"
     r"|A[KS]IA[0-9A-Z]{16}|(?<!-)eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})",
     "authorization header": r"\b(?:Bearer|Basic) ((?=\S{0,200}\d)[\w.~+/=-]{16,})",
-    "password in a URL": r"://[^\s/:@]{0,100}:([^\s/@{}$\[]{1,200})@",
+    "password in a URL": r"://[^\s/:@]{0,100}:(?!\d{1,5}…)([^\s/@{}$\[]{1,200})[@…]",  # a variable's text may be cut
     "signature in a URL": r"[?&](?i:sig|(?:x-amz-|x-goog-)?signature)=([\w%+/=~-]{16,})",
     "argument of a login": r"login ((?=[\w-]{0,200}\d)[\w-]{20,})",
 }

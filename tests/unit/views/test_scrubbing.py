@@ -17,6 +17,8 @@ TOKEN = "q7Zp0Lw83nVx5RtYk2Hd"
 @pytest.mark.parametrize(
     ("text", "kept"),
     [
+        ("url = 'postgres://me:hunter2hunt…", "url = 'postgres://me:[removed]…"),
+        ("url = 'tcp://node1:2950…", "url = 'tcp://node1:2950…"),
         ("url = 'postgres://me:hunter2@db/x'", "url = 'postgres://me:[removed]@db/x'"),
         ('API_KEY = "abcdefgh12"', 'API_KEY = "[removed]"'),
         ("Authorization: Bearer abcdefghijklmnop1", "Authorization: Bearer [removed]"),
