@@ -58,6 +58,8 @@ class Checkpoints:
             return
         if os.getpid() != self._pid or not self._is_users(path):
             return
+        if event == "open" and os.path.isdir(path):  # tempfile passes its folder to `open`, with an opener
+            return
         if self.is_training:
             self._stop(os.fsdecode(path))
         self._overwritten.add(printable(os.fsdecode(path)))

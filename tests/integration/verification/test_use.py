@@ -70,6 +70,14 @@ def test_the_job_is_stopped_before_it_harms_a_file(action):
     assert Path("best.pt").read_text() == "a week of training"
 
 
+def test_a_temporary_file_does_not_stop_the_job():
+    os.mkdir("scratch")
+    os.utime("scratch", (0, 0))
+    action = "__import__('tempfile').NamedTemporaryFile(dir='scratch').close()"
+    report = distdebug.verify(write(f"train(lambda step: step == 2 and rank == 0 and {action})"))
+    assert "about to write" not in agrees(report, "4 steps")
+
+
 def test_nothing_runs_after_the_last_step_and_no_tensor_is_left():
     old_file("best.pt")
     source = (
