@@ -59,10 +59,10 @@ WAYS = ("launch", "spawn", "watch", "verify")
 PATIENCE = 60
 
 
-def eventually(condition):
+def eventually(condition, describe=lambda: ""):
     deadline = time.monotonic() + PATIENCE
     while not condition():
-        assert time.monotonic() < deadline, "timed out"
+        assert time.monotonic() < deadline, f"timed out {describe()}"
         time.sleep(0.01)
 
 
@@ -273,7 +273,11 @@ def stress(seed, fault=None, way="launch"):
     before, run = holdings(), Run(seed, way)
     fault = fault or run.random.choice(VERIFY_FAULTS if way == "verify" else FAULTS)
     fault(run)
-    eventually(lambda: holdings() == before and not any(is_alive(p) for p in run.family if p not in before[0]))
+
+    def survivors():
+        return [process for process in run.family if process not in before[0] and is_alive(process)]
+
+    eventually(lambda: holdings() == before and not survivors(), lambda: f"{before=} {holdings()=} {survivors()=}")
     run.check_recording()
     return fault.__name__
 
