@@ -164,7 +164,7 @@ def _no_sync_by_number(forwards: list[ev.Step]) -> dict[int, bool]:
 def skipped_backward(divergence: Divergence) -> Explanation | None:
     source = divergence.job.source
     for ran, skipped in divergence.peers:
-        behind = ran.count("backward") > skipped.count("backward") and ran.forward_count <= skipped.forward_count
+        behind = ran.count("backward") > skipped.count("backward") and _trained(ran) <= _trained(skipped)
         if not (ran.call.is_ddp_reduction and behind) or skipped.in_model:
             continue
         # A side at an op that all ranks issue before each backward has not skipped it, only not come to it yet.
@@ -181,6 +181,11 @@ def skipped_backward(divergence: Divergence) -> Explanation | None:
                 [(skipped.ranks, guard)] if guard else [],
             )
     return None
+
+
+def _trained(side: Side) -> int:
+    """Count the forwards that a backward can follow. One rank may also have evaluated."""
+    return sum(step.times for step in side.forwards if step.grad)
 
 
 def _ops_before_backwards(side: Side) -> list[Op]:

@@ -139,6 +139,19 @@ def test_early_break(script):
     check(script(with_model(body), 3).wait(), "hung", "early-break", [1])
 
 
+def test_early_break_on_the_rank_that_evaluates(script):
+    body = """
+        for step in range(5):
+            model(x).sum().backward()  # here
+            if rank == 1:
+                with torch.no_grad():
+                    model(x)
+            if step == 2 and rank == 1:  # here
+                break
+    """
+    check(script(with_model(body), 3).wait(), "hung", "early-break", [1])
+
+
 def test_skipped_iteration(script):
     body = """
         for step in range(5):
