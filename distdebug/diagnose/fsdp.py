@@ -70,9 +70,10 @@ class Parting:
         rows = [[who(branch.ranks), _text(branch.after[0] if branch.after else None), ""] for branch in self.branches]
         if not all(branch.after for branch in self.branches):
             unit = next(branch.after[0].unit.path for branch in self.branches if branch.after)
+            scope = "in what is kept" if self.dropped else "in all"
             for row, branch in zip(rows, self.branches, strict=True):
                 visits = sum(each.path == unit for each in _forwards([*branch.before, *branch.after]))
-                row[2] = f"({count(visits, 'forward')} of {unit_name(unit)} in all)"
+                row[2] = f"({count(visits, 'forward')} of {unit_name(unit)} {scope})"
         return columns(rows)
 
     def __str__(self) -> str:

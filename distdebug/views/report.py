@@ -136,7 +136,7 @@ def _what_was_dropped(recording: Recording) -> str:
         )
     ops = sum(rank.run.dropped_ops.total() for rank in recording.ranks)
     steps = sum(step.times for rank in recording.ranks for step in rank.run.folded_steps)
-    of_run = f" In this run, {count(ops, 'op')} and {count(steps, 'step')} are counted but not shown."
+    of_run = f" In this run, {count(ops, 'op')} and {steps} phases of training are counted but not shown."
     return (
         f"This recording is long, so {recording.trimmed - recording.kept_until:,.0f} s of its middle are reduced to "
         f"counts, checks and a coarse timeline.{of_run * bool(ops or steps)} "
