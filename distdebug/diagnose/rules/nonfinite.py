@@ -30,7 +30,18 @@ def non_finite(job: Analysis) -> Explanation | None:
     ranks = sorted(rank for rank, event in seen.items() if (event.step, event.moment) == first)
     # A collective in the forward spreads it within the step, and then the rank with the bad input is the source.
     ranks = [rank for rank in ranks if seen[rank].where == "input"] or ranks
+    if positions := [it for rank in ranks if (it := seen[rank].position) is not None]:
+        ranks = [rank for rank in ranks if seen[rank].position == min(positions)]
     event, sites = seen[ranks[0]], job.ranks[ranks[0]].sites
+    lost = {*job.recording.damage.ranks, *job.recording.unrecorded} - set(job.recording.checks.nonfinite)
+    if lost and (event.where == "weights" or event.microbatch or positions):  # it may have come from another rank
+        return quoting(
+            [],
+            f"{event.value} had reached {who(ranks)} by the {ordinal(event.step)} step.",
+            f"Where it began may be in the records of {who(lost)}, which are missing or incomplete.",
+            "copy all of the recording's files again, or run the job again.",
+            [],
+        )
     if event.microbatch:
         return _in_pipeline(job, ranks, event, event.microbatch)
     backward, forward = innermost(sites[event.site]), innermost(sites.get(event.forward or 0, ()))
@@ -41,7 +52,8 @@ def non_finite(job: Analysis) -> Explanation | None:
     emptied = job.source.search(sites[event.site], lambda statement: "to_empty" in statement.calls)
     if emptied and event.step == 1 and event.where == "module":
         hint += " After to_empty(), also check that every weight and buffer was initialised."
-    spread = ", and the reduction of gradients passes it to every rank" if len(ranks) < len(job.ranks) else ""
+    is_reduced = event.reduced and not positions and len(ranks) < len(job.ranks)
+    spread = ", and the reduction of gradients passes it to every rank" * is_reduced
     harm = "" if event.where == "weights" else f"After the optimizer's step `{event.parameter}` was not finite{spread}."
     return quoting(
         ranks,

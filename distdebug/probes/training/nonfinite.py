@@ -5,6 +5,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -15,7 +16,7 @@ from distdebug.probes import inventory
 from distdebug.probes.base import Context, Forward, Probe
 from distdebug.probes.microbatch import CurrentMicrobatch
 from distdebug.probes.tensors import in_backward, is_capturing, plain, plain_total, tensors_in, total, unobserved
-from distdebug.probes.training.parameters import Parameters
+from distdebug.probes.training.parameters import Parameters, of_optimizer
 from distdebug.probes.training.readings import Readings
 from distdebug.probes.training.replicas import Replicas
 from distdebug.probes.wrappers import plain_path, unwrapped
@@ -25,6 +26,8 @@ from distdebug.text.words import unit_name
 _MOST_OUTPUTS = 4096
 _GRADIENT_SAMPLE = 4096
 """How many elements of each reduction are read. A NaN seldom stays in one: it fills rows, and all the layers before."""
+_SAMPLED_PARAMETERS = 4
+"""If nothing reduces the gradients, those of the first few parameters are read. The backward comes to them last."""
 
 
 @dataclass
@@ -34,6 +37,8 @@ class _Trail:
     inputs: deque[tuple[str, Any]] = field(default_factory=lambda: deque(maxlen=64))
     outputs: deque[tuple[int, Any]] = field(default_factory=lambda: deque(maxlen=_MOST_OUTPUTS))
     """Each module's id, with the sum of its output or a weak reference to that."""
+    is_exchanged: bool = False
+    """Whether the ranks passed activations to each other, as they do under tensor parallelism."""
 
 
 class NonFinite(Probe):
@@ -53,7 +58,7 @@ class NonFinite(Probe):
     def on_run_start(self, run: int) -> None:
         self._suspect: ev.NonFinite | None = None
         """The first NaN or Inf since the weights were last known to be finite."""
-        self._found = self._harmless = self._reducing = False
+        self._found = self._harmless = self._reducing = self._reduced = False
         self._forward: int | None = None
         self._backward = (0, 0)
         """The latest backward's site and optimizer step."""
@@ -76,8 +81,10 @@ class NonFinite(Probe):
     def on_output(self, module: Any, output: Any) -> None:
         if not self._found and torch.is_grad_enabled() and not is_capturing():
             with unobserved():
-                sums = [(id(module), it) for it in map(total, inventory.tensors(output, most=8)) if it is not None]
-            self._trails[self._pipeline.running].outputs += sums
+                # An output that cannot be read yet, such as a functional collective's, may be by the backward.
+                outputs = inventory.tensors(output, most=8)
+                kept = [weakref.ref(it) if _is_unread(it) else total(it) for it in outputs]
+            self._trails[self._pipeline.running].outputs += [(id(module), it) for it in kept if it is not None]
 
     def on_backward(self, losses: Any, site: int) -> None:
         if is_capturing():
@@ -102,6 +109,9 @@ class NonFinite(Probe):
 
     def on_op(self, call: ev.Call, tensors: Any) -> None:
         """Look at gradients on their way into a reduction, before other ranks' values are mixed in."""
+        if call.module and not in_backward():
+            self._trails[self._pipeline.running].is_exchanged = True
+            return
         if not (self._reducing and call.reduce) or is_capturing():
             return
         for tensor in tensors_in(tensors):
@@ -110,6 +120,7 @@ class NonFinite(Probe):
                     continue
                 self._moment = (self._moment[0], self._moment[1] + 1)
                 is_metric = call.is_direct and gradient.numel() <= 8
+                self._reduced |= not (is_metric or call.module)
                 if self._found or self._suspect or is_metric or self._are_finite(sample := [self._sample(gradient)]):
                     continue
             self._watch(sample, lambda suspect: self._search_gradients(suspect, call.unit), "gradient")
@@ -153,20 +164,24 @@ class NonFinite(Probe):
             weights = [
                 each for each in self._parameters.optimized() if (it := total(each)) is not None and _is_harm(it.item())
             ]
+        if trail.is_exchanged:
+            suspect = replace(suspect, position=0)
         if found := _first(zip(self._parameters.names(weights), weights, strict=True)):
             return replace(suspect, where="weights", name=found[0], value=found[1], float16=_has_float16(weights))
         if found := _first((name, _tensor(kept)) for name, kept in trail.inputs):
             return replace(suspect, where="input", name=found[0], value=found[1])
         outputs = [(module, _tensor(kept)) for module, kept in trail.outputs]
-        if not outputs:
-            return suspect
-        if not any(_first([output]) for output in outputs if output[0] == outputs[-1][0]):
-            return replace(suspect, where="loss")
+        last = [output for output in outputs if output[0] == outputs[-1][0]]
+        is_finite = bool(last) and not _first(last) and last[-1][1] is not None
         # Masks make -inf on purpose, so a NaN counts first.
-        module, value = _first(outputs, only="NaN") or _first(outputs) or (0, suspect.value)
+        if is_finite or not (culprit := _first(outputs, only="NaN") or (_first(last) and _first(outputs))):
+            position = len(outputs) + 1 if trail.is_exchanged else None
+            return replace(suspect, where="loss" if is_finite else "unknown", position=position)
+        module, value = culprit
         index = next(index for index, output in enumerate(outputs) if output[0] == module)
         float16 = _has_float16(each[-1] for each in (*outputs, *self._parameters.named()))
         exact = index == 0 or outputs[index - 1][1] is not None
+        suspect = replace(suspect, position=index + 1 if trail.is_exchanged else None)
         return replace(suspect, where="module", name=self._name_of(module), value=value, exact=exact, float16=float16)
 
     def _search_gradients(self, suspect: ev.NonFinite, unit: str) -> ev.NonFinite:
@@ -184,7 +199,9 @@ class NonFinite(Probe):
     def on_optimizer_end(self, optimizer: Any) -> None:
         if in_backward() or is_capturing():
             return
-        self._reducing = False
+        if self._reducing and not (self._reduced or self._found or self._suspect):
+            self._watch_unreduced(optimizer)
+        self._reducing = self._reduced = False
         suspect = self._suspect
         if suspect is None or self._found:
             return
@@ -202,13 +219,28 @@ class NonFinite(Probe):
             sums = list(map(total, weights))
         self._readings.scalars(sums, receive)
 
+    def _watch_unreduced(self, optimizer: Any) -> None:
+        """Look at gradients that no reduction has shown, as under tensor or pipeline parallelism alone."""
+        parameters = (it for it in of_optimizer(optimizer) if it.is_leaf and it.grad is not None)
+        with unobserved():
+            chosen = islice(parameters, None if self._every_step else _SAMPLED_PARAMETERS)
+            if self._are_finite(samples := [self._sample(plain(each.grad)) for each in chosen]):
+                return
+        self._moment = (self._moment[0], self._moment[1] + 1)
+        self._watch(samples, lambda suspect: replace(self._search_gradients(suspect, ""), reduced=False), "gradient")
+
+
+def _is_unread(output: Any) -> bool:
+    return type(output) is not torch.Tensor and output.is_floating_point() and plain(output) is None
+
 
 def _tensor(kept: Any) -> Any:
     if not isinstance(kept, weakref.ref):
         return kept
-    if (tensor := kept()) is not None:
-        tensor._fix_weakref()  # as torch's TensorWeakRef does, which is slower to make
-    return tensor
+    if (tensor := kept()) is None:
+        return None
+    tensor._fix_weakref()  # as torch's TensorWeakRef does, which is slower to make
+    return plain(tensor.elem if getattr(tensor, "completed", False) else tensor)  # an AsyncCollectiveTensor
 
 
 def _is_harm(summed: float) -> bool:

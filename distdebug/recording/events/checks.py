@@ -177,6 +177,10 @@ class NonFinite(Event):
     """Whether a weight or an output was in float16."""
     microbatch: Microbatch | None = None
     """In a pipeline. If its direction is not "forward", the value came in the gradient that the next stage sent."""
+    position: int | None = None
+    """If the ranks exchanged activations in that forward, how many of its modules' outputs came before the value."""
+    reduced: bool = True
+    """False if it was in a gradient that no reduction took to other ranks."""
 
     @property
     def flow_order(self) -> tuple[int, int, int]:

@@ -124,6 +124,40 @@ def test_the_stage_where_a_nan_began(runner, build):
     cell = start + "if rank == 1: parts[0][0].after = lambda x: {}\ntrain(); train()"
     check(run(cell.format("(-x * x).sqrt()")), "ok", "non-finite", [1], "stage 1", "forward of microbatch 0")
     check(run(cell.format("(0 * x).sqrt()")), "ok", "non-finite", [1], "stage 1", "backward of microbatch 0")
+    cell = start + "if rank == 0: parts[0][0].after = lambda x: (0 * x).sqrt()\ntrain(); train()"
+    check(run(cell), "ok", "non-finite", [0], "2nd step", "in the backward")
+
+
+TENSOR_PARALLEL = """
+    from torch import nn
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    mesh = init_device_mesh("cpu", (2,))
+
+    class Gate(nn.Module):
+        def forward(self, x):
+            return self.apply_to(x)
+
+    def train(fault=lambda x: x * 1, scale=1.0):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(4, 8), Gate(), nn.Linear(8, 4))
+        model = parallelize_module(net, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(1, 5):
+            net[1].apply_to = fault if (rank, step) == (1, 3) else lambda x: x * 1
+            loss = model(torch.randn(2, 4)).square().mean() * (scale if step == 3 else 1)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+"""
+
+
+def test_the_shard_where_a_nan_began(runner):
+    run = runner(2, TENSOR_PARALLEL)
+    check(run("train(lambda x: x * torch.nan)"), "ok", "non-finite", [1], "3rd step", "`1`")
+    check(run("train(lambda x: x + (0 * x).sqrt())"), "ok", "non-finite", [1], "3rd step", "in the backward")
+    check(run("train(scale=torch.nan)"), "ok", "non-finite", [0, 1], "3rd step", "in the loss")
 
 
 CHECKPOINTS = """

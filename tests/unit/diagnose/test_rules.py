@@ -106,3 +106,13 @@ def test_a_save_that_shares_its_group_is_reported_even_if_no_hang_can_be_proved(
         job.issue(rank, "all_reduce")
     job.add(0, ev.SaveOverlapped(job.site(0, 2), min(job.recording.ranks[0].calls)))
     assert job.verdict(60) == ("running", [("threads-share-group", [0])])
+
+
+@pytest.mark.parametrize(("where", "blamed", "text"), [("weights", [], "had reached rank 0"), ("module", [0], "first")])
+def test_a_nan_that_may_have_come_from_a_rank_whose_records_are_lost(where, blamed, text):
+    job = MadeUpJob(2)
+    job.add(0, ev.NonFinite(job.site(0, 1), 7, (0, 0), "NaN", where, "head", parameter="head.weight"))
+    job.finish()
+    job.recording.damage.ranks[1] = "gap"
+    (finding,) = job.assess().findings
+    assert (finding.rule, finding.ranks) == ("non-finite", blamed) and text in finding.summary
