@@ -183,10 +183,20 @@ def is_spinning(recording: Recording, stack: ev.Stack) -> bool:
     return False
 
 
+def has_outlived_timeout(recording: Recording) -> bool:
+    """Whether `hang_timeout` ran out, but the ranks were only slow and have gone on since."""
+    if (timed_out := recording.timed_out) is None or recording.unjoined:
+        return False
+    ranks = recording.ranks
+    began = [rank.run.wait.since for rank in ranks if rank.run.wait and rank.waits_for]
+    began += (event.t for rank in ranks for event in (rank.run.rendezvous, rank.store_wait) if event)
+    return any(rank.run.last_progress > timed_out.t for rank in ranks) and all(t > timed_out.t for t in began)
+
+
 def timeout(recording: Recording, hang_timeout: float | None) -> ev.TimedOut | None:
     """Return the timeout that has run out, if any. Under `record` no launcher keeps one, so it is inferred."""
     if recording.manifest.source != "record":
-        return recording.timed_out
+        return None if has_outlived_timeout(recording) else recording.timed_out
     heard = max((rank.last_heard for rank in recording.recorded), default=0.0)
     # If every recorded rank waits, the cause may be among the ranks that were not recorded.
     found = [it for it in stalls(recording) if not (recording.unrecorded and set(it.awaited) <= set(it.waiting))]

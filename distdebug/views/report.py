@@ -114,6 +114,9 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
         advice = _FOR_ABSENT.get(recording.manifest.source, "Add the other nodes' files.")
         found.append(f"There is no record of {who(absent)}, and a fault there would not show. {advice}")
     found += _without_launcher(recording, status) if recording.manifest.observed else []
+    if recording.timed_out and waits.has_outlived_timeout(recording):
+        seconds = recording.timed_out.seconds
+        found.append(f"Earlier, a wait lasted longer than hang_timeout ({seconds:g} s), but then the ranks went on.")
     found += [_what_was_dropped(recording)] if recording.dropped and recording.trimmed else []
     found += _of_running_command(recording, now) if status == "running" and recording.run.is_command else []
     found += map(_annotation, recording.annotations)
