@@ -27,6 +27,13 @@ def spec_of(tensor: Any) -> Any:
     return tensor._spec if hasattr(tensor, "_local_tensor") else getattr(tensor, "_st_info", None)
 
 
+def root_of(mesh: Any) -> Any:
+    """Return the mesh that a mesh was sliced from, or else the mesh itself."""
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return dist.device_mesh._mesh_resources.get_root_mesh(mesh)  # torch 2.9
+
+
 def groups_of(mesh: Any) -> list[Any]:
     """Return this rank's group along each dimension. There are none if it is outside the mesh, or they are gone."""
     by_name = {name: group for group, name in dist.distributed_c10d._world.pg_names.items()}

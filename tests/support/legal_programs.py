@@ -17,7 +17,7 @@ LEGAL = {
     "a pipeline whose last stage shares its loss": """
         from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
         part = nn.Linear(2, 2)
-        schedule = ScheduleGPipe(PipelineStage(part, rank, world, "cpu"), 2, loss_fn=nn.MSELoss())
+        schedule = ScheduleGPipe(PipelineStage(part, rank, world, "cpu"), 4, loss_fn=nn.MSELoss())
         optimizer = torch.optim.SGD(part.parameters(), lr=0.1)
         for batch in torch.rand(3, 4, 2):
             losses = []

@@ -14,7 +14,7 @@ from distdebug.probes.c10d.groups import Groups
 from distdebug.probes.libraries.dtensor import DTensors
 from distdebug.probes.libraries.fsdp import FsdpProbe
 from distdebug.probes.libraries.mesh import Meshes
-from distdebug.probes.sharding import Axis, axes_in, axes_of, groups_of, spec_of
+from distdebug.probes.sharding import Axis, axes_in, axes_of, groups_of, root_of, spec_of
 from distdebug.probes.tensors import dtype_name, unobserved
 from distdebug.probes.training.inputs import CHECKED_FORWARDS
 from distdebug.probes.wrappers import plain_path, unwrapped, wrapper_of
@@ -89,7 +89,7 @@ class MeshShards(Probe):
         dtype, placements = dtype_name(tensor.dtype), self._placements(axes)
         if (spec := spec_of(tensor)) is None or not groups_of(spec.mesh):
             return ev.Piece(path, dtype, tuple(tensor.shape), placements)
-        self._meshes.record(spec.mesh._get_root_mesh())  # it may have been made before recording began
+        self._meshes.record(root_of(spec.mesh))  # it may have been made before recording began
         size, start = _local_slice(tuple(spec.shape), spec.mesh, spec.placements)
         return ev.Piece(path, dtype, tuple(spec.shape), placements, start, size)
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from distdebug.probes.base import Context, Forward, Probe, Replication
 from distdebug.probes.c10d.groups import Groups
-from distdebug.probes.sharding import Axis, axes_in, axes_of, groups_of, spec_of
+from distdebug.probes.sharding import Axis, axes_in, axes_of, groups_of, root_of, spec_of
 from distdebug.probes.tensors import in_backward, is_capturing, plain, tensors_in
 from distdebug.probes.training import optimizer_calls
 from distdebug.probes.training.parameters import Parameters, of_optimizer
@@ -174,7 +174,7 @@ class Replicas(Probe):
 
     def _unused_dimensions(self, parameters: list[Any], placed: dict[int, list[Axis]]) -> list[Any]:
         """Return the groups of the parameters' mesh along which nothing places any of them."""
-        meshes = {spec.mesh._get_root_mesh() for spec in map(spec_of, parameters) if spec}
+        meshes = {root_of(spec.mesh) for spec in map(spec_of, parameters) if spec}
         used = {it.group for each in parameters for it in placed.get(id(each)) or axes_of(each)} if meshes else set()
         members = {member for group in used for member in dist.get_process_group_ranks(group)}
         groups = (group for mesh in meshes for group in groups_of(mesh))

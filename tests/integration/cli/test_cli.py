@@ -12,6 +12,7 @@ from helpers import PRELUDE, eventually
 import distdebug
 from distdebug.cli import main
 from distdebug.cli.lab import copy_notebooks
+from distdebug.launcher.machine import torch_can_simulate
 
 
 def invoke(*args):
@@ -110,7 +111,8 @@ def test_doctor_tries_a_launch_a_hang_py_spy_and_what_the_lessons_need():
     result = invoke("doctor")
     assert result.exit_code == 0, result.output
     marks = {line.split()[1]: line.split()[0] for line in result.output.splitlines()}
-    assert "stacks" in marks and {marks[name] for name in ("launch", "hangs", "simulated", "fairscale")} == {"ok"}
+    assert "stacks" in marks and marks["launch"] == marks["hangs"] == "ok"
+    assert (marks["simulated"], marks.get("fairscale")) == (("ok", "ok") if torch_can_simulate() else ("note", None))
 
 
 def test_lab_never_copies_over_edits():

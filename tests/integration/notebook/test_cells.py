@@ -46,7 +46,8 @@ def test_displays_survive_a_failure_and_a_hang(kernel):
     for fault in ("1 / 0", "rank and dist.barrier()"):
         status, text, _ = kernel.run(f"%%ranks\ndisplay('before')\n{fault}")
         assert status == "error" and "ranks 0-2: 'before'" in text
-    assert kernel.text("%%ranks\n1") == "ranks 0-2: 1"
+    lines = kernel.text("%%ranks\n1").splitlines()
+    assert [line for line in lines if "[Gloo]" not in line] == ["ranks 0-2: 1"]  # torch 2.9 prints as it connects
 
 
 def test_displays_are_live_and_can_be_cleared_or_updated(kernel, tmp_path):

@@ -145,7 +145,9 @@ def test_a_skipped_last_layer_in_a_later_cell_and_goals_that_never_come(cells):
     )
     assert (len(history(job, 0)), len(history(job, 1))) == (earlier + 6, earlier + 6)
     job.interrupt()
-    assert "was stopped in the middle of its forward" in str(job.fsdp()).partition("Rank 1")[0]
+    can_reset = job.eval("hasattr(model, 'reset_iter_state')")[0]  # torch 2.9 cannot bring a unit back to IDLE
+    ending = "was stopped in the middle of its forward" if can_reset else "layers.2 began forward"
+    assert ending in str(job.fsdp()).partition("Rank 1")[0]
 
 
 def test_a_cell_can_pause_and_be_interrupted(cells):
