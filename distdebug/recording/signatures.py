@@ -5,7 +5,7 @@ A rank checks its op's signature before it issues the op, and the diagnosis comp
 
 import re
 
-from distdebug.recording.events import Call, Group
+from distdebug.recording.events import Call, Group, Issuer
 
 CREATIONS = ("init_process_group", "new_group", "split_group", "connect", "destroy_process_group")
 """The calls that set a group up or take it down. "connect" is the start of NCCL's communicator on first use."""
@@ -30,7 +30,7 @@ def transfer_channel(call: Call, source: int | None, destination: int | None) ->
 
 def signature(call: Call, rank: int, group: Group) -> dict[str, object]:
     """Return an op's signature as named terms. Two ops conflict if they differ in a term that both have."""
-    if call.op in CREATIONS:
+    if call.op in CREATIONS or _only_connects(call):
         return {}
     if call.op == "all_to_all":
         return {
@@ -47,6 +47,12 @@ def signature(call: Call, rank: int, group: Group) -> dict[str, object]:
         # Layers of one size gather alike, so only the unit shows that a rank skipped one.
         **({"unit": call.unit} if call.unit else {}),
     }
+
+
+def _only_connects(call: Call) -> bool:
+    """Whether this may be a pipeline's greeting. torch 2.9 sends an int64 into a float32, which only gloo refuses."""
+    is_own = call.issuer is Issuer.PIPELINE and call.microbatch is None
+    return is_own and call.op in TRANSFERS and call.sizes == (1,) and call.device != "cpu"
 
 
 def bits(call: Call) -> tuple[int, ...]:

@@ -30,6 +30,7 @@ def _refusal(feature: str) -> Callable[..., NoReturn]:
 def install(patches: Patches) -> None:
     provide(patches, {name: _refusal(feature) for feature, names in _FEATURES.items() for name in names})
     patches.replace(torch.cuda.CUDAGraph, "__new__", _refusal("CUDA graphs"))
+    patches.replace(torch.cuda.MemPool, "__init__", _refusal("CUDA's allocator"))
     patches.enter_context(torch.compiler.set_stance("force_eager"))
     patches.wrap(torch, "compile", _compile)
 

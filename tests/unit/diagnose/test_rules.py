@@ -116,3 +116,11 @@ def test_a_nan_that_may_have_come_from_a_rank_whose_records_are_lost(where, blam
     job.recording.damage.ranks[1] = "gap"
     (finding,) = job.assess().findings
     assert (finding.rule, finding.ranks) == ("non-finite", blamed) and text in finding.summary
+
+
+@pytest.mark.parametrize(("backend", "conflicts"), [("nccl", False), ("gloo", True)])
+def test_the_greeting_of_a_pipeline_in_torch_2_9_conflicts_only_on_gloo(backend, conflicts):
+    job = MadeUpJob(2, backend)
+    job.issue(0, "send", peer=1, dtype="int64", sizes=(1,), issuer=ev.Issuer.PIPELINE)
+    job.issue(1, "recv", peer=0, dtype="float32", sizes=(1,), issuer=ev.Issuer.PIPELINE)
+    assert job.recording.ranks[0].ops[0].slot.mismatched == conflicts
