@@ -56,7 +56,8 @@ def cut_store(port: int) -> None:
 def inventory(context: Context) -> tuple[dict[str, tuple[int, ...]], int, int]:
     """Return what the ranks must agree on: their groups, torch's count that names new groups, and the generation."""
     groups = context.get(Groups)
-    members = {group.event.id: group.event.members for group in groups.live.values() if not group.destroyed}
+    is_whole = dist.group.WORLD in c10d._world.pg_group_ranks  # an interrupt may have come late in init_process_group
+    members = {it.event.id: it.event.members for it in groups.live.values() if is_whole and not it.destroyed}
     return members, c10d._world.group_count, groups.generation
 
 
@@ -67,6 +68,8 @@ def rebuild(context: Context, store: Any, keep: frozenset[str], epoch: int, crea
     _route_to_replacements(groups)
     c10d._world.pg_coalesce_state.clear()
     live = [group for group in groups.live.values() if not group.destroyed]
+    if c10d._world.pg_map and not dist.is_initialized():  # half made, and torch can destroy only a default group
+        c10d._update_default_pg(next(iter(c10d._world.pg_map)))
     if dist.is_initialized() and not any(group.event.default and group.event.id in keep for group in live):
         dist.destroy_process_group()
     for group in live:

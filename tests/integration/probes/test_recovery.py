@@ -1,4 +1,5 @@
 import signal
+import textwrap
 import threading
 from pathlib import Path
 
@@ -128,3 +129,26 @@ def test_hang_recover_and_all_reduce_a_hundred_times(cells):
         assert job.run(hangs[round % len(hangs)]).status == "hung", round
         assert job.interrupt().status == "interrupted", round
         assert ok(job.run(SUM)) == {0: 300, 1: 300, 2: 300}, round
+
+
+def test_an_interrupt_in_the_last_lines_of_init_process_group():
+    Path("train.py").write_text(
+        textwrap.dedent("""
+            import os, time, torch, torch.distributed as dist
+            c10d, original = dist.distributed_c10d, dist.distributed_c10d._update_default_pg
+
+            def stall(group):
+                c10d._update_default_pg = original
+                open("stalled", "w").close()
+                time.sleep(600)
+
+            if os.environ["RANK"] == "0":
+                c10d._update_default_pg = stall
+            dist.init_process_group("gloo")
+            dist.barrier()
+        """)
+    )
+    job = distdebug.launch("train.py", 2)
+    eventually(Path("stalled").exists)
+    assert job.interrupt().status == "interrupted"
+    assert ok(job.run(SUM)) == {0: 200, 1: 200}
