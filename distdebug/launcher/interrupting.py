@@ -15,6 +15,8 @@ _UNWIND_SECONDS = 1.5
 _ABORT_SECONDS = 10
 """How much longer ranks get that first have to abort NCCL's communicators."""
 _REBUILD_SECONDS = 30
+_MOST_RETRIES = 8
+"""For a rank that is cleaning up. A DataLoader waits 5 s for each worker that does not end."""
 
 
 def record(session: Session, taker: StackTaker, *, thorough: bool = False) -> None:
@@ -65,9 +67,14 @@ def recover(session: Session, workers: WorkerGroup, epoch: int, stack_taker: Cal
 def _unwind(workers: WorkerGroup, ranks: list[int], seconds: float) -> dict[int, Any]:
     """Stop the ranks' code. On a busy machine a rank can miss the time limit, so those that did get a second try."""
     asked = {rank: workers.ranks[rank].ask(p.Unwind(_UNWIND_SECONDS)) for rank in ranks}
-    late = [rank for rank, reply in gather(asked, seconds).items() if reply is None]
-    asked |= {rank: workers.ranks[rank].ask(p.Unwind(_UNWIND_SECONDS)) for rank in late}
-    return gather(asked, _UNWIND_SECONDS + 0.3)
+    replies = gather(asked, seconds)
+    for retry in range(_MOST_RETRIES):
+        late = [rank for rank, it in replies.items() if isinstance(it, p.CleaningUp) or (it is None and not retry)]
+        if retry and not late:
+            break
+        asked |= {rank: workers.ranks[rank].ask(p.Unwind(_UNWIND_SECONDS)) for rank in late}
+        replies = gather(asked, _UNWIND_SECONDS + 0.3)
+    return replies
 
 
 def _open_receives(recording: Recording) -> list[tuple[int, p.SendNothing]]:

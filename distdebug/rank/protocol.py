@@ -284,6 +284,11 @@ class Holdings:
 
 
 @dataclass(frozen=True)
+class CleaningUp:
+    """The reply to `Unwind` from a rank whose code has stopped, while its objects are still being freed."""
+
+
+@dataclass(frozen=True)
 class Rebuild:
     epoch: int
     keep: frozenset[str]

@@ -38,7 +38,8 @@ class Runner:
         self._send = send
         self.edits = Edits(self._recorder)
         self._lost_locals = failures.LostLocals(self._recorder)
-        self._interruptible = False
+        self.interruptible = False
+        """Whether the user's code is running."""
         self.failure: BaseException | None = None
         """The exception that ended the latest run, kept with its frames for `job.eval`."""
         self.idle = threading.Event()
@@ -51,12 +52,12 @@ class Runner:
         result: Parcel | None = None
         try:
             try:
-                self._interruptible = True
+                self.interruptible = True
                 if self._recorder.interrupted.is_set():
                     raise KeyboardInterrupt
                 result, exit_stack = self._execute(command)
             finally:
-                self._interruptible = False
+                self.interruptible = False
                 self._context.get(Pauses).end()
             ending = ev.Finished(command.run, shorten(result.text, _LONGEST_RECORDED_RESULT), exit_stack)
         except BaseException as error:
@@ -76,12 +77,12 @@ class Runner:
     def follow(self, run: int, pause_on: frozenset[str]) -> None:
         """Take the program that the main thread is running already for this run."""
         self._begin(run, pause_on)
-        self._interruptible = True
+        self.interruptible = True
         self.idle.clear()
 
     def end_followed(self, run: int, error: BaseException | None) -> None:
         """Record how that program has ended."""
-        self._interruptible = False  # an interrupt is repeated until the rank is idle, and would now end the process
+        self.interruptible = False  # an interrupt is repeated until the rank is idle, and would now end the process
         signal.signal(signal.SIGINT, self._on_interrupt)
         targets.flush_files()
         exit_stack: ev.Stack = ()
@@ -89,10 +90,10 @@ class Runner:
             exit_stack, error = self._recorder.error(error).stack if error else (), None
             try:
                 try:
-                    self._interruptible = True
+                    self.interruptible = True
                     self._wait_for_backends()
                 finally:
-                    self._interruptible = False
+                    self.interruptible = False
             except BaseException as late:
                 error = late
         self._context.get(Pauses).end()
@@ -153,7 +154,7 @@ class Runner:
         return result, exit_stack
 
     def _on_interrupt(self, _signal: int, _frame: FrameType | None) -> None:
-        if self._interruptible:
+        if self.interruptible:
             raise KeyboardInterrupt
 
     def unwind(self, seconds: float) -> bool:
@@ -172,5 +173,5 @@ class Runner:
 
     def signal(self) -> None:
         self._recorder.interrupted.set()
-        if self._interruptible:
+        if self.interruptible:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

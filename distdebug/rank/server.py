@@ -193,7 +193,9 @@ class Server:
             case p.Signal():
                 return runner.signal()
             case p.Unwind():
-                return p.Holdings(*recovery.inventory(context)) if runner.unwind(command.seconds) else None
+                if runner.unwind(command.seconds):
+                    return p.Holdings(*recovery.inventory(context))
+                return None if runner.interruptible else p.CleaningUp()
             case p.Rebuild():
                 runner.failure = None
                 notes = recovery.rebuild(context, self._rendezvous.store(), **vars(command))

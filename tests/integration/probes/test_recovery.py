@@ -152,3 +152,25 @@ def test_an_interrupt_in_the_last_lines_of_init_process_group():
     eventually(Path("stalled").exists)
     assert job.interrupt().status == "interrupted"
     assert ok(job.run(SUM)) == {0: 200, 1: 200}
+
+
+@pytest.mark.slow
+def test_an_interrupt_waits_for_a_slow_clean_up(cells):
+    job = cells(2)
+    code = """
+        import time
+
+        class Loader:
+            def __del__(self):
+                time.sleep(5)  # as a DataLoader does for a worker that does not end
+
+        def train(loader):
+            open(f"training{rank}", "w").close()
+            time.sleep(600)
+
+        train(Loader())
+    """
+    job.run(textwrap.dedent(code), timeout=0)
+    eventually(lambda: len(job.eval("__import__('glob').glob('training?')")[0]) == 2)
+    assert job.interrupt().status == "interrupted"
+    assert ok(job.run(SUM)) == {0: 200, 1: 200}
