@@ -25,6 +25,8 @@ def open_for_append(path: Path) -> int:
 class EventWriter:
     """Makes one `write` call for each event, so threads need no lock."""
 
+    _fd = -1
+
     def __init__(self, path: Path, limit: float = math.inf, rank: int = 0) -> None:
         """To stay within `limit` bytes, the writer goes on in `segments`, and has a thread summarize the old ones."""
         self.error: OSError | None = None
@@ -87,3 +89,8 @@ class EventWriter:
             self._shorten()
         fd, self._fd = self._fd, -1
         os.close(fd)
+
+    def __del__(self) -> None:
+        if self._fd >= 0:  # an interrupt came before `close`
+            with suppress(OSError):
+                os.close(self._fd)
