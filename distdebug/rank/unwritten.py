@@ -16,8 +16,8 @@ class RelayingWriter(EventWriter):
         super().__init__(folder.events(rank), limit, rank)
         self._marker, self._relay = folder.full(rank), relay
         self._is_marked = self._is_closed = False
-        self._checked = (0, 0)
-        """The file's inode and size at the latest check."""
+        self._checked = (0, 0, 0)
+        """The file's segment, inode and size at the latest check. A deleted segment's inode can be used again."""
         with suppress(OSError):
             self._marker.unlink()
 
@@ -36,8 +36,10 @@ class RelayingWriter(EventWriter):
 
     def check_file(self) -> None:
         """Writes to a file that was deleted, moved or emptied succeed, but the launcher does not see them."""
+        segment, inode, size = self._checked  # first, or another thread's later check would make the file seem smaller
         with suppress(OSError):  # the program closed the descriptor, which the next write finds
-            file, (inode, size) = os.fstat(self._fd), self._checked
-            self._checked = file.st_ino, file.st_size
-            if not (file.st_nlink and self._path.exists()) or (file.st_ino == inode and file.st_size < size):
+            file = os.fstat(self._fd)
+            self._checked = now = self._segment, file.st_ino, file.st_size
+            has_shrunk = now[:2] == (segment, inode) and file.st_size < size
+            if has_shrunk or not (file.st_nlink and self._path.exists()):
                 self.error = FileNotFoundError()
