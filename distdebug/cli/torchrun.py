@@ -39,7 +39,7 @@ _LIMITED = {
     "print-completion": (r"", "starts no job: give it to torchrun itself."),
 }
 _ADDRESSES = ("master-addr", "rdzv-endpoint", "local-addr")
-_SWITCHES = ("standalone", "run-path", "no-python", "virtual-local-rank")
+_SWITCHES = ("standalone", "run-path", "no-python", "virtual-local-rank", "use-env")
 _SHORT = {"tee": ["-t"], "redirects": ["-r"]}
 _TYPES = {"master-port": click.IntRange(0, 65535), "monitor-interval": click.FLOAT}
 _HIDDEN = (
@@ -47,6 +47,7 @@ _HIDDEN = (
     *_ADDRESSES,
     *("standalone", "run-path", "master-port", "rdzv-id", "role", "log-dir", "redirects", "tee", "local-ranks-filter"),
     *("rdzv-conf", "monitor-interval"),  # these time torchrun's agents, and no rank can tell
+    "use-env",  # of torch.distributed.launch, where it asks for what torchrun always does
     "log-line-prefix-template",  # each line has its rank in front anyway
 )
 _STDOUT_AND_STDERR = 3

@@ -40,7 +40,7 @@ def test_every_flag_of_the_installed_torchrun_is_known(run):
         "--nproc 3",
         "--nproc_per_node=3 --nnodes=1 --node_rank=0 --master_addr=localhost --max_restarts 0 --tee 3",
         "--nproc-per=3 --nnode 1:1 --rdzv_backend=c10d --rdzv-endpoint=localhost:0 --rdzv_conf=timeout=9 -t=3 -r3",
-        f"-n3 --master-addr={socket.gethostname()} --monitor_interval=5 --start_method=fork --run-path",
+        f"-n3 --master-addr={socket.gethostname()} --monitor_interval=5 --start_method=fork --run-path --use_env",
         "--nproc_per_node 3 --standalone --rdzv-backend=etcd --master-port=1",
     ],
 )
