@@ -5,7 +5,7 @@ from itertools import takewhile, zip_longest
 
 from distdebug.diagnose.stacks import fork
 from distdebug.recording import events as ev
-from distdebug.recording.fsdp import StateChange
+from distdebug.recording.fsdp import StateChange, begins_forward
 from distdebug.recording.ranks import Rank
 from distdebug.text.words import capital, columns, count, group_ranks, unit_name, who
 
@@ -70,10 +70,10 @@ class Parting:
         rows = [[who(branch.ranks), _text(branch.after[0] if branch.after else None), ""] for branch in self.branches]
         if not all(branch.after for branch in self.branches):
             unit = next(branch.after[0].unit.path for branch in self.branches if branch.after)
-            scope = "in what is kept" if self.dropped else "in all"
             for row, branch in zip(rows, self.branches, strict=True):
-                visits = sum(each.path == unit for each in _forwards([*branch.before, *branch.after]))
-                row[2] = f"({count(visits, 'forward')} of {unit_name(unit)} {scope})"
+                kept = sum(each.path == unit for each in _forwards([*branch.before, *branch.after]))
+                visits = branch.first.run.dropped_forwards[unit] + kept
+                row[2] = f"({count(visits, 'forward')} of {unit_name(unit)} in all)"
         return columns(rows)
 
     def __str__(self) -> str:
@@ -119,7 +119,7 @@ def _text(change: StateChange | None) -> str:
 
 
 def _forwards(changes: list[StateChange]) -> list[ev.Unit]:
-    return [it.unit for it in changes if it.before == "IDLE" and it.after.startswith("FORWARD")]
+    return [it.unit for it in changes if begins_forward(it)]
 
 
 def _is_within_forward(change: StateChange) -> bool:

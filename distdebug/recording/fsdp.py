@@ -21,6 +21,10 @@ class StateChange:
     calls: list[ev.Call]
 
 
+def begins_forward(transition: ev.Transition | StateChange) -> bool:
+    return transition.before == "IDLE" and transition.after.startswith("FORWARD")
+
+
 @dataclass
 class FsdpHistory:
     """A rank's transitions in order. Work that FSDP does just before it sets a state is filed under that transition."""

@@ -50,6 +50,8 @@ def count_dropped(recording: Recording, rank: Rank, event: ev.Dropped) -> None:
     rank.run.last_progress = max(rank.run.last_progress, event.t)
     for sites, n in event.ops:
         rank.run.dropped_ops[tuple(frame for site in sites for frame in rank.sites[site])] += n
+    for unit, n in event.forwards.items():
+        rank.run.dropped_forwards[rank.fsdp.units[unit].path] += n
 
 
 def _plan(recording: Recording, rank: Rank, call: ev.Call) -> tuple[ev.Call, ev.Group, ev.Stack, Channel, int]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from distdebug.recording import events as ev
-from distdebug.recording.fsdp import FsdpHistory
+from distdebug.recording.fsdp import FsdpHistory, begins_forward
 from distdebug.recording.ops import Channel, Op, count_stacks
 from distdebug.recording.phases import Phases
 
@@ -31,10 +31,12 @@ class RunState:
 
     ops: list[Op] = field(default_factory=list)
     steps: list[ev.Step] = field(default_factory=list)
-    """Of a long run, `ops` and `steps` have only the start and the end. The next three fields count the rest."""
+    """Of a long run, `ops` and `steps` have only the start and the end. The next four fields count the rest."""
     dropped_ops: Counter[ev.Stack] = field(default_factory=Counter)
     folded_steps: list[ev.Step] = field(default_factory=list)
     dropped_transitions: int = 0
+    dropped_forwards: Counter[str] = field(default_factory=Counter)
+    """By the path of their FSDP unit."""
     others: dict[type, list[Any]] = field(default_factory=dict)
     """The events that need no field of their own, by their type."""
     wait: Wait | None = None
@@ -125,7 +127,9 @@ class Rank:
     def forget_transitions(self, n: int) -> None:
         """Forget the oldest `n` of the FSDP history."""
         run = self.run
-        run.dropped_transitions += max(n - run.first_change, 0)
+        of_run = self.fsdp.changes[run.first_change : n]
+        run.dropped_transitions += len(of_run)
+        run.dropped_forwards.update(change.unit.path for change in of_run if begins_forward(change))
         self.fsdp.changes, run.first_change = self.fsdp.changes[n:], max(run.first_change - n, 0)
 
     @property

@@ -16,6 +16,7 @@ from distdebug.recording import events as ev
 from distdebug.recording import folding, signatures
 from distdebug.recording.decoding import DAMAGED, Batch, decode
 from distdebug.recording.events import Retention
+from distdebug.recording.fsdp import begins_forward
 
 MOST_NEEDED = 10_000
 """How many events of each needed kind are kept. A rank's probe caches as many calls, and refers to no earlier one."""
@@ -122,6 +123,7 @@ class _Summary:
         self._by_call: dict[int, int] = defaultdict(int)
         self._by_stack: Counter[tuple[int, ...]] = Counter()
         self._transitions = 0
+        self._forwards: Counter[int] = Counter()
         self._latest = 0.0
         self._waits: list[int] = []
         """The keys of the events about waits, since the last wait that may matter."""
@@ -155,6 +157,7 @@ class _Summary:
                 self._end_step(event)
             case ev.Transition():
                 self._transitions += 1
+                self._forwards[event.unit] += begins_forward(event)
                 self._latest = event.t
             case _ if event.retention is Retention.DROPPED:
                 pass
@@ -162,6 +165,7 @@ class _Summary:
                 self._by_stack.update(dict(event.ops))
                 self._channels = Counter(event.channels)
                 self._transitions += event.transitions
+                self._forwards.update(event.forwards)
                 self._latest = event.t
             case ev.TimeSpent():
                 self._clock.take(event)
@@ -223,7 +227,8 @@ class _Summary:
         counts: list[ev.Event] = [*folding.fold(self._steps)]
         if self._latest:
             channels = dict(list(self._channels.items())[-MOST_NEEDED:])
-            counts.append(ev.Dropped((*self._by_stack.items(),), channels, self._transitions, t=self._latest))
+            ops, forwards = (*self._by_stack.items(),), dict(self._forwards)
+            counts.append(ev.Dropped(ops, channels, self._transitions, forwards, t=self._latest))
         self._counts += sorted(counts, key=_time)
         self._clock.stop()
         self._begin_run()

@@ -117,7 +117,7 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
     if recording.timed_out and waits.has_outlived_timeout(recording):
         seconds = recording.timed_out.seconds
         found.append(f"Earlier, a wait lasted longer than hang_timeout ({seconds:g} s), but then the ranks went on.")
-    found += [_what_was_dropped(recording)] if recording.dropped and recording.trimmed else []
+    found += _what_was_dropped(recording) if recording.trimmed else []
     found += _of_running_command(recording, now) if status == "running" and recording.run.is_command else []
     found += map(_annotation, recording.annotations)
     if set(recording.damage.ranks.values()) - {"gap"}:  # who seems to wait for whom may be long out of date
@@ -130,21 +130,22 @@ def notes(recording: Recording, status: Status, now: float) -> list[str]:
     return found + (live_waits(recording, now) if status == "running" else [])
 
 
-def _what_was_dropped(recording: Recording) -> str:
+def _what_was_dropped(recording: Recording) -> Iterator[str]:
+    ops = sum(rank.run.dropped_ops.total() for rank in recording.ranks)
+    steps = sum(step.times for rank in recording.ranks for step in rank.run.folded_steps)
     if recording.is_only_end:
         seconds = max(rank.last_heard for rank in recording.ranks) - recording.trimmed
-        return (
+        yield (
             f"This recording is too large to read whole, so the report is from its last {seconds:,.0f} s. "
             "Counts of steps cover only those, and an earlier fault may not show."
         )
-    ops = sum(rank.run.dropped_ops.total() for rank in recording.ranks)
-    steps = sum(step.times for rank in recording.ranks for step in rank.run.folded_steps)
-    of_run = f" In this run, {count(ops, 'op')} and {steps} phases of training are counted but not shown."
-    return (
-        f"This recording is long, so {recording.trimmed - recording.kept_until:,.0f} s of its middle are reduced to "
-        f"counts, checks and a coarse timeline.{of_run * bool(ops or steps)} "
-        'With recording_limit="unlimited", the files keep everything.'
-    )
+    elif recording.dropped or ops or steps:  # a live job does not repeat this under each cell after a long one
+        of_run = f" In this run, {count(ops, 'op')} and {steps} phases of training are counted but not shown."
+        yield (
+            f"This recording is long, so {recording.trimmed - recording.kept_until:,.0f} s of its middle are reduced "
+            f"to counts, checks and a coarse timeline.{of_run * bool(ops or steps)} "
+            'With recording_limit="unlimited", the files keep everything.'
+        )
 
 
 def _last_waits(recording: Recording) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from distdebug.recording.events.values import Event
 
@@ -18,6 +18,8 @@ class Dropped(Event):
     channels: dict[str, int]
     """How many were in each channel, in all runs of this process so far."""
     transitions: int = 0
+    forwards: dict[int, int] = field(default_factory=dict)
+    """How many of those transitions began a forward, by their unit's id."""
 
 
 class TimeSpent(Event):

@@ -18,12 +18,14 @@ from made_up import LAUNCHER, MadeUpJob
 import distdebug
 from distdebug.cli import main
 from distdebug.diagnose import assess
+from distdebug.diagnose.fsdp import parting
 from distdebug.recording import events as ev
 from distdebug.recording import reader, segments, summary, tails, trimming
 from distdebug.recording.decoding import decode
 from distdebug.recording.folder import Folder
 from distdebug.recording.reader import Reader
 from distdebug.recording.writer import EventWriter
+from distdebug.views.report import notes
 
 LIMIT = 64_000
 TENSOR = {"shapes": ((4,),), "dtype": "float32", "sizes": (4,)}
@@ -191,6 +193,35 @@ def test_it_keeps_its_start_and_a_coarse_timeline_and_says_what_it_dropped():
         coarse, exact = ([sum(slot[phase] for slot in shares) for phase in (0, 1, 3)] for shares in ranks)
         assert coarse == pytest.approx(exact, rel=0.05)
     assert sum(map(sum, ours.shares[0])) == pytest.approx(sum(map(sum, theirs.shares[0])), rel=0.01)
+
+
+def test_a_live_job_says_what_it_has_forgotten_of_its_latest_run(monkeypatch):
+    job = Training(1).run("none")
+    whole = sum(len(rank.ops) for rank in job.recording.ranks)
+    monkeypatch.setattr(trimming, "MOST_RECORDS", 100)
+    trimming.trim(job.recording)
+    (note,) = notes(job.recording, "ok", job.now)
+    assert f"{whole - sum(len(rank.ops) for rank in job.recording.ranks)} ops" in note
+    job.add(LAUNCHER, ev.RunStarted(2, tuple(job.ranks), cell=True))
+    assert not notes(job.recording, "ok", job.now)
+
+
+def test_the_forwards_of_an_fsdp_unit_are_counted_in_full(monkeypatch):
+    job = Training(1)
+    for rank in job.ranks:
+        job.add(rank, ev.Unit(7, "model", "layers.0", "FSDP2", 1, 2))
+    for ranks in [job.ranks] * 300 + [[job.odd]]:
+        job.exchange(job.ranks)
+        for rank, states in itertools.product(ranks, [("IDLE", "FORWARD"), ("FORWARD", "IDLE")]):
+            job.add(rank, ev.Transition(7, *states))
+    whole = parting(job.recording.ranks, stopped=True).table()
+    assert "301 forwards" in whole and "300 forwards" in whole
+    cut = read(job.write("cut", LIMIT))
+    monkeypatch.setattr(trimming, "MOST_RECORDS", 100)
+    trimming.trim(job.recording)
+    for recording in (cut, job.recording):
+        found = parting(recording.ranks, stopped=True)
+        assert found.dropped and found.table() == whole
 
 
 def test_exports_and_zips_of_a_cut_recording_say_the_same():
