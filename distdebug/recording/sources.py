@@ -65,9 +65,9 @@ class SourceFiles:
             }
 
     def is_editable(self, filename: str) -> bool:
-        return filename.startswith((*_editable_projects(),)) and not filename.startswith(
-            (OWN_CODE, *_framework_folders())
-        )
+        """Whether a file belongs to a project that was installed with `pip install -e`, and not to a venv inside it."""
+        is_library = filename.startswith((OWN_CODE, *_framework_folders())) or _INSTALLED.match(filename)
+        return filename.startswith((*_editable_projects(),)) and not is_library
 
     def find_torch(self, filenames: Iterable[str]) -> None:
         """Learn from another process's frames where its torch is, which may be a clone."""

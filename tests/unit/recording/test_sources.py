@@ -41,6 +41,12 @@ def test_the_project_that_holds_the_job_is_the_users_although_it_is_editable(ins
     assert elsewhere.is_users(f"{project}/net/model.py")
 
 
+def test_a_venv_inside_an_editable_project_is_not_editable(install, workspace):
+    project, files = install("project"), SourceFiles(str(workspace / "job"))
+    assert files.is_editable(f"{project}/net/model.py")
+    assert not files.is_editable(f"{project}/.venv/lib/python3.11/site-packages/timm/layers.py")
+
+
 def test_a_package_in_the_jobs_repository_is_the_users_but_a_submodule_is_not(install, workspace):
     own, vendored = install("repo/packages/net"), install("repo/third_party/lib")
     (workspace / "repo/.git").mkdir()
