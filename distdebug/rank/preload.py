@@ -2,6 +2,7 @@
 
 import gc
 import os
+from contextlib import suppress
 from importlib import import_module
 
 _launcher = os.getppid()
@@ -23,6 +24,10 @@ _operators = import_module("torch").ops.c10d
 for _name in import_module("distdebug.probes.c10d.arguments").LAYOUTS:
     if hasattr(_operators, _name):
         _ = getattr(_operators, _name).default
+
+# init_process_group empties the cache of this table. Freeing it there would cost each rank another megabyte.
+with suppress(AttributeError):
+    _dynamo_rules = import_module("torch._dynamo.trace_rules").get_torch_obj_rule_map()
 
 gc.freeze()  # or each rank's first collection would copy every page
 gc.enable()
