@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from distdebug.diagnose.findings import Finding
 from distdebug.errors import UsageError, shown_as
 from distdebug.launcher import breakpoints, concluding, definitions, interrupting, machine, repro, targets
 from distdebug.launcher.monitor import Monitor
@@ -120,17 +121,19 @@ class LiveSession(Session):
             pause_on = pause_on and self.resolved(pause_on, target)
             if self.recording.run.fresh and self.recording.run.cell:
                 self.settle(None)
-            report = self.report()
-            status = report.status
+            with self.read() as recording:
+                status, findings = self.verdict.status, self.verdict.findings
+                finished = [rank.number for rank in recording.ranks if isinstance(rank.run.outcome, ev.Finished)]
             if status == "running":
                 raise UsageError("The ranks are still running: use job.wait() or job.interrupt() first.")
             if status == "paused":
                 raise UsageError("The ranks are paused: use job.resume() or job.interrupt() first, or job.eval().")
-            healthy = status == "ok" and all(each.has_group for each in self.outcomes(report.results).values())
+            replies = self.outcomes(finished).values()
+            healthy = status == "ok" and all(each.has_group for each in replies)
             # After a failure, the next collective must not pair with one left over from it.
             if not self._recovered and not healthy and not self._recover():
                 return
-            self._keep_fault(report)
+            self._keep_fault(findings)
             notices = self.recording.notices if self._recovered else []
             if not healthy and len(ranks) < self.nproc:
                 self._dispatch(_JOIN_GROUP, self._all_ranks)  # a group needs every rank
@@ -140,9 +143,9 @@ class LiveSession(Session):
             for text in (text for writer, text in notices if writer is None):
                 self.append(ev.Notice(text))
 
-    def _keep_fault(self, report: Report) -> None:
+    def _keep_fault(self, findings: list[Finding]) -> None:
         """Record what was wrong with the run that the next one takes the place of in reports."""
-        if faults := [finding for finding in report.findings if finding.severity != "info"]:
+        if faults := [finding for finding in findings if finding.severity != "info"]:
             run = self.recording.run
             name = self.recording.manifest.target if run.fresh else run.recipe.name if run.recipe else ""
             self.append(ev.Faulted(run.run, name or f"run {run.run}", faults[0].summary, run.fresh))

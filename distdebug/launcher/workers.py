@@ -70,7 +70,8 @@ class Child:
         """Return the exit code, or None while the process runs."""
         with self._lock:
             if self._process is not None:
-                self._process.join(timeout)
+                if timeout:
+                    self._process.join(timeout)
                 # If the fork server is killed, multiprocessing takes its children for dead too.
                 if self._process.exitcode is not None and self._status() in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
                     self.exit_code = self._process.exitcode

@@ -71,11 +71,14 @@ class Session:
             if routine and time.monotonic() < self._diagnosed + _ROUTINE_REST and self._just_trains():
                 return
             if self._is_stale or self._may_change_with_time():
-                self.verdict = self._diagnose()
-                self._is_stale, self._diagnosed = False, time.monotonic()
-                if self.verdict.status != "running":
-                    self._on_settled()
-                self.changed.notify_all()
+                self._update_verdict()
+
+    def _update_verdict(self) -> None:
+        self.verdict = self._diagnose()
+        self._is_stale, self._diagnosed = False, time.monotonic()
+        if self.verdict.status != "running":
+            self._on_settled()
+        self.changed.notify_all()
 
     def _just_trains(self) -> bool:
         """Whether every rank is at work, so that no hang and no crash is waiting to be found."""
@@ -120,7 +123,7 @@ class Session:
             event.t = time.time()  # later than all that has been read
             self.reader.append(event)
             if not is_sample:
-                self.refresh(force=True)
+                self._update_verdict()
 
     def annotate(self, note: ev.Noted) -> None:
         try:
