@@ -34,12 +34,15 @@ from distdebug.recording import events as ev
 from distdebug.recording.folder import node_id
 from distdebug.recording.model import SAMPLE_PERIOD
 from distdebug.recording.sources import SourceFiles
+from distdebug.text.controls import visible
 from distdebug.text.words import printable
 
 _TICK = 0.1
 _STALLED_AFTER = 1.0
 _CLOSELY_FOR = 60.0
 """For so many seconds of a stall, a sample is taken every second."""
+_WARN_AFTER = 10.0
+"""A rank that can no longer write its recording names a stall of so many seconds on stderr."""
 _EXITS = ("SystemExit", "SIGTERMException")
 """The second is the subclass with which Lightning ends after a SIGTERM."""
 _UNSEEN_CODE = (
@@ -48,10 +51,20 @@ _UNSEEN_CODE = (
 )
 
 
+def _warn(text: str) -> None:
+    with suppress(OSError):
+        os.write(2, f"distdebug: {visible(text)}\n".encode())
+
+
 @cache
 def _warn_of_loss(rank: int) -> None:
-    with suppress(OSError):
-        os.write(2, f"distdebug: rank {rank} can no longer write its recording, and goes on without it.\n".encode())
+    _warn(f"rank {rank} can no longer write its recording, and goes on without it.")
+
+
+def _warn_of_stall(seen: ev.StackSample, seconds: float) -> None:
+    for frame in (ev.user_frames(seen.stack) or seen.stack)[-1:]:
+        stall = f"rank {seen.rank} has run no op or step for {seconds:.0f} s"
+        _warn(f"{stall}, and is {seen.state} at {frame.place}  {frame.code}")
 
 
 def _program() -> FrameType | None:
@@ -70,9 +83,8 @@ class Observer:
         nproc, silent_checks = options.nproc, options.silent_checks
         target = recipe.name if recipe else printable(os.path.basename(sys.argv[0]))
         folder = attempts.claim(out, rank, nproc, target)
-        self.recorder = recorder = Recorder(
-            rank, RelayingWriter(folder, rank, options.bytes_for_each_rank, lambda _event: _warn_of_loss(rank)), files
-        )
+        self._writer = RelayingWriter(folder, rank, options.bytes_for_each_rank, lambda _event: _warn_of_loss(rank))
+        self.recorder = recorder = Recorder(rank, self._writer, files)
         local_rank = int(given) if (given := os.environ.get("LOCAL_RANK", "")).isdecimal() else None
         recorder.write(ev.Started(os.getpid(), str(torch.__version__), node_id(), printable(os.getcwd()), local_rank))
         if rank == 0:
@@ -170,10 +182,11 @@ class Observer:
     def _sample_until_end(self, gpus: int) -> None:
         recorder, process = self.recorder, psutil.Process()
         latest, still_since, sampled, seen = recorder.latest, time.time(), 0.0, None
+        has_warned = False
         while not self._ended.wait(_TICK):
             now = time.time()
             if recorder.latest is not latest:
-                still_since, seen = now, None
+                still_since, seen, has_warned = now, None, False
                 # The program caught the SystemExit.
                 self._ending = self._ending if self._ending and now - self._ending.t < _CLOSELY_FOR else None
             self._context.call(Probe.on_tick)
@@ -186,6 +199,9 @@ class Observer:
                     recorder.write(ev.Alive(cpu, process.memory_info().rss, self._read_gpus(gpus, process)))
                     seen = self._sample_stack(cpu, seen) if stalled >= _STALLED_AFTER else seen
                 self._context.call(Probe.on_sample)
+            if self._writer.error and seen and stalled >= _WARN_AFTER and not has_warned:
+                has_warned = True
+                _warn_of_stall(seen, stalled)
             latest = recorder.latest
 
     def _read_gpus(self, gpus: int, process: psutil.Process) -> tuple[ev.GpuReading, ...]:

@@ -121,6 +121,14 @@ def test_a_recorded_rank_that_cannot_write_says_so_and_is_not_blamed(cluster):
     assert (code, report["findings"]) == (2, []) and "rank 1 could not write" in text
 
 
+@pytest.mark.slow
+def test_recorded_ranks_that_cannot_write_print_where_they_hang(cluster):
+    ranks = cluster(f"{NO_ROOM}dist.barrier()\nif rank:\n    time.sleep(600)\ndist.all_reduce(torch.ones(1))")
+    waiting, asleep = (next(line for line in rank.stdout if "no op or step" in line) for rank in ranks)
+    assert "rank 0" in waiting and "train.py" in waiting and waiting.endswith("dist.all_reduce(torch.ones(1))\n")
+    assert "rank 1" in asleep and asleep.endswith("time.sleep(600)\n")
+
+
 def test_an_export_says_that_the_job_was_still_running(script):
     job = script("print('in'); time.sleep(600)")
     eventually(lambda: "in" in job.logs(1))
