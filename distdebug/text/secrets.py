@@ -28,6 +28,8 @@ _FORMATS = {
     r"|xox[abprs]-|AIza|pypi-|[sr]k_live_)(?=[\w-]{0,200}[A-Z0-9])[\w-]{16,}"
     r"|A[KS]IA[0-9A-Z]{16}|(?<!-)eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})",
     "authorization header": r"\b(?:Bearer|Basic) ((?=\S{0,200}\d)[\w.~+/=-]{16,})",
+    "credentials in a header": r"""(?i:authorization)\\?["']?\]? ?[:=] ?\\?["']?(?:Bearer|Basic|Token) """
+    r"((?![a-z]+\b(?![.~+/=-]))[\w.~+/=-]{6,})",
     "password in a URL": r"://[^\s/:@]{0,100}:(?!\d{1,5}…)([^\s/@{}$\[]{1,200})[@…]",  # a variable's text may be cut
     "signature in a URL": r"[?&](?i:sig|(?:x-amz-|x-goog-)?signature)=([\w%+/=~-]{16,})",
     "argument of a login": r"login ((?=[\w-]{0,200}\d)[\w-]{20,})",
@@ -65,6 +67,14 @@ _LOGIN = re.compile(
     r"(?:login\((?:[^()]{0,200}?\b(?:key|token) ?= ?|\s*(?:[^(),=]{1,100},\s*)?)"
     rf"|(?:\bauth ?= ?|BasicAuth)\([^(),]{{1,100}},\s*){_STRING}(?=,?\s*\)|,\s*\w+ ?=)"
 )
+_TARGET = r"[\w.]{1,60}"
+_ITEM = r"""[rbRB]?"[^"\n]{0,2000}"|[rbRB]?'[^'\n]{0,2000}'|""" + _TARGET
+_ITEMS = rf"(?:{_ITEM})(?:,\s*(?:{_ITEM})){{0,50}}"
+_UNPACKED = re.compile(
+    rf"[ \t]*\(?(?P<names>{_TARGET}(?:, ?{_TARGET}){{1,9}})\)? ?= ?\(?(?P<items>{_ITEMS})\)?[ \t]*(?:#.*)?$",
+    re.MULTILINE,
+)
+_LISTED = re.compile(rf"{_CLOSED}(?:: ?[\w.\[\], ]{{1,60}})? ?[:=] ?[\[({{]\s*(?P<items>{_ITEMS}),?\s*[\])}}]")
 _UNQUOTED = re.compile(
     r"(?P<joint>[ \t]{0,80}(?:=|:(?=[ \t])|\.{3,})[ \t]{0,80}| +)"
     r"""(?P<word>[^\s"'`=\\-][^\s"'`\\]{0,2000})(?P<rest>[^\n\r]{0,200})"""
@@ -129,8 +139,10 @@ class Text:
             if hint.start() >= end:
                 before, after = _run(text[max(hint.start() - 60, 0) : hint.start()][::-1]), _run(text, hint.start())
                 start, end = hint.start() - len(before), hint.start() + len(after.rstrip("."))
-                if _naming(text[start:end]):
-                    yield from self._value_of(start, end)
+                if _naming(name := text[start:end]):
+                    unpacked = self._unpacked(start)
+                    yield from self._value_of(start, end) if unpacked is None else unpacked
+                yield from self._listed(name.rstrip("sS"), end)
 
     def can_hide(self, start: int, end: int) -> bool:
         """Whether a known secret's characters are the secret here, and not part of a word, or a name in the code."""
@@ -140,6 +152,29 @@ class Text:
             return False
         is_name = len(value) < 20 and re.fullmatch(r"[\w.]+", value)
         return not (is_name and self._is_code and (self._is_syntax(start) or self.text[start - 1 : start] == "{"))
+
+    def _strings(self, match: re.Match[str]) -> list[tuple[int, str] | None]:
+        """Return where each of a match's items begins and what it holds, or None for one that is not a string."""
+        items = re.compile(_ITEM).finditer(self.text, *match.span("items"))
+        values = ((it, it[0].lstrip("rbRB")[1:-1]) for it in items)
+        return [(it.end() - 1 - len(value), value) if it[0][-1] in "\"'" else None for it, value in values]
+
+    def _listed(self, singular: str, end: int) -> Iterator[Found]:
+        """Find the secrets in `api_keys = ["x", "y"]`. A word in such a list is more likely to be the name of one."""
+        if _naming(singular) == "secret" and (match := _LISTED.match(self.text, end)):
+            for at, value in filter(None, self._strings(match)):
+                if is_secret(singular, value) and not (is_word(value) or _naming(value)):
+                    yield Found(at, at + len(value), NAMED)
+
+    def _unpacked(self, start: int) -> list[Found] | None:
+        """Find the secrets in a line such as `user, password = "me", "x"`. Returns None for any other line."""
+        nearest = max(start - 200, 0)
+        match = _UNPACKED.match(self.text, max(self.text.rfind("\n", nearest, start) + 1, nearest))
+        names, items = (match["names"].split(","), self._strings(match)) if match else ([], [])
+        if not match or start >= match.end("names") or len(names) != len(items) or not any(items):
+            return None
+        secrets = (it for name, it in zip(names, items, strict=True) if it and is_secret(name.strip(), it[1]))
+        return [Found(at, at + len(value), NAMED) for at, value in secrets]
 
     def _value_of(self, start: int, end: int) -> Iterator[Found]:
         text, name = self.text, self.text[start:end]

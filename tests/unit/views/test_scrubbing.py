@@ -74,6 +74,12 @@ def test_a_secret_from_before_a_restart_is_still_known():
         ('parser.add_argument("--password", type=str, default="{}")', "abcdef"),
         ('run(["tool", "--api-key", "{}"])', "a b"),
         ('os.system("tool db.password={} lr=1")', "hunter2"),
+        ('user, password = "me", "{}"', "abcdef"),
+        ("import os\n(self.api_key, url, n) = (b'{}', 'localhost', 3)  # mine", "a, b"),
+        ('connect(\n    host, password="{}", port="1"\n)', "abcdef"),
+        ('API_KEYS = [\n    "{0}",\n    "{0}", other,\n]', "q7Zp0Lw83"),
+        ('passwords: list[str] = ["{}"]', "hunter2"),
+        ('headers = {{"Authorization": "Basic {}"}}', "bWU6cHc="),
         ("!tool --password {} --fast", "swordfish"),
     ],
 )
@@ -110,9 +116,12 @@ def connect(password: str, api_key=None, private_key="~/.ssh/id_rsa", password_f
     login(token=args.token); wandb.login(anonymous="allow"); login(os.getenv("HF_TOKEN"))
     return Client(password=password, api_key=f"{prefix}", secret="", credentials="account.json")
 parser.add_argument("--password", "-p", help="--password is required"); names = ("password", "user")
+secret_keys = ["password", "HF_TOKEN", "wandb"]; headers = {"Authorization": "Bearer " + token}
+user, password = "me", None
 '''
 ORDINARY_LOG = """
 usage: train.py [--password PASSWORD]
+Authorization: Bearer required
 error: argument --password: expected one argument
 step 3 token: the, tokens=4096 token=17 password=None loss_per_token=0.123456789
   File "train.py", line 3, in main
