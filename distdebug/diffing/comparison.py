@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from distdebug.diagnose.findings import Finding
 from distdebug.diffing import causes
 from distdebug.diffing.alignment import Alignment
+from distdebug.diffing.causes.forwards import batches_differ
 from distdebug.diffing.causes.weights import state_differs
 from distdebug.diffing.pairs import Pair, Tensors
 from distdebug.diffing.parting import Parting
@@ -123,6 +124,8 @@ def _harmless(result: Comparison) -> Iterator[str]:
     if result.idle:
         names = listing([f"`{name}`" for name in result.idle], 3)
         yield f"These tensors differ, with no effect on the steps that were compared: {names}."
+    if any(batches_differ(forwards) for pair in pairs for forwards in pair.seen.forwards):
+        yield "The runs load different batches, with no effect on the steps that were compared. Check the loss."
     if any(pair.scales_differ for pair in pairs):
         yield "The GradScaler's scale differs, with no effect so far. Restore its state to keep it so."
     for name, (a, b) in pairs[0].schedulers.items() if pairs else ():

@@ -21,23 +21,23 @@ def _given(pair: Pair, is_exact: bool) -> Forwards | None:
         return (
             pair.parting if pair.parting[0].inputs != pair.parting[1].inputs and (is_exact or _is_new(pair)) else None
         )
-    return next((each for each in pair.forwards if _batches_differ(each)), None)  # only the targets
+    return next((each for each in pair.forwards if batches_differ(each)), None)  # only the targets
 
 
 def _is_new(pair: Pair) -> bool:
     """Whether different inputs cannot have been computed from weights that differ by rounding."""
     a, b = pair.forwards[0]
-    return a.batch is None or b.batch is None or _batches_differ((a, b))
+    return a.batch is None or b.batch is None or batches_differ((a, b))
 
 
-def _batches_differ(forwards: Forwards) -> bool:
+def batches_differ(forwards: Forwards) -> bool:
     a, b = forwards[0].batch, forwards[1].batch
     return a is not None and b is not None and a.checksum != b.checksum
 
 
 def _is_loaded(pair: Pair, forwards: Forwards) -> bool:
     """Whether inputs differ because the data does, and not because of what was done to it after it was loaded."""
-    if _batches_differ(forwards):
+    if batches_differ(forwards):
         return True
     is_same_batch = forwards[0].batch is not None and forwards[1].batch is not None
     is_derived = generators.drawn(pair, forwards, before=True) or any(b.about.role == "frozen" for _, b in pair.others)

@@ -83,6 +83,12 @@ def test_state_that_changes_nothing_is_no_finding():
     assert "The last_epoch of `scheduler` is 1 against 5001, with no effect so far" in " ".join(notes(result))
 
 
+def test_other_batches_that_change_nothing_get_a_note():
+    result = resumed({5001: {"forwards": [forward(1)]}})
+    assert result.findings == [] and "load different batches" in " ".join(notes(result))
+    assert "batches" not in " ".join(notes(resumed()))
+
+
 @pytest.mark.parametrize(("batch", "word"), [(5000, "repeated"), (5002, "skipped")])
 def test_a_batch_that_is_one_off(batch, word):
     (finding,) = resumed({5001: {"forwards": [forward(batch)], **OTHER_GRADIENTS}}).findings
