@@ -26,6 +26,10 @@ _AFTER_SILENCE = 24 * 3600.0
 def clean(parent: Path, keep: int, dry_run: bool) -> None:
     """Delete the recordings in PARENT (default: distdebug-runs), except those of open jobs."""
     found = recordings_in(parent) if parent.is_dir() else []
+    if not found and Folder(parent).manifest.is_file():
+        click.echo(f"{parent} is itself a recording. `clean` takes the folder that holds recordings.")
+    elif not found:
+        click.echo(f"There is no recording directly inside {parent}.")
     deleted = 0
     for folder in found[: max(len(found) - keep, 0)]:
         if reason := _reason_to_keep(folder):

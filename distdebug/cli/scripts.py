@@ -35,6 +35,7 @@ class Launch(NamedTuple):
 
     @classmethod
     def of(cls, script: str, module: bool, args: tuple[str, ...], **given: Any) -> "Launch":
+        args = args[1:] if args[:1] == ("--",) else args  # as torchrun's parser drops it
         asked = torchrun.Torchrun.take(given)
         options = Options.of(**given, env=asked.env, out=asked.out)
         target = targets.module_target(script, args) if module else targets.target_of(script, args, None)[0]

@@ -48,6 +48,13 @@ def test_flags_that_one_node_meets_anyway(run, flags):
     assert run(flags) == run("-n 3")
 
 
+@pytest.mark.parametrize(("typed", "given"), [("-- -a", ["-a"]), ("a -- b", ["a", "--", "b"]), ("-- --", ["--"])])
+def test_the_script_gets_the_arguments_that_torchrun_would_give_it(run, monkeypatch, typed, given):
+    monkeypatch.setattr("distdebug.cli.run.LiveSession", lambda _options, target, _name: target)
+    target, _ = run(f"train.py {typed}")
+    assert list(target.args) == [*given, "train.py"]
+
+
 def test_flags_that_change_the_job(run):
     options, _ = run("--rdzv_id=7 --role trainer --log_dir logs --start_m spawn")
     assert dict(options.env) == {"TORCHELASTIC_RUN_ID": "7", "ROLE_NAME": "trainer"}

@@ -41,3 +41,9 @@ def test_recorded_ranks_that_have_not_ended_are_kept_until_they_have_been_silent
         for file in folder.iterdir():
             os.utime(file, (time.time() - 3600 * hours,) * 2)
         assert ("may still be running" in clean()) == folder.exists() == kept
+
+
+def test_clean_says_why_it_found_nothing():
+    assert "no recording directly inside runs" in clean()
+    shutil.copytree(SAMPLES / "format-1", "runs")
+    assert "runs is itself a recording" in clean() and Path("runs/rank0.jsonl").exists()
