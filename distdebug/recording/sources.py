@@ -26,6 +26,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib(?:64)?/python3\.\d+)/")
 _GENERATED = re.compile(r"/torchinductor_[^/]*/")
 _TORCH = re.compile(r"(.*/torch/)(?:distributed/distributed_c10d|nn/modules/module|autograd/graph)\.py")
+_OWN_ELSEWHERE = re.compile(r"^.*/distdebug/(?=(?:rank|probes|simulate|cli)/|__main__\.py)")
 _TRACEBACK_LINE = re.compile(r'^\s*File "(.+)", line (\d+),? in (.+)$', re.MULTILINE)
 
 _FRAMEWORKS = ("torch", "fairscale", "deepspeed", "transformers", "accelerate", "lightning", "pytorch_lightning")
@@ -210,7 +211,11 @@ def in_worker(stack: Stack) -> Stack:
 
 
 def _positions(text: str) -> list[Position]:
-    return [(_unescape(file), int(line), function) for file, line, function in _TRACEBACK_LINE.findall(text)]
+    """Read a printed stack. It may be from a machine on which distdebug is in another folder."""
+    return [
+        (_OWN_ELSEWHERE.sub(lambda _: OWN_CODE, _unescape(file)), int(line), function)
+        for file, line, function in _TRACEBACK_LINE.findall(text)
+    ]
 
 
 def _unescape(filename: str) -> str:

@@ -88,3 +88,13 @@ def test_marked_paths_are_libraries_except_for_the_script_itself(workspace, monk
     files.claim(f"{workspace}/vendor/example.py")
     names = ("vendor/core.py", "util.py", "vendor/example.py", "vendors/net.py")
     assert [files.is_users(f"{workspace}/{name}") for name in names] == [False, False, True, True]
+
+
+def test_our_frames_are_left_out_of_a_stack_that_another_installation_printed():
+    files = (
+        "/nfs/distdebug/distdebug/probes/base.py",
+        "/nfs/distdebug/train.py",
+        "/nfs/distdebug/distdebug/__main__.py",
+    )
+    fault = "".join(f'  File "{file}", line 3 in f\n' for file in files)
+    assert [frame.file for frame in SourceFiles("/nfs/distdebug", local=False).parse_fault(fault)] == ["train.py"]
