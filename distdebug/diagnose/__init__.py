@@ -75,6 +75,8 @@ def _status_without_errors(job: Analysis, now: float) -> Status:
         return "failed"
     if ended and len(ended) == len(recording.recorded) and not crashed:
         return "ok" if not recording.awaits_command else "interrupted" if recording.closed else "running"
+    if recording.closed and recording.unrecorded and any(rank.error for rank in ended):  # the cause is on such a rank
+        return "failed"
     # The rule that would have explained this has failed. The job must still come to an end.
     if not recording.manifest.observed and (job.settled or job.timed_out):
         return "failed" if crashed else "hung"

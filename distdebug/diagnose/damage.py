@@ -30,9 +30,10 @@ def reconcile(job: Analysis, status: ev.Status, findings: list[Finding]) -> tupl
     is_outdated = recording.damage.journal and concluded and seen not in (None, concluded.status)
     if concluded and not is_outdated and (recording.damage.ranks or not recording.abandoned):
         is_cut_off = recording.closed and concluded.status in ("running", "paused")
-        return "interrupted" if is_cut_off else concluded.status, [
-            _recalled(it, findings, len(job.ranks)) for it in concluded.findings
-        ]
+        # After a gap, the evidence for a hang would have wrong counts.
+        sound = [it for it in findings if not recording.damage.has_gap or _stands(it, job, unknown)]
+        recalled = [_recalled(it, sound, len(job.ranks)) for it in concluded.findings]
+        return "interrupted" if is_cut_off else concluded.status, recalled
     if unknown or recording.damage.has_gap:
         findings = [finding for finding in findings if _stands(finding, job, unknown)]
         if status in ("failed", "hung") and not any(finding.severity == "error" for finding in findings):

@@ -30,7 +30,7 @@ _STILL_FOR = 5.0
 """With no `hang_timeout`, how long all ranks have to be idle before the report says where they are."""
 _LOST_EVENTS = (
     "The recording on disk is incomplete: the disk is full, a file is at its size limit, or the folder is gone. "
-    "The ranks told the launcher directly instead."
+    "The ranks told the launcher directly instead. If a file was deleted, counts may be a little low."
 )
 _LOST_OUTPUT = "Some output is lost, because its log could not be written."
 

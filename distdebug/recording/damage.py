@@ -36,11 +36,11 @@ class _Files:
             with suppress(OSError):
                 self.names.update(os.listdir(path))
 
-    def has_gap(self, first: Path) -> bool:
-        return first.name in self._parts and segments.has_gap(first, self._parts[first.name])
+    def gap(self, first: Path) -> Path | None:
+        return segments.gap(first, self._parts[first.name]) if first.name in self._parts else None
 
-    def is_cut(self, first: Path) -> bool:
-        return segments.is_cut(first, self._parts.get(first.name, segments.Parts()))
+    def cut(self, first: Path) -> Path | None:
+        return segments.cut(first, self._parts.get(first.name, segments.Parts()))
 
 
 def inspect(recording: Recording, folder: Folder) -> None:
@@ -56,8 +56,10 @@ def inspect(recording: Recording, folder: Folder) -> None:
         recording.damaged.setdefault(folder.journal.name, 1)
     absent = _absent(recording, files.names)
     for rank in recording.ranks:
-        if loss := _loss(rank, recording, files, rank.number in absent):
+        loss, path = _loss(rank, recording, files, rank.number in absent)
+        if loss:
             damage.ranks[rank.number] = loss
+            damage.files |= {rank.number: path.name} if path else {}
         elif rank.number not in damage.from_log:
             damage.ranks.pop(rank.number, None)
         # Without the launcher's conclusion, a file that was cut between two records looks whole.
@@ -75,9 +77,9 @@ def _loss_of_journal(recording: Recording, files: _Files) -> Loss | None:
         return manifest.journal_loss
     has_stopped = recording.abandoned and not manifest.open_at_export
     lacks_start = not recording.run.run and (has_stopped or any(rank.started for rank in recording.ranks))
-    if (has_stopped and (manifest.status or files.is_cut(path))) or lacks_start:
+    if (has_stopped and (manifest.status or files.cut(path))) or lacks_start:
         return "cut" if path.name in files.names else "missing"
-    return "gap" if files.has_gap(path) else None
+    return "gap" if files.gap(path) else None
 
 
 def _absent(recording: Recording, names: set[str]) -> set[int]:
@@ -88,21 +90,25 @@ def _absent(recording: Recording, names: set[str]) -> set[int]:
     return recording.unrecorded - (set(recording.unjoined) - sampled)
 
 
-def _loss(rank: Rank, recording: Recording, files: _Files, is_absent: bool) -> Loss | None:
+def _loss(rank: Rank, recording: Recording, files: _Files, is_absent: bool) -> tuple[Loss | None, Path | None]:
+    """Return how a rank's events are incomplete, if they are, and which file is missing or cut."""
     number, concluded, names = rank.number, recording.concluded, files.names
+    first = files.folder.events(number)
     if known := recording.manifest.rank_losses.get(number):
-        return known
-    if files.has_gap(path := files.folder.events(number)):
-        return "gap"
+        return known, None
+    if (gap := files.gap(first)) or number in recording.damage.holes:
+        return "gap", gap
     if f"rank{number}.full" in names:
-        return "unwritten"
+        return "unwritten", None
     # While a rank runs, half a record is one that it is still writing.
-    is_cut = (recording.closed or rank.vanished) and (is_absent or files.is_cut(path))
+    has_stopped = recording.closed or rank.vanished
+    cut = files.cut(first) if has_stopped else None
+    is_cut = bool(cut) or (has_stopped and is_absent)
     is_cut |= concluded is not None and rank.latest < concluded.latest.get(number, 0.0)
     is_cut |= rank.started is None and recording.closed and f"rank{number}.fault" in names  # made after `Started`
     if is_cut:
-        return "cut" if path.name in names else "missing"
-    return None
+        return "cut" if (cut or first).name in names else "missing", cut
+    return None, None
 
 
 def _adopt_endings(recording: Recording, folder: Folder) -> None:

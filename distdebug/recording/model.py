@@ -22,6 +22,10 @@ class Damage:
     """What a recording lacks. It is true if events are lost."""
 
     ranks: dict[int, Loss] = field(default_factory=dict)
+    files: dict[int, str] = field(default_factory=dict)
+    """The name of the file that is missing or cut, for those of the ranks for which it is known."""
+    holes: set[int] = field(default_factory=set)
+    """The ranks that are known to have lost events from within a file. A bad line alone does not show that."""
     journal: Loss | None = None
     logs: list[int] = field(default_factory=list)
     from_log: set[int] = field(default_factory=set)

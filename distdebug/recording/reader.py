@@ -193,6 +193,8 @@ class Reader:
             except LookupError:  # or it refers to one that was lost
                 self.recording.damaged[tail.path.name] += 1
                 self.recording.version += 1
+                if rank is not None and (event is not None or tail.has_hole):
+                    self.recording.damage.holes.add(rank)
 
     def _align(self) -> None:
         """Read the beginning of each rank's file until the nodes' clocks can be compared, and then start again."""

@@ -3,7 +3,8 @@
 `rank0.jsonl` is the start, and is never shortened. `rank0.jsonl.7` and `rank0.jsonl.8` are the latest segments, and
 `rank0.jsonl.1-6` is the summary of those before them. A summary appears under its name only once it is whole, and what
 it replaces is deleted only then. So whenever a writer is killed, the newest summary and the segments after it are all
-there is to read. Each file but the last is given an empty line when it is done, by which a cut one is known.
+there is to read. Each file but the last is given an empty line when it is done, by which a cut one is known. A
+segment also begins with one, by which an emptied one is known.
 """
 
 import io
@@ -76,20 +77,25 @@ def _summary(first: Path, last: int) -> Path:
     return Path(f"{first}.1-{last}")
 
 
-def has_gap(first: Path, parts: Parts) -> bool:
-    """Whether a file before the last is missing or cut short. What a summary replaces is no gap."""
-    paths = [first, *[_summary(first, parts.summarized)] * bool(parts.summaries)]
+def gap(first: Path, parts: Parts) -> Path | None:
+    """Return a file before the last that is missing or cut short. What a summary replaces is no gap."""
+    # A writer keeps only its latest segments, so if older ones are absent, it is their summary that is missing.
+    summarized = parts.summarized or min(min(parts.segments, default=1) - 1, parts.latest - _WHOLE_SEGMENTS)
+    paths = [first, *[_summary(first, summarized)] * (summarized > 0)]
     later = (segment(first, number) for number in range(parts.summarized + 1, parts.latest))
-    if not parts.latest or all(map(_is_done, chain(paths, later))):
-        return False
-    return (now := parts_of(first)).summarized == parts.summarized or has_gap(first, now)  # the writer has gone on
+    broken = next((path for path in chain(paths, later) if not _is_done(path)), None) if parts.latest else None
+    if broken and (now := parts_of(first)).summarized != parts.summarized:  # the writer has gone on
+        return gap(first, now)
+    return broken
 
 
-def is_cut(first: Path, parts: Parts) -> bool:
-    """Whether the last file is missing, or ends in half a record."""
-    end = _last_bytes(segment(first, parts.latest), 2)
-    is_followed = end == b"\n" + END or (parts.summaries and parts.latest < parts.summarized + _WHOLE_SEGMENTS)
-    return bool(is_followed) or end[-1:] not in (b"", b"\n")
+def cut(first: Path, parts: Parts) -> Path | None:
+    """Return the last file, if it is missing, emptied, or ends in half a record."""
+    last = segment(first, parts.latest)
+    end = _last_bytes(last, 2)
+    if end == b"\n" + END or (parts.summaries and parts.latest < parts.summarized + _WHOLE_SEGMENTS):
+        return segment(first, parts.latest + 1)
+    return None if end.endswith(b"\n") or not (end or parts.latest) else last
 
 
 def _is_done(path: Path) -> bool:

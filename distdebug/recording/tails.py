@@ -14,6 +14,8 @@ from distdebug.recording.summary import summarize
 
 LONGEST_RECORD = 2**24
 BLOCK = 2**16
+_HOLE = bytes(512)
+"""A sector that never reached the disk reads as zeros."""
 
 
 class Tail:
@@ -29,6 +31,7 @@ class Tail:
         """If it is set, the next read has only so many bytes from the start and from the end, and a summary between."""
         self.taken: list[Batch] = []
         """Events that were read ahead, with which the next read begins."""
+        self.has_hole = False
         self._name, self._file, self._home = str(path), path.name, str(path.parent)  # a Path is slow to hash
         self._follower = segments.Follower(path)
         self._later: deque[bytes] = deque()
@@ -77,9 +80,10 @@ class Tail:
 
     def _next_block(self) -> bytes:
         """Return more whole lines, if there are any. A generator would hold on to a block for each of many ranks."""
-        if block := self._from_first_file():
-            return migrations.upgrade(block, self._format)
-        return self._later.popleft() if self._later else b""
+        first = self._from_first_file()
+        block = first or (self._later.popleft() if self._later else b"")
+        self.has_hole |= b"\0" in block and _HOLE in block  # one byte is much quicker to look for
+        return migrations.upgrade(block, self._format) if first else block
 
     def _from_first_file(self) -> bytes:
         length = BLOCK

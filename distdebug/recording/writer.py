@@ -68,6 +68,7 @@ class EventWriter:
             try:
                 os.dup2(fd, self._fd, inheritable=False)  # in one step, for the threads that are writing
                 self._segment += 1
+                os.write(fd, b"\n")
             finally:
                 os.close(fd)
         # Not a threading.Thread, which the probes would take for one of the program's.

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from distdebug.diagnose import Status
 from distdebug.recording.model import Recording
-from distdebug.text.words import group_ranks, listing, who
+from distdebug.text.words import count, group_ranks, listing, who
 
 UNKNOWN_END = "The recording is damaged, and does not show how the run ended."
 _LOST = {
     "missing": ("is missing", "are missing"),
     "cut": ("is cut short", "are cut short"),
-    "gap": ("has a segment that is missing or cut", "have segments that are missing or cut"),
+    "gap": ("is missing, cut or damaged", "are missing, cut or damaged"),
 }
 
 
@@ -27,23 +27,30 @@ def headline(recording: Recording, status: Status, *, explained: bool) -> str:
         return UNKNOWN_END
     if status in ("failed", "hung") and not explained and recording.damage:
         return f"The run {status}, but the recording is damaged, and what survives does not show why."
+    if status == "failed" and not explained and recording.unrecorded:
+        return "The run failed, and the ranks that were recorded do not show why."
+    if status == "ok" and recording.manifest.source == "record" and recording.unrecorded:
+        return "The ranks that were recorded finished."
     if status != "interrupted" or recording.interrupted or recording.damage.journal:
         return ""
     if recording.manifest.open_at_export:
         return "Still running when it was exported."
-    return "The recording stops before the end of the run." if recording.abandoned else ""
+    stops_short = recording.abandoned or (recording.closed and all(rank.vanished for rank in recording.recorded))
+    return "The recording stops before the end of the run." if stops_short else ""
 
 
 def notes(recording: Recording, status: Status) -> Iterator[str]:
     damage = recording.damage
+    # The records that a lost file has left without a meaning are not damaged themselves.
+    explained = {f"rank{rank}.jsonl" for rank in damage.files if damage.ranks.get(rank) == "gap"}
+    for name, n in recording.damaged.items():
+        if name not in explained:
+            yield f"{name} has {count(n, 'damaged record')}; the rest is shown."
     for ranks, loss in group_ranks(damage.ranks):
         if loss == "unwritten":
-            yield (
-                f"The recording is incomplete: {who(ranks)} could not write all of it, as on a full disk. "
-                "That is no fault of the job."
-            )
+            yield f"Events are lost that {who(ranks)} could not write, as on a full disk. That is no fault of the job."
         else:
-            files = listing([f"rank{rank}.jsonl" for rank in ranks], 3)
+            files = listing([damage.files.get(rank, f"rank{rank}.jsonl") for rank in ranks], 3)
             yield f"{files} {_LOST[loss][len(ranks) > 1]}, so the record of {who(ranks)} is incomplete."
     if damage.from_log:
         yield f"The exception of {who(damage.from_log)} was read from the end of the log."
@@ -51,7 +58,8 @@ def notes(recording: Recording, status: Status) -> Iterator[str]:
         files = listing([f"rank{rank}.log" for rank in damage.logs], 3)
         yield f"{files} {'are' if damage.logs[1:] else 'is'} missing or cut short, so some output is lost."
     if damage.journal:
-        yield f"launcher.jsonl {_LOST[damage.journal][0]}, so exits, timeouts, interrupts and later runs may not show."
+        lost = f"launcher.jsonl {'or one of its segments ' * (damage.journal == 'gap')}{_LOST[damage.journal][0]}"
+        yield f"{lost}, so exits, timeouts, interrupts and later runs may not show."
     elif recording.abandoned or recording.manifest.open_at_export:
         yield from _why_it_stops(recording, is_settled=status != "interrupted" or recording.interrupted)
 

@@ -94,7 +94,6 @@ def setup(recording: Recording) -> str:
 
 def notes(recording: Recording, status: Status, now: float) -> list[str]:
     found = [*stepping.goal_notes(recording, status), *dict.fromkeys(text for _, text in recording.notices)]
-    found += [f"{name} has {count(n, 'damaged record')}; the rest is shown." for name, n in recording.damaged.items()]
     found += damage.notes(recording, status)
     if recording.unknown:
         skipped = f"{count(recording.unknown.total(), 'record')} ({listing(sorted(recording.unknown), 3)})"
@@ -187,7 +186,7 @@ def _without_launcher(recording: Recording, status: Status) -> Iterator[str]:
         why = ": gloo aborts when sizes differ, and NCCL after a timeout" if name == "SIGABRT" else ""
         why = ", which the program handled before it exited" if handled else why
         yield f"{capital(who(ranks, 'was', 'were'))} ended by {name}{at}{why}."
-    unexplained = status not in ("failed", "hung")
+    unexplained = status not in ("failed", "hung") or bool(recording.unrecorded)
     errors = {rank.number: rank.error for rank in recording.ranks if rank.error}
     for ranks, error in group_ranks(errors, lambda it: describe.innermost(it.stack))[:3] if unexplained else ():
         if lost_peer(error):

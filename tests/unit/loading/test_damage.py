@@ -11,6 +11,7 @@ import zipfile
 from pathlib import Path
 from random import Random
 
+import msgspec
 import pytest
 from click.testing import CliRunner
 from damaging import check_each_file, report_of
@@ -19,10 +20,16 @@ from helpers import SAMPLES
 import distdebug
 from distdebug.cli import main
 from distdebug.loading import archives
+from distdebug.recording import events as ev
 
 NAMES = ["format-1", "format-1-record-hang", "format-2-record-hang"]
 NAMES += [f"format-1-{name}.zip" for name in ("crash", "exit", "killed", "stuck", "recorded", "cells", "wait-cycle")]
 NAMES += [f"format-2-{name}.zip" for name in ("crash", "drift", "hang", "watched")]
+LOST_PEER = ev.Error(
+    "RuntimeError",
+    "[gloo/transport/tcp/pair.cc:553] Connection closed by peer",
+    (ev.Frame("torch/distributed/distributed_c10d.py", 1, "barrier"),),
+)
 
 
 def unpacked(name):
@@ -49,6 +56,24 @@ def test_a_crash_is_found_in_whichever_file_still_has_it(name, lost):
     (finding,) = report["findings"]
     assert (code, report["status"], finding["ranks"], finding["summary"]) == (1, "failed", whole.ranks, whole.summary)
     assert finding["locations"][0]["line"] == whole.locations[0].line
+
+
+@pytest.mark.parametrize(
+    ("end", "code", "headline"),
+    [
+        (ev.Finished(0, ""), 0, "The ranks that were recorded finished."),
+        (ev.Failed(0, LOST_PEER), 1, "The run failed, and the ranks"),
+        (None, 0, "The recording stops before the end of the run."),
+    ],
+)
+def test_a_cluster_job_of_which_one_rank_was_recorded(end, code, headline):
+    Path("run").mkdir()
+    manifest = {"format": 2, "nproc": 2, "target": "train.py", "created": 0, "source": "record"}
+    Path("run/distdebug.json").write_text(json.dumps(manifest))
+    events = [ev.Started(1, "2.13"), *filter(None, [end])]
+    Path("run/rank0.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(events))
+    exit_code, report, text = report_of("run")
+    assert (exit_code, report["findings"]) == (code, []) and headline in text and "no record of rank 1" in text
 
 
 def test_an_export_of_a_damaged_recording_is_still_known_to_be_damaged():

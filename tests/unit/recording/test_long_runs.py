@@ -18,6 +18,7 @@ from made_up import LAUNCHER, MadeUpJob
 import distdebug
 from distdebug.cli import main
 from distdebug.diagnose import assess
+from distdebug.diagnose.damage import conclusion
 from distdebug.diagnose.fsdp import parting
 from distdebug.recording import events as ev
 from distdebug.recording import reader, segments, summary, tails, trimming
@@ -352,13 +353,39 @@ def test_a_segment_that_is_cut_or_deleted_is_named_and_gets_nobody_blamed(fault)
     for file in (*earlier, last):
         data = file.read_bytes()
         between_records = data[: data.index(b"\n", len(data) // 2) + 1]
-        for version in (None, between_records[:-1], *[between_records] * (file != last)):
+        for version in (None, b"", between_records[:-1], *[between_records] * (file != last)):
             file.unlink() if version is None else file.write_bytes(version)
             report = distdebug.load(folder.path).report()
             file.write_bytes(data)
-            assert any("the record of rank 1 is incomplete" in note for note in report.notes), file
+            (note,) = (note for note in report.notes if "the record of rank 1 is incomplete" in note)
+            assert note.startswith(f"{file.name} is "), note
             assert {it.summary for it in report.findings} <= {it.summary for it in whole.findings}, report
             assert report.status == whole.status or "does not show how the run ended" in str(report), report
+
+
+@pytest.mark.parametrize("fault", ["none", "batches"])
+def test_zeros_in_the_middle_of_a_file_give_no_finding_and_no_count_that_is_wrong(fault):
+    job = Training(1).run(fault)
+    job.add(LAUNCHER, ev.Closed())
+    folder = job.write("cut", LIMIT)
+    whole, file = distdebug.load(folder.path).report(), folder.events(1)
+    data = file.read_bytes()
+    for start in range(len(data) // 8, len(data) - 1000, len(data) // 8):
+        file.write_bytes(data[:start] + bytes(512) + data[start + 512 :])
+        report = distdebug.load(folder.path).report()
+        assert "the record of rank 1 is incomplete" in str(report), report
+        assert all(it in whole.findings for it in report.findings), report
+
+
+def test_the_launchers_verdict_is_given_without_the_counts_that_a_gap_has_made_wrong():
+    job = Training(1).run("batches")
+    job.add(LAUNCHER, ev.Closed())
+    folder = job.write("cut", LIMIT)
+    recording, (whole,) = read(folder), distdebug.load(folder.path).report().findings
+    Reader(folder).append(conclusion(recording, "hung", [whole]))
+    next(folder.path.glob("rank1.jsonl.1-*")).unlink()
+    (finding,) = distdebug.load(folder.path).report().findings
+    assert (finding.summary, finding.hint) == (whole.summary, whole.hint) and "forward" not in finding.evidence
 
 
 @pytest.fixture
