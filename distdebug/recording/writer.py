@@ -66,9 +66,9 @@ class EventWriter:
             os.write(self._fd, segments.END)
             fd = open_for_append(segments.segment(self._path, self._segment + 1))
             try:
+                os.write(fd, b"\n")  # by which a segment that somebody has emptied is known
                 os.dup2(fd, self._fd, inheritable=False)  # in one step, for the threads that are writing
                 self._segment += 1
-                os.write(fd, b"\n")
             finally:
                 os.close(fd)
         # Not a threading.Thread, which the probes would take for one of the program's.
