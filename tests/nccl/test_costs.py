@@ -18,7 +18,7 @@ def test_a_tensor_is_freed_once_its_op_has_been_waited_for(script):
             del x
             held.append(torch.cuda.memory_allocated())
         # A look at the stack keeps a frame's variables for a moment, so any one reading may be high.
-        assert min(held) < 2**20, f"{held} bytes are still allocated"
+        assert min(held) == 0, f"{held} bytes are still allocated"
         dist.destroy_process_group()
     """
     passes_under_torchrun(body)
